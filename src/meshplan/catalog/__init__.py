@@ -1,0 +1,1 @@
+"""Presets and fitted constants, each figure with its source."""

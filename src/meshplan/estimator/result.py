@@ -1,0 +1,96 @@
+"""What an estimate says. Field names are the JSON keys."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Seconds of one step, on the slowest pipeline stage. They sum to the step time.
+
+    Communication counts only where it is exposed, that is, not hidden behind computation.
+    """
+
+    matmul: float
+    attention: float
+    memory_bound: float
+    recompute: float
+    launch: float
+    tp: float
+    cp: float
+    ep: float
+    pp: float
+    bubble: float
+    dp: float
+    optimizer: float
+    stragglers: float
+
+
+BREAKDOWN_LABELS = {
+    "matmul": "matmuls",
+    "attention": "attention",
+    "memory_bound": "memory-bound operators",
+    "recompute": "recomputation",
+    "launch": "kernel launches",
+    "tp": "tensor-parallel traffic",
+    "cp": "context-parallel traffic",
+    "ep": "expert traffic",
+    "pp": "pipeline traffic",
+    "bubble": "pipeline bubble",
+    "dp": "data-parallel traffic",
+    "optimizer": "optimizer",
+    "stragglers": "waiting for slow ranks",
+}
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """One chip of a pipeline stage at its peak. The five kinds sum to `allocated_gib`."""
+
+    stage: int
+    layers: int
+    weights_gib: float
+    gradients_gib: float
+    optimizer_gib: float
+    activations_gib: float
+    buffers_gib: float  # gathered weights, logits and workspace
+    allocated_gib: float
+    reserved_gib: float
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The fullest chip. `capacity_gib` is what is left after the runtime and communication buffers."""
+
+    allocated_gib: float
+    reserved_gib: float
+    capacity_gib: float
+    verdict: Literal["fits", "tight", "out of memory"]
+    max_micro_batch: int  # the largest that fits and divides the rank's batch; 0 if none does
+    stages: tuple[StageMemory, ...]
+
+
+@dataclass(frozen=True)
+class NearbyRun:
+    """A published run that resembles the job."""
+
+    id: str
+    description: str
+    url: str
+    step_time_s: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    id: str | int | None
+    step_time_s: float
+    step_time_range_s: tuple[float, float]  # the 80% interval
+    tokens_per_s: float
+    mfu: float  # causal FLOPs over the dense peak at the job's precision
+    mfu_unmasked: float  # the same with the whole attention matrix counted
+    fits: bool
+    bottleneck: str  # a key of `Breakdown`, or "compute"
+    breakdown_s: Breakdown
+    memory: Memory
+    nearest_runs: tuple[NearbyRun, ...]  # empty when no published run is near
+    notes: tuple[str, ...]

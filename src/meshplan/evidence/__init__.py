@@ -1,0 +1,1 @@
+"""The published runs: scoring, fitting, intervals and calibration."""

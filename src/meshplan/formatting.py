@@ -1,0 +1,51 @@
+"""Numbers as people read them."""
+
+import dataclasses
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+GIB = 2**30
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """1234.5 as 1,234 and 0.012345 as 0.0123, never with an exponent in the everyday range."""
+    if value == 0 or not 1e-6 <= abs(value) < 1e15:
+        return f"{value:.{digits}g}"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+
+
+def count(value: float) -> str:
+    """70.6e9 as 70.6B."""
+    if abs(value) >= 1e15:
+        return f"{value:.3g}".replace("e+", "e")
+    for scale, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= 0.9995 * scale:
+            return f"{value / scale:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def seconds(value: float) -> str:
+    """A duration in the unit that suits it."""
+    for least, scale, unit in ((172800, 86400, "days"), (7200, 3600, "h"), (600, 60, "min"), (1, 1, "s")):
+        if value >= least:
+            return f"{significant(value / scale)} {unit}"
+    if value == 0:
+        return "0 s"
+    return f"{significant(value * 1e3)} ms" if value >= 1e-3 else f"{significant(value * 1e6)} µs"
+
+
+def plain(value: Any) -> Any:
+    """Results and specs as the dicts and lists that JSON takes."""
+    if isinstance(value, float | int | str) or value is None:
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", exclude_none=True)
+    if dataclasses.is_dataclass(value):
+        return {name: plain(getattr(value, name)) for name in value.__dataclass_fields__}
+    raise TypeError(f"{type(value).__name__} has no plain form")

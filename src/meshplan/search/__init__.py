@@ -1,0 +1,1 @@
+"""Enumerate legal layouts, price them, rank them and give reasons."""

@@ -1,0 +1,1 @@
+"""Frozen, validated values. Knows nothing of files or costs."""

@@ -1,0 +1,77 @@
+"""The base of every spec: frozen, strict about keys, and refused in plain words."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from meshplan.errors import InputError, shown, suggestion
+from meshplan.spec.quantity import parse_count, parse_quantity
+
+Whole = Annotated[int, BeforeValidator(parse_count)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+Amount = Annotated[float, Field(gt=0), BeforeValidator(parse_quantity)]
+
+
+class Value(BaseModel):
+    """A frozen, validated value."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, data: object, *, at: str = "") -> Self:
+        """Validate plain data. `at` names the key that holds it, for the message."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InputError(_explain(cls, error, at)) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plain data that `parse` takes."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+def _nested(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _nested(argument)
+
+
+def _explain(root: type[BaseModel], error: ValidationError, at: str) -> str:
+    # A misspelt key also shows as a missing one; the misspelling is the cause.
+    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    owner, path = root, [at] if at else []
+    for step in first["loc"]:
+        field = owner.model_fields.get(str(step))
+        if field and step != first["loc"][-1]:
+            owner = next(_nested(field.annotation), owner)
+        if not str(step).startswith("<"):  # the tags of a union are not keys
+            path.append(str(step)[:60])
+    where, value = ".".join(path), first["input"]
+    match first["type"]:
+        case "extra_forbidden":
+            return f"Unknown key {where}. {suggestion(path[-1], owner.model_fields)}"
+        case "missing":
+            return f"{where} is missing. Add it."
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", first["ctx"]["expected"])
+            fix = suggestion(str(value), choices) if choices else f"Use {first['ctx']['expected']}."
+            return f"{where} cannot be {shown(value)}. {fix}"
+        case "value_error":
+            cause = str(first["ctx"]["error"])
+            return f"{where}: {cause}" if where else cause
+        case "model_type":
+            return (
+                f"{where or 'The input'} is {shown(value)}, but it should be an object with keys and values."
+            )
+    wanted = first["msg"].replace("Input should", "it should")
+    return f"{where or 'The input'} is {shown(value)}, but {wanted[0].lower()}{wanted[1:]}."
+
+
+def divisors(number: int) -> list[int]:
+    """All divisors, in order."""
+    small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

@@ -1,0 +1,135 @@
+"""A job: one model on one cluster, with its batch, layout and software."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from meshplan.spec.base import Amount, Count, Value, Whole
+from meshplan.spec.cluster import Cluster
+from meshplan.spec.model import Model
+from meshplan.spec.validity import check_layout
+
+Precision = Literal["bf16", "fp16", "fp8", "fp32"]
+Recompute = Literal["none", "selective", "full"]
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipe"]
+Framework = Literal["megatron", "torchtitan", "fsdp", "deepspeed", "nanotron", "maxtext", "other"]
+AttentionKernel = Literal["naive", "flash1", "flash2", "flash3"]
+
+Degree = Annotated[Count, Field(le=2**20)]
+CURRENT_YEAR = 2026
+_FULLY_SHARDED = ("torchtitan", "fsdp", "maxtext")
+
+
+class Workload(Value):
+    seq_len: Annotated[Count, Field(le=2**24)]
+    global_batch: Annotated[Count, Field(le=2**24)]  # sequences per optimizer step
+    precision: Precision = "bf16"
+
+    @property
+    def tokens(self) -> int:
+        return self.seq_len * self.global_batch
+
+
+class Layout(Value):
+    """How a job is spread. Inside a `Job`, omitted keys get the defaults of docs/reference.md."""
+
+    dp: Degree = 1
+    tp: Degree = 1
+    cp: Degree = 1
+    pp: Annotated[Count, Field(le=1024)] = 1
+    ep: Degree = 1
+    etp: Degree = 1
+    zero: Annotated[Whole, Field(ge=0, le=3)] = 1
+    shard: Degree = 1  # the data-parallel ranks that share one copy of the sharded state
+    sp: bool = False
+    vpp: Annotated[Count, Field(le=1024)] = 1
+    micro_batch: Degree = 1
+    recompute: Recompute = "none"
+    schedule: Schedule = "1f1b"
+    # Layers that the first and last pipeline chunks give up to make room for the embedding and the loss.
+    first_stage_less: Annotated[Whole, Field(ge=-1024, le=1024)] = 0
+    last_stage_less: Annotated[Whole, Field(ge=-1024, le=1024)] = 0
+
+
+class Stack(Value):
+    framework: Framework = "megatron"
+    year: Annotated[Count, Field(ge=2017, le=2100)] = CURRENT_YEAR
+    attention: AttentionKernel | None = None  # None: the best that the chip and the year offer
+    compile: bool = False
+    tp_overlap: bool = False
+    dp_overlap: bool = True
+
+
+class Measured(Value):
+    step_time_s: Amount | None = None
+    peak_memory_gib: Amount | None = None
+    memory_kind: Literal["allocated", "reserved"] | None = None
+    oom: bool | None = None
+
+
+class Source(Value):
+    key: str = "own"
+    url: str | None = None
+    as_published: str | None = None
+    inferred: tuple[str, ...] = ()
+    note: str | None = None
+    sweep: str | None = None
+    corrected: str | None = None  # what was changed from the published row, and why
+
+
+def _id_kind(value: Any) -> str:
+    return "<number>" if type(value) is int else "<text>"
+
+
+class Job(Value):
+    """`measured` and `source` never influence an estimate."""
+
+    version: Literal[1] = 1
+    id: (
+        Annotated[Annotated[int, Tag("<number>")] | Annotated[str, Tag("<text>")], Discriminator(_id_kind)]
+        | None
+    ) = None
+    model: Model
+    cluster: Cluster
+    workload: Workload
+    layout: Layout = Field(default_factory=Layout)
+    stack: Stack = Field(default_factory=Stack)
+    measured: Measured | None = None
+    source: Source | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        given = self.layout.model_fields_set
+        defaults = {key: value for key, value in self._layout_defaults().items() if key not in given}
+        self.__dict__["layout"] = self.layout.model_copy(update=defaults)
+        if self.stack.framework == "maxtext" and "compile" not in self.stack.model_fields_set:
+            self.__dict__["stack"] = self.stack.model_copy(update={"compile": True})
+        check_layout(self)
+        return self
+
+    def _layout_defaults(self) -> dict[str, Any]:
+        layout, given, layers = self.layout, self.layout.model_fields_set, self.model.layers
+        dp = layout.dp if "dp" in given else max(self.cluster.chips // (layout.tp * layout.cp * layout.pp), 1)
+        vpp = layout.vpp
+        if "vpp" not in given and layout.pp > 1:
+            usual = {"interleaved": min(max(layers // layout.pp, 1), 4), "zbv": 2, "dualpipe": 2}
+            vpp = usual.get(layout.schedule, 1)
+        chunks = layout.pp * vpp
+        uneven = layers % chunks != 0 or self.stack.framework == "torchtitan"
+        less = int(layout.pp > 1 and uneven and layers + 2 >= chunks)
+        slices = self.cluster.slices or 1
+        return {
+            "dp": dp,
+            "shard": dp // slices if dp % slices == 0 else dp,
+            "zero": 3 if self.stack.framework in _FULLY_SHARDED else 1,
+            "sp": layout.tp > 1,
+            "vpp": vpp,
+            "schedule": "interleaved" if vpp > 1 else "1f1b",
+            "first_stage_less": less,
+            "last_stage_less": less,
+        }
+
+    @property
+    def microbatches(self) -> int:
+        """Microbatches that each data-parallel rank runs in a step."""
+        return self.workload.global_batch // (self.layout.dp * self.layout.micro_batch)

@@ -1,0 +1,18 @@
+"""Which layers each pipeline chunk and rank holds."""
+
+
+def chunk_layers(layers: int, chunks: int, first_less: int, last_less: int) -> list[int]:
+    """Layers in each chunk. The embedding and the loss take slots too, and spare slots go to early chunks."""
+    if chunks == 1:
+        return [layers]
+    each, spare = divmod(layers + first_less + last_less, chunks)
+    counts = [each + (chunk < spare) for chunk in range(chunks)]
+    counts[0] -= first_less
+    counts[-1] -= last_less
+    return counts
+
+
+def rank_of_chunk(chunk: int, pp: int, schedule: str) -> int:
+    """Chunks go round the ranks; the V-shaped schedules go down them and back up."""
+    lap, place = divmod(chunk, pp)
+    return pp - 1 - place if schedule in ("zbv", "dualpipe") and lap % 2 else place

@@ -1,0 +1,98 @@
+"""What every part of a model tells the rest of meshplan about itself."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+Role = Literal["matmul", "norm", "table", "other"]
+Split = Literal["column", "row", "replicated"]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One weight. A matmul's shape is (outputs, inputs)."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: Role = "matmul"
+    split: Split = "replicated"  # what tensor parallelism divides: outputs, inputs or nothing
+    experts: int = 0  # copies held by routed experts; 0 for a weight that every token meets
+    uses: int = 1  # copies that one token passes through
+
+    @property
+    def params(self) -> int:
+        return prod(self.shape) * max(self.experts, 1)
+
+    @property
+    def active_params(self) -> int:
+        return prod(self.shape) * (self.uses if self.experts else 1)
+
+    @property
+    def flops(self) -> int:
+        """Forward FLOPs per token."""
+        return 2 * prod(self.shape) * self.uses if self.role == "matmul" else 0
+
+
+@dataclass(frozen=True)
+class AttentionCore:
+    """The softmax kernel of a token mixer."""
+
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How tokens reach routed experts. `width` is the size of the vector that travels."""
+
+    experts: int
+    top_k: int
+    width: int
+
+
+class Part:
+    """A token mixer or a feed-forward part, with its norms. Subclasses are frozen dataclasses.
+
+    The inputs and outputs of a part's matmuls are taken to be saved for the backward pass;
+    `extra_saved` counts what it keeps besides.
+    """
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
+        """Forward FLOPs per token that involve no weight. Windows count under both conventions."""
+        return 0.0
+
+    @property
+    def extra_saved(self) -> float:
+        """Further 2-byte elements saved per token, divided among tensor-parallel ranks."""
+        return 0.0
+
+    @property
+    def core(self) -> AttentionCore | None:
+        return None
+
+    @property
+    def routing(self) -> Routing | None:
+        return None
+
+    @property
+    def approximation(self) -> str | None:
+        """A sentence on what is approximate in this part's FLOPs or activations."""
+        return None
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer: its parts in order, usually a token mixer and then a feed-forward part."""
+
+    mixer: Part | None
+    feed_forward: Part | None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(part for part in (self.mixer, self.feed_forward) if part is not None)

@@ -1,0 +1,1 @@
+"""What each trainer can run, and how it stores weights, gradients and activations."""
