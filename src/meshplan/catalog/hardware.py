@@ -40,7 +40,7 @@ def with_figures(hardware: Hardware, figures: dict[str, Any], *, at: str = "clus
 
 
 def variant_of(cluster: Cluster) -> dict[str, Any] | None:
-    """The known variant of a chip that the cluster's memory size identifies, with its `note` and `figures`."""
+    """The known variant that the memory size identifies, with its `note` and `figures`."""
     for variant in _catalogue()["variants"]:
         if (variant["of"], variant["hbm_gib"]) == (cluster.hardware, cluster.hbm_gib):
             return dict(variant)
