@@ -1,23 +1,56 @@
 """Users' text files, in whatever encoding they were saved."""
 
 import codecs
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
-from meshplan.errors import InputError
+from meshplan.errors import InputError, shown
 
 MIB = 2**20
 
 
-def read_bytes(path: Path, *, limit: int) -> bytes:
+def name_of(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """A file to read, or standard input for `-`."""
+    if "\0" in str(path):
+        raise InputError(f"{shown(str(path))} is not a file name. Check the path.")
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
+        if str(path) == "-":
+            yield sys.stdin.buffer
+        else:
+            with path.open("rb") as file:
+                yield file
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a readable file.") from None
+        raise InputError(
+            f"Cannot read {name_of(path)[:300]}: {error.strerror}. Give a readable file."
+        ) from None
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Say in which file, or where in it, the input is wrong."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def read_bytes(path: Path, *, limit: int) -> bytes:
+    with opened(path) as file:
+        data = file.read(limit + 1)
     if len(data) > limit:
-        raise InputError(f"{path} is over the limit of {limit / MIB:g} MiB. Split it, or check the path.")
+        raise InputError(
+            f"{name_of(path)} is over the limit of {limit / MIB:g} MiB. Split it, or check the path."
+        )
     return data
 
 
@@ -44,4 +77,4 @@ def decode(data: bytes, name: str) -> str:
 
 
 def read_text(path: Path, *, limit: int = 4 * MIB) -> str:
-    return decode(read_bytes(path, limit=limit), str(path))
+    return decode(read_bytes(path, limit=limit), name_of(path))
