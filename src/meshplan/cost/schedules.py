@@ -1,0 +1,101 @@
+"""The order in which one pipeline rank does its work, under each schedule.
+
+A pass is F (forward), B (backward to the input alone), W (the weight gradient that B left) or BW (both at
+once). A lap is one of the rank's own chunks, counted in the order of the forward pass.
+"""
+
+from collections import Counter
+
+from meshplan.spec.job import Schedule
+
+Pass = tuple[str, int]  # kind, lap
+Work = tuple[str, int, int]  # kind, lap, microbatch
+
+_OLDEST = -1  # in place of a lap: whichever weight gradient has waited longest
+_W = ("W", _OLDEST)
+
+
+def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int) -> list[Work]:
+    # The V-shaped orders need enough microbatches to fill the V; with fewer, the absent ones are skipped.
+    if schedule == "zbv":
+        passes = _zbv(pp, max(microbatches, 2 * pp - 1), rank)
+    elif schedule == "dualpipe":
+        passes = _dualpipe(pp, max(microbatches, 2 * pp), rank)
+    else:
+        passes = _looped(schedule, pp, vpp, microbatches, rank)
+    return [work for work in _numbered(passes) if work[2] < microbatches]
+
+
+def _numbered(passes: list[Pass]) -> list[Work]:
+    """Each chunk takes the microbatches in order."""
+    done: Counter[Pass] = Counter()
+    deferred: list[Work] = []
+    order = []
+    for kind, lap in passes:
+        if kind == "W":
+            order.append(
+                deferred.pop(next(i for i, work in enumerate(deferred) if lap in (work[1], _OLDEST)))
+            )
+            continue
+        microbatch = done[kind[0], lap]
+        done[kind[0], lap] += 1
+        order.append((kind, lap, microbatch))
+        if kind == "B":
+            deferred.append(("W", lap, microbatch))
+    return order
+
+
+def _looped(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int) -> list[Pass]:
+    """Some forwards, then a forward and a backward by turns, then the backwards that are left."""
+    # Microbatches go round in groups of pp. A remainder is shared among them, as a short group would stall.
+    rounds = max(microbatches // pp, 1)
+    size, spare = divmod(microbatches, rounds)
+    groups = [size + (index < spare) for index in range(rounds)]
+    laps = [lap for group in groups for lap in range(vpp) for _ in range(group)]
+    lead = (pp - 1 - rank) * (2 if schedule == "interleaved" and vpp > 1 else 1)
+    warm_up = len(laps) if schedule == "gpipe" else min((vpp - 1) * groups[0] + lead, len(laps))
+    split = schedule == "zero-bubble"
+    passes = [("F", lap) for lap in laps[:warm_up]]
+    for index, lap in enumerate(laps):
+        if warm_up + index < len(laps):
+            passes.append(("F", laps[warm_up + index]))
+        passes.append(("B" if split else "BW", vpp - 1 - lap))
+        if split and index >= rank:
+            passes.append(_W)
+    return passes + [_W] * (min(rank, len(laps)) if split else 0)
+
+
+def _phrase(words: str, times: int) -> list[Pass]:
+    """ "F0 B1 W" as passes, repeated."""
+    return [_W if word == "W" else (word[:-1], int(word[-1])) for word in words.split()] * times
+
+
+def _zbv(pp: int, microbatches: int, rank: int) -> list[Pass]:
+    """Qi et al., Zero Bubble Pipeline Parallelism, section 6, in the order that PyTorch runs."""
+    below = pp - rank
+    return (
+        _phrase("F0", 2 * below - 1)
+        + _phrase("F1 F0", rank)
+        + _phrase("F1 B1 W1", below)
+        + _phrase("F0 B0 W0 F1 B1 W1", microbatches - pp)
+        + _phrase("B0 B1", rank)
+        + _phrase("B0 W0", below)
+        + _phrase("W1", rank)
+        + _phrase("W0", rank)
+    )
+
+
+def _dualpipe(pp: int, microbatches: int, rank: int) -> list[Pass]:
+    """DualPipeV: one half of DeepSeek's two-way pipeline, folded into a V."""
+    above, below = rank + 1, pp - rank - 1
+    return (
+        _phrase("F0", 2 * below)
+        + _phrase("F0 F1", above)
+        + _phrase("B1 W F1", below)
+        + _phrase("F0 BW1 F1 BW0", microbatches - 2 * pp + above)
+        + _phrase("BW1 F1 BW0", below)
+        + _phrase("BW1 BW0", above)[:above]
+        + _phrase("B1 B0", above)[above:]
+        + _phrase("W B0", below)
+        + _phrase("W", above)
+    )
