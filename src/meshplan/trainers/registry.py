@@ -1,0 +1,32 @@
+"""The trainers by name."""
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.errors import InputError, shown, suggestion
+from meshplan.spec.columns import Layouts
+from meshplan.spec.job import Job
+from meshplan.trainers import accelerate, deepspeed, maxtext, megatron, torchtitan
+from meshplan.trainers.base import Trainer
+
+# The ones that a search covers. Each runs the framework of its own name.
+TRAINERS: dict[str, Trainer] = {
+    module.TRAINER.name: module.TRAINER for module in (megatron, torchtitan, deepspeed, maxtext)
+}
+EXPORT_TARGETS: dict[str, Trainer] = TRAINERS | {accelerate.TRAINER.name: accelerate.TRAINER}
+
+
+def trainer_named(name: str, among: dict[str, Trainer] = EXPORT_TARGETS) -> Trainer:
+    key = name.strip().lower()
+    if key not in among:
+        raise InputError(f"Unknown trainer {shown(name)}. {suggestion(name, among)}")
+    return among[key]
+
+
+def refusal(job: Job, trainer_name: str) -> str | None:
+    """The first of the trainer's rules that the job breaks, as a sentence."""
+    trainer, chip = trainer_named(trainer_name), chip_of(job.cluster)
+    if reason := trainer.unsupported(job.model, chip, job.workload):
+        return reason
+    for holds, need in trainer.rules(job.model, job.workload, chip, Layouts.of([job])):
+        if not holds.all():
+            return f"{trainer.title} needs {need}."
+    return None

@@ -1,0 +1,72 @@
+"""torchtitan: FSDP2, DTensor and torch's pipeline schedules."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from meshplan.spec.columns import DUALPIPE, ONE_F_ONE_B, Layouts
+from meshplan.spec.hardware import Hardware
+from meshplan.spec.job import Workload
+from meshplan.spec.model import Model
+from meshplan.trainers import base
+
+_MASK_BLOCK = 128  # FlexAttention shards its mask in whole blocks
+
+
+def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) -> Iterator[base.Rule]:
+    tp, cp, ep, seq_len = layouts.tp, layouts.cp, layouts.ep, workload.seq_len
+    yield (
+        (layouts.zero >= 2) | ((layouts.zero == 0) & (cp == 1)),
+        "zero 2 or 3 (or 0 without cp): FSDP2 shards weights, gradients and optimizer state together",
+    )
+    yield from base.whole_kv_heads(model, layouts)
+    yield from base.even_splits(model, workload, layouts)
+    yield from base.sequence_splits(workload, layouts)
+    yield (cp == 1) | (seq_len % (_MASK_BLOCK * cp) == 0), f"{_MASK_BLOCK} × cp to divide seq_len {seq_len}"
+    yield (
+        np.logical_not(layouts.sp) | (cp == 1) | (seq_len % (2 * cp * tp) == 0),
+        f"2 × cp × tp to divide seq_len {seq_len}",
+    )
+    yield from base.overlapped_tp(chip, layouts)
+    yield from _pipeline_rules(model, workload, layouts)
+    if model.mtp_layers:
+        yield cp == 1, "cp 1 for a model with multi-token prediction"
+    if model.moe:
+        yield layouts.etp == np.where(ep > 1, 1, tp), "etp 1 with expert parallelism, and etp = tp without"
+        yield layouts.shard * cp * tp % ep == 0, "ep to divide shard × cp × tp"
+        yield (layouts.zero > 0) | (ep == 1), "zero 2 or 3 with expert parallelism"
+
+
+def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Iterator[base.Rule]:
+    pp, microbatches = layouts.pp, base.microbatches(workload, layouts)
+    if model.tied or model.mtp_layers:
+        yield (
+            pp == 1,
+            f"pp 1 for a model with {'tied embeddings' if model.tied else 'multi-token prediction'}",
+        )
+    yield from base.filled_chunks(model, layouts)
+    unlooped = (pp == 1) | ~base.scheduled(layouts, "interleaved", "zero-bubble")
+    yield unlooped | (layouts.vpp > 1), "vpp of 2 or more for the interleaved and zero-bubble schedules"
+    yield (
+        unlooped | (microbatches % np.maximum(microbatches // pp, 1) == 0),
+        "microbatches that fall into equal rounds, such as a multiple of pp",
+    )
+    yield (
+        (pp == 1) | ~np.isin(layouts.schedule, (ONE_F_ONE_B, DUALPIPE)) | (microbatches >= pp * layouts.vpp),
+        "at least as many microbatches as chunks (pp × vpp) for the 1f1b and dualpipe schedules",
+    )
+
+
+TRAINER = base.Trainer(
+    name="torchtitan",
+    title="torchtitan",
+    version="0.3.0",
+    rules=rules,
+    precisions=("bf16", "fp8", "fp32"),
+    zero_stages=(2, 3),
+    schedules=("1f1b", "interleaved", "zero-bubble", "zbv", "dualpipe"),
+    recomputes=("none", "selective", "full"),
+    hybrid_sharding=True,
+    tp_overlap=True,
+    stack={"compile": True},
+)
