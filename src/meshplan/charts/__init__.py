@@ -1,0 +1,1 @@
+"""Results as figures, shared by reports, notebooks and the explorer."""

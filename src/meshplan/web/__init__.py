@@ -1,0 +1,1 @@
+"""The explorer: a local server and its page."""

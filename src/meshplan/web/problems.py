@@ -1,0 +1,81 @@
+"""How a request is refused: one message, and the field that it is about."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response
+from starlette.exceptions import HTTPException
+
+from meshplan.errors import InputError, NoAnswerError
+from meshplan.spec.base import Value
+from meshplan.web.replies import reply
+
+
+@dataclass(frozen=True)
+class Problem:
+    error: str
+    field: str | None = None  # the key of the request that is at fault, where one is
+
+
+class FieldError(InputError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+@contextmanager
+def blame(field: str) -> Iterator[None]:
+    """Bad input found inside the block is marked at this field."""
+    try:
+        yield
+    except FieldError:
+        raise
+    except InputError as error:
+        raise FieldError(field, str(error)) from None
+
+
+def refusal(status: int, message: str, field: str | None = None) -> Response:
+    return reply(Problem(message, field), status)
+
+
+async def explain(request: Request, error: Exception) -> Response:
+    response = _explained(request, error)
+    # A browser logs every 4xx as an error of the page, which a half-typed number is not.
+    if request.url.path.startswith("/page/") and response.status_code in (400, 422):
+        response.status_code = 200
+    return response
+
+
+def _explained(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            return _invalid(request, error)
+        case HTTPException():
+            response = refusal(error.status_code, f"{error.detail}.")
+            response.headers.update(error.headers or {})
+            return response
+        case FieldError():
+            return refusal(400, str(error), error.field)
+    return refusal(422 if isinstance(error, NoAnswerError) else 400, str(error))
+
+
+EXPLAINED = (RequestValidationError, HTTPException, InputError, NoAnswerError)
+
+
+def _invalid(request: Request, error: RequestValidationError) -> Response:
+    """Word it as the command line would."""
+    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    if first["type"] == "json_invalid" or isinstance(error.body, bytes):
+        return refusal(400, "The body is not JSON. Send JSON, with Content-Type: application/json.")
+    field = ".".join(str(step)[:60] for step in first["loc"][1:] if not str(step).startswith("<")) or None
+    body = request.scope["route"].body_field
+    kind = body.field_info.annotation if body else None
+    if isinstance(kind, type) and issubclass(kind, Value):
+        try:
+            kind.parse(error.body)
+        except InputError as worded:
+            return refusal(400, str(worded), field)
+    return refusal(400, f"{field or 'The request'}: {first['msg']}.", field)

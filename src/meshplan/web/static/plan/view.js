@@ -1,0 +1,5 @@
+/** @param {HTMLElement} root */
+export function mount(root) {
+  root.textContent = "";
+  return () => {};
+}
