@@ -1,7 +1,8 @@
 """The order in which one pipeline rank does its work, under each schedule.
 
 A pass is F (forward), B (backward to the input alone), W (the weight gradient that B left) or BW (both at
-once). A lap is one of the rank's own chunks, counted in the order of the forward pass.
+once). F& is a forward that is run as one piece with the backward after it. A lap is one of the rank's own chunks,
+counted in the order of the forward pass.
 """
 
 from collections import Counter
@@ -15,7 +16,8 @@ _OLDEST = -1  # in place of a lap: whichever weight gradient has waited longest
 _W = ("W", _OLDEST)
 
 
-def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int) -> list[Work]:
+def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int) -> list[list[Work]]:
+    """Pieces of work. A piece waits for all its inputs, and sends its outputs when it ends."""
     # The V-shaped orders need enough microbatches to fill the V; with fewer, the absent ones are skipped.
     if schedule == "zbv":
         passes = _zbv(pp, max(microbatches, 2 * pp - 1), rank)
@@ -23,7 +25,13 @@ def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: i
         passes = _dualpipe(pp, max(microbatches, 2 * pp), rank)
     else:
         passes = _looped(schedule, pp, vpp, microbatches, rank)
-    return [work for work in _numbered(passes) if work[2] < microbatches]
+    pieces: list[list[Work]] = [[]]
+    for kind, lap, microbatch in _numbered(passes):
+        if microbatch < microbatches:
+            pieces[-1].append((kind.removesuffix("&"), lap, microbatch))
+        if kind != "F&" and pieces[-1]:
+            pieces.append([])
+    return pieces[:-1]
 
 
 def _numbered(passes: list[Pass]) -> list[Work]:
@@ -66,7 +74,7 @@ def _looped(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int)
 
 
 def _phrase(words: str, times: int) -> list[Pass]:
-    """ "F0 B1 W" as passes, repeated."""
+    """Words such as F0, B1 and W as passes, repeated."""
     return [_W if word == "W" else (word[:-1], int(word[-1])) for word in words.split()] * times
 
 
@@ -92,8 +100,9 @@ def _dualpipe(pp: int, microbatches: int, rank: int) -> list[Pass]:
         _phrase("F0", 2 * below)
         + _phrase("F0 F1", above)
         + _phrase("B1 W F1", below)
-        + _phrase("F0 BW1 F1 BW0", microbatches - 2 * pp + above)
-        + _phrase("BW1 F1 BW0", below)
+        + _phrase("F&0 BW1 F&1 BW0" if below else "F0 BW1 F&1 BW0", 1)
+        + _phrase("F&0 BW1 F&1 BW0", microbatches - 2 * pp + rank)
+        + _phrase("BW1 F&1 BW0", below)
         + _phrase("BW1 BW0", above)[:above]
         + _phrase("B1 B0", above)[above:]
         + _phrase("W B0", below)

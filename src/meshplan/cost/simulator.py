@@ -62,36 +62,38 @@ def simulate(
         events=events,
         duration_s=duration,
         bubble_share=max(1 - busy / (pp * duration), 0.0) if duration else 0.0,
-        peak_in_flight=tuple(max(accumulate(_HOLDS[work[0]] for work in order)) for order in orders),
+        peak_in_flight=tuple(
+            max(accumulate(_HOLDS[work[0]] for piece in order for work in piece)) for order in orders
+        ),
     )
 
 
 def _run(
-    orders: list[list[Work]], owners: list[int], times: dict[str, Sequence[float]], hop_s: float
+    orders: list[list[list[Work]]], owners: list[int], times: dict[str, Sequence[float]], hop_s: float
 ) -> tuple[Event, ...]:
     pp, last = len(orders), len(owners) - 1
     chunk_at = {(owner, chunk // pp): chunk for chunk, owner in enumerate(owners)}
     lanes: list[list[Event]] = [[] for _ in orders]
     arrivals: dict[tuple[str, int, int], float] = {}  # when the input of (kind, chunk, microbatch) is there
-    awake = deque(range(pp))
+    waiting, awake = [deque(order) for order in orders], deque(range(pp))
     while awake:
         rank = awake.popleft()
-        lane, order = lanes[rank], orders[rank]
-        while len(lane) < len(order):
-            work, lap, microbatch = order[len(lane)]
-            kind, chunk = _KINDS[work], chunk_at[rank, lap]
-            is_local = kind == "W" or (kind, chunk) in (("F", 0), ("B", last))
-            arrival = 0.0 if is_local else arrivals.pop((kind, chunk, microbatch), None)
-            if arrival is None:
+        lane, queue = lanes[rank], waiting[rank]
+        while queue:
+            piece = [(_KINDS[work], chunk_at[rank, lap], microbatch) for work, lap, microbatch in queue[0]]
+            inputs = [key for key in piece if key[0] != "W" and key[:2] not in (("F", 0), ("B", last))]
+            if any(key not in arrivals for key in inputs):
                 break
-            start = max(arrival, lane[-1].end_s if lane else 0.0)
-            end = start + float(times[work][chunk])
-            lane.append(Event(rank, chunk, microbatch, kind, start, end))
-            target = chunk + (1 if kind == "F" else -1)
-            if kind != "W" and 0 <= target <= last:
-                arrivals[kind, target, microbatch] = end + (float(hop_s) if owners[target] != rank else 0.0)
-                awake.append(owners[target])
-    assert list(map(len, lanes)) == list(map(len, orders)), "the schedule deadlocks"
+            clock = max([lane[-1].end_s if lane else 0.0, *map(arrivals.pop, inputs)])
+            for (work, _, _), (kind, chunk, microbatch) in zip(queue.popleft(), piece, strict=True):
+                start, clock = clock, clock + float(times[work][chunk])
+                lane.append(Event(rank, chunk, microbatch, kind, start, clock))
+            for kind, chunk, microbatch in piece:
+                target = chunk + (1 if kind == "F" else -1)
+                if kind != "W" and 0 <= target <= last:
+                    arrivals[kind, target, microbatch] = clock + float(hop_s) * (owners[target] != rank)
+                    awake.append(owners[target])
+    assert not any(waiting), "the schedule deadlocks"
     return tuple(event for lane in lanes for event in lane)
 
 
