@@ -1,0 +1,1 @@
+"""Scaling laws: what they predict, and fitting them to runs."""
