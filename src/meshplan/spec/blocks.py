@@ -1,116 +1,218 @@
-"""The common parts of a transformer block."""
+"""The common parts of a transformer block.
 
+A part's `frame` is what surrounds it on the residual stream: its norms, and whatever else the model adds.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor
+from meshplan.spec.shapes import MLA, MoE, Relative, Traits
+from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor, linear, norm
 
 
-def keys_seen(seq_len: int, window: int | None, *, causal: bool) -> float:
+def keys_seen(seq_len: float, window: float | None, *, causal: bool) -> float:
     """The mean number of keys that a query meets."""
     reach = min(window or seq_len, seq_len)
     return reach - reach * reach / (2 * seq_len) if causal else reach
 
 
+def keys_seen_in_chunks(seq_len: int, chunk: int, *, causal: bool) -> float:
+    """As `keys_seen`, where no query looks beyond its own chunk."""
+    whole, rest = divmod(seq_len, chunk)
+    return (whole * chunk * chunk + rest * rest) / seq_len / (2 if causal else 1)
+
+
 @dataclass(frozen=True)
 class Attention(Part):
+    """Multi-head or grouped-query attention."""
+
+    frame: tuple[Tensor, ...]
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
     window: int | None = None
+    traits: Traits = frozenset()
+    kv_projections: int = 2  # 1 where keys serve as values, 0 where an earlier layer's are reused
+    short_conv: int | None = None
+    relative: Relative | None = None
+
+    @property
+    def label(self) -> str:
+        reach = f"{'chunks of' if 'chunked_window' in self.traits else 'window'} {self.window or 0:,}"
+        notes = [f"attention {self.heads}/{self.kv_heads} × {self.head_dim}"]
+        return ", ".join(notes + [reach] * bool(self.window) + ["shared KV"] * (not self.kv_projections))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        fused = query * (1 + ("attention_gate" in self.traits)) + key * self.kv_projections
         return (
-            Tensor("norm", (self.hidden,), "norm"),
-            Tensor("qkv", (query + 2 * key, self.hidden), split="column"),
-            Tensor("out", (self.hidden, query), split="row"),
+            *self.frame,
+            *linear("qkv", fused, self.hidden, "column", bias="qkv_bias" in self.traits),
+            *self._extras(query, key),
+            *linear("out", self.hidden, query, "row", bias="out_bias" in self.traits),
         )
 
+    def _extras(self, query: int, key: int) -> Iterator[Tensor]:
+        if not self.traits.isdisjoint(("head_qk_norm", "full_qk_norm")):
+            whole = "full_qk_norm" in self.traits
+            yield from norm("q_norm", query if whole else self.head_dim)
+            if self.kv_projections:
+                yield from norm("k_norm", key if whole else self.head_dim)
+        if "sinks" in self.traits:
+            yield Tensor("sinks", (self.heads,), "other", "column")
+        if self.short_conv and self.kv_projections:
+            yield Tensor("kv_conv", (key * self.kv_projections, self.short_conv), "other", "column")
+        if self.relative:
+            yield from linear("relative", self.heads * self.relative.dim, self.hidden, "column")
+            yield Tensor("relative_logits", (self.window or self.relative.reach, self.relative.dim), "other")
+
     def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
-        return 4 * self.heads * self.head_dim * keys_seen(seq_len, self.window, causal=causal)
+        if self.window and "chunked_window" in self.traits:
+            keys = keys_seen_in_chunks(seq_len, self.window, causal=causal)
+        else:
+            keys = keys_seen(seq_len, self.window, causal=causal)
+        distances = self.relative.dim * (self.window or self.relative.reach) if self.relative else 0
+        return self.heads * (4 * self.head_dim * keys + 2 * distances)
+
+    @property
+    def extra_saved(self) -> float:
+        ungated_output = self.heads * self.head_dim if "attention_gate" in self.traits else 0
+        return ungated_output + (
+            self.kv_projections * self.kv_heads * self.head_dim if self.short_conv else 0
+        )
 
     @property
     def core(self) -> AttentionCore:
         return AttentionCore(self.heads, self.kv_heads, self.head_dim, self.head_dim)
 
+    @property
+    def approximation(self) -> str | None:
+        if self.relative:
+            return "Relative position logits are taken to be made inside the attention kernel, not saved."
+        return None
+
 
 @dataclass(frozen=True)
 class LatentAttention(Part):
+    """Multi-head latent attention, in the expanded form that training uses."""
+
+    frame: tuple[Tensor, ...]
     hidden: int
     heads: int
-    q_rank: int
-    kv_rank: int
-    nope_dim: int
-    rope_dim: int
-    v_dim: int
+    mla: MLA
+    window: int | None = None
+    traits: Traits = frozenset()
+
+    @property
+    def label(self) -> str:
+        return f"latent attention, {self.heads} heads" + (f", window {self.window:,}" if self.window else "")
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        query = self.heads * (self.nope_dim + self.rope_dim)
-        low_rank = (Tensor("q_down", (self.q_rank, self.hidden)), Tensor("q_norm", (self.q_rank,), "norm"))
+        mla, hidden, bias = self.mla, self.hidden, "qkv_bias" in self.traits
+        values = self.heads * mla.v_dim
+        low_rank = (*linear("q_down", mla.q_rank, hidden, bias=bias), *norm("q_norm", mla.q_rank))
         return (
-            Tensor("norm", (self.hidden,), "norm"),
-            *(low_rank if self.q_rank else ()),
-            Tensor("q", (query, self.q_rank or self.hidden), split="column"),
-            Tensor("kv_down", (self.kv_rank + self.rope_dim, self.hidden)),
-            Tensor("kv_norm", (self.kv_rank,), "norm"),
-            Tensor("kv", (self.heads * (self.nope_dim + self.v_dim), self.kv_rank), split="column"),
-            Tensor("out", (self.hidden, self.heads * self.v_dim), split="row"),
+            *self.frame,
+            *(low_rank if mla.q_rank else ()),
+            *linear("q", self.heads * (mla.nope_dim + mla.rope_dim), mla.q_rank or hidden, "column"),
+            *linear("kv_down", mla.kv_rank + mla.rope_dim, hidden, bias=bias),
+            *norm("kv_norm", mla.kv_rank),
+            *linear("kv", self.heads * mla.nope_dim + values, mla.kv_rank, "column"),
+            *(linear("gate", values, hidden, "column") if "attention_gate" in self.traits else ()),
+            *linear("out", hidden, values, "row", bias="out_bias" in self.traits),
         )
 
     def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
-        width = self.nope_dim + self.rope_dim + self.v_dim
-        return 2 * self.heads * width * keys_seen(seq_len, None, causal=causal)
+        return self.core.flops_per_key * keys_seen(seq_len, self.window, causal=causal)
 
     @property
     def extra_saved(self) -> float:
-        return self.heads * self.rope_dim  # the rotary key, copied to every head
+        ungated_output = self.mla.v_dim if "attention_gate" in self.traits else 0
+        return self.heads * (self.mla.rope_dim + ungated_output)  # the rotary key is copied to every head
 
     @property
     def core(self) -> AttentionCore:
-        return AttentionCore(self.heads, self.heads, self.nope_dim + self.rope_dim, self.v_dim)
+        return AttentionCore(self.heads, self.heads, self.mla.nope_dim + self.mla.rope_dim, self.mla.v_dim)
 
 
 def _mlp(
-    name: str, hidden: int, width: int, gated: bool, experts: int = 0, uses: int = 1
+    prefix: str, hidden: int, width: int, gated: bool, bias: bool, experts: int = 0, uses: int = 1
 ) -> tuple[Tensor, ...]:
     return (
-        Tensor(f"{name}up", (width * (1 + gated), hidden), split="column", experts=experts, uses=uses),
-        Tensor(f"{name}down", (hidden, width), split="row", experts=experts, uses=uses),
+        *linear(f"{prefix}up", width * (1 + gated), hidden, "column", bias=bias, experts=experts, uses=uses),
+        *linear(f"{prefix}down", hidden, width, "row", bias=bias, experts=experts, uses=uses),
     )
 
 
 @dataclass(frozen=True)
 class FeedForward(Part):
+    frame: tuple[Tensor, ...]
     hidden: int
     ffn: int
     gated: bool
+    traits: Traits = frozenset()
+
+    @property
+    def label(self) -> str:
+        return f"dense {self.ffn:,}"
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (Tensor("norm", (self.hidden,), "norm"), *_mlp("", self.hidden, self.ffn, self.gated))
+        return (*self.frame, *_mlp("", self.hidden, self.ffn, self.gated, "ffn_bias" in self.traits))
 
 
 @dataclass(frozen=True)
 class Experts(Part):
+    """Routed experts, with the shared ones as a single wide feed-forward network."""
+
+    frame: tuple[Tensor, ...]
     hidden: int
-    experts: int
-    top_k: int
-    expert_ffn: int
-    shared_ffn: int
+    moe: MoE
     gated: bool
+    traits: Traits = frozenset()
+
+    @property
+    def label(self) -> str:
+        moe = self.moe
+        latent = f", latent {moe.latent:,}" if moe.latent else ""
+        shared = f" + shared {moe.shared_ffn:,}" if moe.shared_ffn else ""
+        return f"{moe.top_k} of {moe.experts:,} experts × {moe.expert_ffn:,}{shared}{latent}"
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
+        moe, has, hidden = self.moe, self.traits, self.hidden
+        width = moe.latent or hidden
         return (
-            Tensor("norm", (self.hidden,), "norm"),
-            Tensor("router", (self.experts, self.hidden)),
-            *_mlp("experts.", self.hidden, self.expert_ffn, self.gated, self.experts, self.top_k),
-            *(_mlp("shared.", self.hidden, self.shared_ffn, self.gated) if self.shared_ffn else ()),
+            *self.frame,
+            *linear("router", moe.experts + (moe.scored_shared or 0), hidden, bias="router_bias" in has),
+            *_mlp(
+                "experts.", width, moe.expert_ffn, self.gated, "expert_bias" in has, moe.experts, moe.top_k
+            ),
+            *(
+                _mlp("shared.", hidden, moe.shared_ffn, self.gated, "ffn_bias" in has)
+                if moe.shared_ffn
+                else ()
+            ),
+            *self._extras(),
         )
+
+    def _extras(self) -> Iterator[Tensor]:
+        hidden, latent, has = self.hidden, self.moe.latent, self.traits
+        if latent:
+            yield from linear("latent.in", latent, hidden, bias="ffn_bias" in has)
+            yield from norm("latent.norm", latent) if "latent_norm" in has else ()
+            yield from linear("latent.out", hidden, latent, bias="ffn_bias" in has)
+        if "shared_expert_gate" in has:
+            yield from linear("shared.gate", 1, hidden)
+        if "router_scales" in has:
+            yield Tensor("router.scales", (hidden + self.moe.experts,), "other")
+        if "branch_norms" in has:
+            for name in ("experts.norm", "experts.post_norm", "shared.post_norm"):
+                yield from norm(name, hidden)
 
     @property
     def routing(self) -> Routing:
-        return Routing(self.experts, self.top_k, self.hidden)
+        return Routing(self.moe.experts, self.moe.top_k, self.moe.latent or self.hidden)

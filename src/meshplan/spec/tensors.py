@@ -42,6 +42,11 @@ class AttentionCore:
     qk_dim: int
     v_dim: int
 
+    @property
+    def flops_per_key(self) -> int:
+        """Forward FLOPs for one query to score one key and take in its value, in all heads."""
+        return 2 * self.heads * (self.qk_dim + self.v_dim)
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -58,6 +63,11 @@ class Part:
     The inputs and outputs of a part's matmuls are taken to be saved for the backward pass;
     `extra_saved` counts what it keeps besides.
     """
+
+    @property
+    def label(self) -> str:
+        """A few words that tell this part from the model's others."""
+        raise NotImplementedError
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -96,3 +106,42 @@ class Block:
     @property
     def parts(self) -> tuple[Part, ...]:
         return tuple(part for part in (self.mixer, self.feed_forward) if part is not None)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for part in self.parts for tensor in part.tensors)
+
+    @property
+    def params(self) -> int:
+        return sum(tensor.params for tensor in self.tensors)
+
+    def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
+        return sum(part.mixing_flops(seq_len, causal=causal) for part in self.parts)
+
+    def flops(self, seq_len: int, *, causal: bool = True) -> float:
+        """Forward FLOPs per token."""
+        return sum(tensor.flops for tensor in self.tensors) + self.mixing_flops(seq_len, causal=causal)
+
+
+def linear(
+    name: str,
+    outputs: int,
+    inputs: int,
+    split: Split = "replicated",
+    *,
+    bias: bool = False,
+    experts: int = 0,
+    uses: int = 1,
+) -> tuple[Tensor, ...]:
+    """A matmul and its bias, which is sharded only where the outputs are."""
+    weight = Tensor(name, (outputs, inputs), "matmul", split, experts, uses)
+    if not bias:
+        return (weight,)
+    bias_split: Split = "column" if split == "column" else "replicated"
+    return weight, Tensor(f"{name}.bias", (outputs,), "other", bias_split, experts, uses)
+
+
+def norm(name: str, width: int, *, bias: bool = False) -> tuple[Tensor, ...]:
+    """An RMS norm, or with `bias` a layer norm."""
+    scale = Tensor(name, (width,), "norm")
+    return (scale, Tensor(f"{name}.bias", (width,), "other")) if bias else (scale,)

@@ -1,0 +1,61 @@
+"""MODEL as users give it: a preset, a config.json, a folder, a shape of our own, or a Hugging Face id."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from meshplan.catalog.models import is_preset, model_named
+from meshplan.errors import InputError, shown
+from meshplan.readers.documents import read_document
+from meshplan.readers.hub import download_config
+from meshplan.readers.text import name_of
+from meshplan.spec.model import Model
+
+_HUB_ID = re.compile(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})/?", re.ASCII)
+_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+
+
+def load_model(name_or_path_or_hub_id: str, *, base: Path | None = None) -> Model:
+    """A preset's name wins over a file's. Relative paths start at `base`."""
+    text = name_or_path_or_hub_id
+    if is_preset(text):
+        return model_named(text)
+    if not text.strip() or "\0" in text:
+        raise InputError(f"The model is {shown(text)}. Give a preset, a config.json or a Hugging Face id.")
+    path = (base or Path()) / os.path.expanduser(text)
+    if os.path.isdir(path):
+        if not os.path.lexists(path / "config.json"):
+            raise InputError(f"The folder {name_of(path)} holds no config.json. Give the file itself.")
+        return _read(path / "config.json")
+    if os.path.lexists(path) or text.lower().endswith(_SUFFIXES):
+        return _read(path)
+    if hub_id := _HUB_ID.fullmatch(text.strip()):
+        return _read(download_config(hub_id[1]), hub_id[1])
+    if "/" in text or "\\" in text:
+        raise InputError(f"{shown(text, 200)} does not exist, and is no Hugging Face id. Check the path.")
+    return model_named(text)
+
+
+def model_from_config(config: Any, name: str) -> Model:
+    """A parsed config.json, or a shape in our own format, which keeps its own name if it has one."""
+    if not isinstance(config, dict):
+        raise InputError(f"The model is {shown(config)}, but it should be an object with keys and values.")
+    if "model_type" not in config:
+        if isinstance(config.get("model"), dict):  # a job, or the output of `meshplan model --json`
+            return model_from_config(config["model"], name)
+        if not config.keys().isdisjoint(("layers", "hidden", "heads")):
+            return Model.parse({"name": name} | config)
+    from meshplan.readers.families import read_config  # presets do without the readers
+
+    return read_config(config, name)
+
+
+def _read(path: Path, hub_id: str | None = None) -> Model:
+    config = read_document(path)
+    folder = Path(os.path.abspath(path)).parent.name
+    name = hub_id or name_of(Path(folder if path.stem == "config" and folder else path.stem))
+    try:
+        return model_from_config(config, name)
+    except InputError as error:
+        raise InputError(f"{hub_id or name_of(path)}: {error}") from None

@@ -1,0 +1,128 @@
+"""The sub-objects and traits of a model's shape. docs/models.md gives the meaning of each."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+
+from meshplan.spec.base import Count, CountOrZero, Value
+
+MAX_LAYERS = 2048
+
+LayerCount = Annotated[CountOrZero, Field(le=MAX_LAYERS)]
+Heads = Annotated[Count, Field(le=2**14)]
+Width = Annotated[Count, Field(le=2**22)]
+WidthOrZero = Annotated[CountOrZero, Field(le=2**22)]
+Length = Annotated[Count, Field(le=2**24)]
+Small = Annotated[Count, Field(le=1024)]
+
+Trait = Literal[
+    "qkv_bias",
+    "out_bias",
+    "ffn_bias",
+    "norm_bias",
+    "head_qk_norm",
+    "full_qk_norm",
+    "post_norms",
+    "shared_norm",
+    "weightless_norms",
+    "embedding_norm",
+    "no_final_norm",
+    "attention_gate",
+    "sinks",
+    "keys_as_values",
+    "chunked_window",
+    "attention_residuals",
+    "ffn_scale",
+    "double_shared_kv_ffn",
+    "dense_mtp",
+    "expert_bias",
+    "router_bias",
+    "router_scales",
+    "shared_expert_gate",
+    "branch_norms",
+    "latent_norm",
+    "mamba_bias",
+    "mamba_conv_bias",
+]
+Traits = frozenset[Trait]
+
+
+class Shape(Value):
+    """A value that is written without the keys that stand at their defaults, but for those in `STATED`."""
+
+    STATED: ClassVar[tuple[str, ...]] = ()
+
+    def _implied(self, key: str, value: object) -> bool:
+        default = type(self).model_fields[key].default
+        return key not in self.STATED and (value == default or value == [])
+
+    @model_serializer(mode="wrap")
+    def _compact(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in write(self).items() if not self._implied(key, value)}
+
+
+class MoE(Shape):
+    STATED = ("shared_ffn", "dense_layers")
+
+    experts: Annotated[Count, Field(le=2**16)]
+    top_k: Count
+    expert_ffn: Width
+    shared_ffn: WidthOrZero = 0
+    dense_layers: LayerCount = 0  # every layer without routed experts, wherever it stands
+    latent: Width | None = None
+    scored_shared: Small | None = None
+
+
+class MLA(Value):
+    q_rank: WidthOrZero = 0
+    kv_rank: Width
+    nope_dim: Width
+    rope_dim: WidthOrZero
+    v_dim: Width
+
+
+class WindowAttention(Value):
+    heads: Heads
+    kv_heads: Heads
+    head_dim: Width
+
+
+class Sparse(Value):
+    heads: Heads
+    head_dim: Width
+    top_k: Length
+
+
+class Compressed(Value):
+    q_rank: Width
+    out_rank: Width
+    out_groups: Heads
+    sparse_rate: Small = 4
+    heavy_rate: Small = 128
+
+
+class LinearAttention(Value):
+    kind: Literal["gated_delta", "kimi_delta", "kimi_delta_full_gate"] = "gated_delta"
+    heads: Heads
+    head_dim: Width
+    key_heads: Heads
+    key_dim: Width
+    conv: Small = 4
+
+
+class Mamba(Value):
+    heads: Heads
+    head_dim: Width
+    state: Width
+    groups: Heads = 8
+    conv: Small = 4
+
+
+class Relative(Value):
+    dim: Width
+    reach: Length
+
+
+class LayerEmbedding(Value):
+    vocab: Length
+    dim: Width
