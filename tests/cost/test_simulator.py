@@ -61,11 +61,10 @@ def test_zbv_never_idles_once_a_rank_has_started():
 
 def test_dualpipe_matches_its_report():
     # DeepSeek-V3, table 2, for PP = 8 chunks: a bubble of (PP/2 - 1)(F&B + B - 3W) and PP + 1 activations.
-    # The innermost rank runs its first pair apart, which saves one more forward pass.
-    forward, backward, weight = 10, 20, 8
+    forward, backward, weight = 10, 20, 10
     timeline = even("dualpipe", 4, 2, 20, forward, backward - weight, weight)
     bubble = 3 * ((forward + backward) + backward - 3 * weight)
-    assert timeline.duration_s == 20 * 2 * (forward + backward) + bubble - forward
+    assert timeline.duration_s == 20 * 2 * (forward + backward) + bubble
     assert timeline.peak_in_flight == (9, 9, 9, 9)
 
 

@@ -1,8 +1,8 @@
 """The order in which one pipeline rank does its work, under each schedule.
 
 A pass is F (forward), B (backward to the input alone), W (the weight gradient that B left) or BW (both at
-once). F& is a forward that is run as one piece with the backward after it. A lap is one of the rank's own chunks,
-counted in the order of the forward pass.
+once). F& is a forward that is run as one piece with the backward after it. A lap is one of the rank's own
+chunks, counted in the order of the forward pass.
 """
 
 from collections import Counter

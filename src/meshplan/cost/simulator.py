@@ -48,7 +48,7 @@ def simulate(
     backward_weight_s: Sequence[float],
     hop_s: float = 0.0,
 ) -> Timeline:
-    """One step. Times are per chunk and microbatch. A hop between ranks delays its data but busies no rank."""
+    """One step. Times are per chunk and microbatch. A hop delays its data but busies no rank."""
     _check_shape(schedule, pp, vpp, microbatches)
     _check_times(pp * vpp, hop_s, forward_s, backward_input_s, backward_weight_s)
     both = [b + w for b, w in zip(backward_input_s, backward_weight_s, strict=True)]
@@ -112,8 +112,8 @@ def _check_shape(schedule: str, pp: int, vpp: int, microbatches: int) -> None:
     events = pp * vpp * microbatches * (2 if schedule in ("gpipe", "1f1b", "interleaved") else 3)
     if events > MAX_EVENTS:
         raise InputError(
-            f"A timeline of {microbatches:,} microbatches over {pp * vpp:,} chunks has up to {events:,} events, "
-            f"over the limit of {MAX_EVENTS:,}. Draw it for a smaller batch."
+            f"A timeline of {microbatches:,} microbatches over {pp * vpp:,} chunks has up to "
+            f"{events:,} events, over the limit of {MAX_EVENTS:,}. Draw it for a smaller batch."
         )
 
 
