@@ -35,8 +35,9 @@ def model_named(name: str) -> Model:
         return _preset(_key(name))
     by_letters = {re.sub(r"\W|_", "", each): each for each in _presets()}
     respelt = by_letters.get(re.sub(r"\W|_", "", _key(name)))
+    fix = f"Did you mean {respelt}?" if respelt else suggestion(name, _presets())
     raise InputError(
-        f"Unknown model {shown(name)}. {f'Did you mean {respelt}?' if respelt else suggestion(name, _presets())} "
+        f"Unknown model {shown(name)}. {fix} "
         "`meshplan model` lists the presets; a config.json or a Hugging Face id (owner/name) also works."
     )
 

@@ -9,7 +9,7 @@ from meshplan.catalog.models import is_preset, model_named
 from meshplan.errors import InputError, shown
 from meshplan.readers.documents import read_document
 from meshplan.readers.hub import download_config
-from meshplan.readers.text import name_of
+from meshplan.readers.text import name_of, naming
 from meshplan.spec.model import Model
 
 _HUB_ID = re.compile(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})/?", re.ASCII)
@@ -26,7 +26,7 @@ def load_model(name_or_path_or_hub_id: str, *, base: Path | None = None) -> Mode
     path = (base or Path()) / os.path.expanduser(text)
     if os.path.isdir(path):
         if not os.path.lexists(path / "config.json"):
-            raise InputError(f"The folder {name_of(path)} holds no config.json. Give the file itself.")
+            raise InputError(f"The folder {path} holds no config.json. Give the file itself.")
         return _read(path / "config.json")
     if os.path.lexists(path) or text.lower().endswith(_SUFFIXES):
         return _read(path)
@@ -54,8 +54,7 @@ def model_from_config(config: Any, name: str) -> Model:
 def _read(path: Path, hub_id: str | None = None) -> Model:
     config = read_document(path)
     folder = Path(os.path.abspath(path)).parent.name
-    name = hub_id or name_of(Path(folder if path.stem == "config" and folder else path.stem))
-    try:
-        return model_from_config(config, name)
-    except InputError as error:
-        raise InputError(f"{hub_id or name_of(path)}: {error}") from None
+    with naming(hub_id or name_of(path)):
+        return model_from_config(
+            config, hub_id or (folder if path.stem == "config" and folder else path.stem)
+        )
