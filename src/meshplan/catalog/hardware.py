@@ -61,3 +61,9 @@ def chip_of(cluster: Cluster) -> Hardware:
     if cluster.chips_per_node and chip.scale_up_domain <= 16:
         figures["scale_up_domain"] = cluster.chips_per_node
     return with_figures(chip, figures | (cluster.overrides or {}))
+
+
+def rated_power_w(chip: Hardware) -> float:
+    """The power at which the catalogue's speeds hold. A chip of the user's own is at its rating."""
+    rated: float = _catalogue()["chips"].get(chip.name, {}).get("tdp_w") or chip.tdp_w or 1.0
+    return rated

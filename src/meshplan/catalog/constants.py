@@ -1,0 +1,44 @@
+"""The constants of the cost model. `python -m meshplan.evidence.refit` regenerates their file."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+CONSTANTS_FILE = Path(__file__).parent / "data" / "constants.json"
+
+# Factors by which a profile's measurements differ from the model. They are 1 without a profile.
+MEASURED_LINKS = tuple(
+    f"measured_{span}_{figure}"
+    for span in ("inside", "outside")
+    for figure in ("gather", "exchange", "latency")
+)
+MEASURED = (*MEASURED_LINKS, "measured_time", "measured_activations")
+
+
+@dataclass(frozen=True)
+class Constant:
+    """`spread` is the prior's standard deviation in the logarithm; zero holds a constant at its prior."""
+
+    value: float
+    prior: float
+    spread: float
+    low: float
+    high: float
+    fitted_to: str  # "time" or "memory"
+    meaning: str
+
+
+@cache
+def constants_file() -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(CONSTANTS_FILE.read_bytes())
+    return data
+
+
+def constants() -> dict[str, Constant]:
+    return {name: Constant(**fields) for name, fields in constants_file()["constants"].items()}
+
+
+def fitted_values() -> dict[str, float]:
+    return {name: each.value for name, each in constants().items()} | dict.fromkeys(MEASURED, 1.0)

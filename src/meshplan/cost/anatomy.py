@@ -1,0 +1,181 @@
+"""A model reduced to the few numbers that its cost follows from, so that models can share a table."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from meshplan.cost.tree import Column
+from meshplan.spec.model import Model
+from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor
+
+
+@dataclass(frozen=True)
+class Matmul:
+    outputs: Column = 1.0
+    inputs: Column = 1.0
+    column: Column = False
+    row: Column = False
+    routed: Column = False
+    uses: Column = 1.0  # rows that one token adds
+    count: Column = 0.0  # how many the average part has
+
+
+@dataclass(frozen=True)
+class PartShape:
+    """The average part of one kind. Widths are elements per token."""
+
+    per_layer: Column  # how many the average layer has
+    matmuls: tuple[Matmul, ...]
+    split_params: Column
+    whole_params: Column
+    routed_params: Column
+    norms: Column  # over the whole residual stream
+    latent: Column  # outputs of replicated matmuls
+    projected: Column  # outputs of column-split matmuls, and whatever else the part saves
+    activated: Column  # inputs of row-split matmuls
+    routed_projected: Column
+    routed_activated: Column
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The weightless work of the average token mixer, per token."""
+
+    softmax_share: Column
+    heads: Column
+    kv_heads: Column
+    qk_dim: Column
+    v_dim: Column
+    keys: Column  # that a query meets, after causal and window masks
+    scan_flops: Column  # linear attention and state spaces
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: Column
+    leading_dense: Column  # dense layers that come before the first with experts
+    mtp_layers: Column
+    hidden: Column
+    vocab: Column
+    gated: Column
+    tied: Column
+    mixer: PartShape
+    dense: PartShape
+    sparse: PartShape
+    mixing: Mixing
+    experts: Column
+    top_k: Column
+    routed_width: Column
+    input_params: Column  # besides the embedding
+    output_params: Column  # besides the head
+    flops_per_token: Column
+    unmasked_flops_per_token: Column
+
+    @property
+    def parts(self) -> tuple[PartShape, PartShape, PartShape]:
+        return self.mixer, self.dense, self.sparse
+
+
+def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
+    total = max(parts.total(), 1)
+    tensors = [(tensor, number / total) for part, number in parts.items() for tensor in part.tensors]
+
+    def mean(value: Callable[[Tensor], float]) -> float:
+        return sum(value(tensor) * weight for tensor, weight in tensors)
+
+    def width(split: str, axis: int, *, routed: bool = False) -> float:
+        wanted = ("matmul", split, routed)
+        return mean(lambda t: t.shape[axis] * t.uses if (t.role, t.split, t.experts > 0) == wanted else 0)
+
+    counts: dict[Matmul, float] = {}
+    for t, weight in tensors:
+        if t.role == "matmul":
+            rows, columns = float(t.shape[0]), t.flops / (2 * t.uses * t.shape[0])
+            shape = Matmul(rows, columns, t.split == "column", t.split == "row", t.experts > 0, float(t.uses))
+            counts[shape] = counts.get(shape, 0.0) + weight
+    extra = sum(part.extra_saved * number for part, number in parts.items()) / total
+    return PartShape(
+        per_layer=parts.total() / model.layers,
+        matmuls=tuple(replace(shape, count=count) for shape, count in counts.items()),
+        split_params=mean(lambda t: t.params * (not t.experts and t.split != "replicated")),
+        whole_params=mean(lambda t: t.params * (not t.experts and t.split == "replicated")),
+        routed_params=mean(lambda t: t.params * (t.experts > 0)),
+        norms=mean(lambda t: t.role == "norm" and t.shape == (model.hidden,)),
+        latent=width("replicated", 0),
+        projected=width("column", 0) + extra,
+        activated=width("row", -1),
+        routed_projected=width("column", 0, routed=True),
+        routed_activated=width("row", -1, routed=True),
+    )
+
+
+def _mixing(mixers: Counter[Part], seq_len: int) -> Mixing:
+    total = max(mixers.total(), 1)
+    softmax = {part: number for part, number in mixers.items() if part.core}
+    core = (max(softmax, key=softmax.__getitem__).core if softmax else None) or AttentionCore(1, 1, 64, 64)
+    flops = {part: part.mixing_flops(seq_len) * number for part, number in mixers.items()}
+    softmax_flops = sum(flops[part] for part in softmax)
+    per_key = 2 * core.heads * (core.qk_dim + core.v_dim) * max(sum(softmax.values()), 1)
+    return Mixing(
+        softmax_share=sum(softmax.values()) / total,
+        heads=float(core.heads),
+        kv_heads=float(core.kv_heads),
+        qk_dim=float(core.qk_dim),
+        v_dim=float(core.v_dim),
+        keys=softmax_flops / per_key,
+        scan_flops=max(sum(flops.values()) - softmax_flops, 0.0) / total,
+    )
+
+
+@lru_cache(maxsize=4096)
+def anatomy_of(model: Model, seq_len: int) -> Anatomy:
+    blocks = model.blocks
+    mixers: Counter[Part] = Counter()
+    forwards: Counter[Part] = Counter()
+    for block, layers in model.block_counts:
+        for parts, part in ((mixers, block.mixer), (forwards, block.feed_forward)):
+            if part:
+                parts[part] += layers
+    sparse = Counter({part: number for part, number in forwards.items() if part.routing})
+    routing = next((part.routing for part in sparse), None) or Routing(1, 0, 0)
+    first_sparse = next((i for i, block in enumerate(blocks) if block.feed_forward in sparse), 0)
+    table = model.vocab * model.hidden
+    return Anatomy(
+        layers=float(model.layers),
+        leading_dense=float(
+            first_sparse if all(block.feed_forward for block in blocks[:first_sparse]) else 0
+        ),
+        mtp_layers=float(model.mtp_layers),
+        hidden=float(model.hidden),
+        vocab=float(model.vocab),
+        gated=model.gated,
+        tied=model.tied,
+        mixer=_part_shape(mixers, model),
+        dense=_part_shape(forwards - sparse, model),
+        sparse=_part_shape(sparse, model),
+        mixing=_mixing(mixers, seq_len),
+        experts=float(routing.experts),
+        top_k=float(routing.top_k),
+        routed_width=float(routing.width),
+        input_params=float(sum(tensor.params for tensor in model.input_tensors) - table),
+        output_params=float(sum(t.params for t in (*model.output_tensors, *model.mtp_tensors)) - table),
+        flops_per_token=float(model.flops_per_token(seq_len)),
+        unmasked_flops_per_token=float(model.flops_per_token(seq_len, causal=False)),
+    )
+
+
+def aligned(models: list[Anatomy]) -> list[Anatomy]:
+    """Pad the lists of matmuls with absent ones, so that all models have one structure."""
+    if len(models) == 1:
+        return models
+    longest = [max(len(model.parts[kind].matmuls) for model in models) for kind in range(3)]
+
+    def padded(model: Anatomy) -> Anatomy:
+        mixer, dense, sparse = (
+            replace(part, matmuls=part.matmuls + (Matmul(),) * (length - len(part.matmuls)))
+            for part, length in zip(model.parts, longest, strict=True)
+        )
+        return replace(model, mixer=mixer, dense=dense, sparse=sparse)
+
+    return [padded(model) for model in models]

@@ -1,0 +1,107 @@
+"""Seconds that a group of ranks spends in a collective, from where its ranks sit.
+
+Ranks are numbered with tp fastest, then cp, dp and pp; experts use etp, ep, then their own dp.
+A group is `size` ranks that lie `stride` apart. All groups of a kind communicate at once.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshplan.cost.table import Constants, Machine
+from meshplan.cost.tree import Column
+
+LARGEST_HOST = 16  # larger domains are racks or pods, which a scheduler fills with whole groups
+
+
+@dataclass(frozen=True)
+class Span:
+    size: Column
+    inside: Column  # members on one fast fabric
+    domains: Column
+
+
+@dataclass(frozen=True)
+class Route:
+    per_byte: Column
+    latency: Column
+
+    def time(self, size: Column, calls: Column = 1.0) -> Column:
+        return size * self.per_byte + calls * self.latency
+
+
+def span_of(machine: Machine, size: Column, stride: Column) -> Span:
+    domains = np.ceil(size / np.maximum(np.floor(machine.domain / stride), 1))
+    # Groups of three in nodes of eight: some straddle two nodes, and all wait for those.
+    straddles = (machine.domain % (size * stride) > 0) & (machine.chips > machine.domain) & (size > 1)
+    domains = np.where(straddles & (machine.domain <= LARGEST_HOST) & (domains == 1), 2.0, domains)
+    return Span(size, size / domains, domains)
+
+
+def _torus_axes(machine: Machine, span: Span) -> Column:
+    """A group takes the share of the torus's axes that its size has of the slice."""
+    return np.maximum(machine.axes * np.log(span.inside) / np.log(np.maximum(machine.domain, 2)), 1.0)
+
+
+def _inside_rate(machine: Machine, k: Constants, span: Span) -> Column:
+    rate = machine.up_bandwidth * np.where(machine.pcie, k["pcie_efficiency"], k["scale_up_efficiency"])
+    if np.any(machine.mesh):
+        peers = np.maximum(span.inside - 1, 1) / np.maximum(machine.domain - 1, 1)
+        rate = rate * np.where(machine.mesh, np.minimum(peers, 1.0), 1.0)
+    if np.any(machine.torus):
+        links = _torus_axes(machine, span) * np.where(machine.wraps, 2.0, k["open_axis_links"])
+        rate = np.where(machine.torus, machine.up_bandwidth * links * k["torus_efficiency"], rate)
+    return rate
+
+
+def _outside_rate(machine: Machine, k: Constants, span: Span) -> Column:
+    """One chip's share of the network, which congests as a group spreads over more of it."""
+    efficiency = np.where(machine.torus, k["dcn_efficiency"], k["scale_out_efficiency"])
+    return machine.out_bandwidth * efficiency / (1 + k["congestion"] * np.log2(span.domains))
+
+
+def _latency(machine: Machine, k: Constants, span: Span) -> Column:
+    ring = k["hop_latency"] * (span.size - span.domains) + k["network_latency"] * (span.domains - 1)
+    on_torus = k["hop_latency"] * np.sqrt(span.inside) + k["network_latency"] * (span.domains - 1)
+    measured = np.where(span.domains > 1, k["measured_outside_latency"], k["measured_inside_latency"])
+    return (span.size > 1) * (k["collective_latency"] + np.where(machine.torus, on_torus, ring)) * measured
+
+
+def gather_route(machine: Machine, k: Constants, span: Span) -> Route:
+    """An all-gather or a reduce-scatter, per byte of the whole array. An all-reduce is one of each."""
+    ring = (span.size - 1) / span.size
+    inside = ring * (span.inside > 1) / (_inside_rate(machine, k, span) * k["measured_inside_gather"])
+    # A GPU ring carries every shard across each node's edge; a torus reduces within the slice first.
+    crossing = np.where(machine.torus, (span.domains - 1) / span.domains, ring * (span.domains > 1))
+    outside = crossing / (span.inside * _outside_rate(machine, k, span) * k["measured_outside_gather"])
+    return Route(np.maximum(inside, outside), _latency(machine, k, span))
+
+
+def exchange_route(machine: Machine, k: Constants, span: Span, copies: Column = 1.0) -> Route:
+    """An all-to-all, per byte that one rank sends. `copies` is the share of them that a dispatcher
+    really sends between domains, when it sends a token once to each domain that needs it."""
+    hops = np.where(machine.torus, np.maximum(span.inside ** (1 / _torus_axes(machine, span)) / 4, 1.0), 1.0)
+    inside_rate = _inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
+    outside_rate = _outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
+    inside = hops * (span.inside - 1) / span.inside / inside_rate
+    outside = copies * (span.domains - 1) / span.domains / outside_rate
+    return Route(
+        np.maximum(inside, outside), (span.size > 1) * k["collective_latency"] * (1 + np.log2(span.size))
+    )
+
+
+def send_route(machine: Machine, k: Constants, stride: Column, size: Column) -> Route:
+    """A send to the next of `size` ranks, over the slowest link on the way."""
+    crosses = stride * size > machine.domain
+    pair = Span(2.0, 2.0, 1.0)
+    inside = _inside_rate(machine, k, pair) * k["measured_inside_gather"]
+    outside = _outside_rate(machine, k, pair) * k["measured_outside_gather"]
+    return Route(1 / np.where(crosses, np.minimum(inside, outside), inside), k["collective_latency"])
+
+
+def exposed(traffic: Column, window: Column, share: Column) -> Column:
+    """What is left of `traffic` seconds when up to `share` of it can hide behind `window` seconds of work.
+
+    The two never line up perfectly, so their minimum is a smooth one.
+    """
+    return traffic - share * traffic * window / np.sqrt(traffic * traffic + window * window + 1e-30)

@@ -1,0 +1,110 @@
+"""Parameters and saved activations of one layer on one chip. Neither depends on dp or pp."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshplan.cost.anatomy import PartShape
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.traffic import cp_bytes, stream_bytes
+from meshplan.cost.tree import Column
+from meshplan.spec.columns import FULL, NO_RECOMPUTE
+from meshplan.trainers.behaviour import ALL_BUT_SCORES, EVERY_OTHER_MATMUL, NAIVE
+
+SCORE_BYTES = 5  # softmax output, dropout mask and dropout output (Korthikanti et al. 2022)
+
+
+@dataclass(frozen=True)
+class Holding:
+    params: Column
+    expert_params: Column
+    saved_bytes: Column  # for each microbatch in flight
+
+
+@dataclass(frozen=True)
+class Footprint:
+    leading: Holding  # a dense layer before the first with experts
+    body: Holding  # the average of the rest
+    input_params: Column
+    output_params: Column
+    table_params: Column  # those of either that are the embedding or the head
+    working_bytes: Column  # of the layer that is in its backward pass
+    loss_bytes: Column
+    boundary_bytes: Column  # what passes between pipeline stages
+
+
+def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
+    """Bytes that a part saves without recomputation, and with the selective kind."""
+    model, layout, trainer, size = jobs.model, jobs.layout, jobs.trainer, jobs.machine.element_bytes
+    is_mixer = part is model.mixer
+    split, stream = jobs.tokens / layout.tp, jobs.stream_tokens * model.hidden
+    operand = np.where(jobs.machine.fp8, k["fp8_saved_bytes"], size)  # of what only a matmul needs
+    normed = np.where(trainer.keeps_gathered_input, jobs.tokens * model.hidden, stream)
+    projected = split * (part.projected + part.routed_projected)
+    activated = split * (part.activated + part.routed_activated)
+    dispatched = jobs.routed_tokens * model.top_k * model.routed_width * (part.routed_params > 0)
+    plain = (stream * part.norms + 2 * jobs.stream_tokens * part.latent + projected) * size
+    plain = plain + (normed + dispatched) * operand + dispatched * size * k["combine_saved"]
+    plain = plain + activated * (size if is_mixer else operand)
+    # Eager mode also keeps what lies between its kernels: the gate's activation, and fp32 inside norms.
+    between = stream * part.norms * k["eager_norm_bytes"] + (0.0 if is_mixer else activated * size)
+    plain = plain + between * (trainer.eager & model.gated)
+    scores = 0.0
+    if is_mixer:
+        mixing = model.mixing
+        matrix = split * mixing.heads * jobs.seq_len * mixing.softmax_share
+        scores = matrix * SCORE_BYTES * (trainer.kernel == NAIVE)
+        plain = plain + cp_bytes(jobs) * ((layout.cp > 1) & np.logical_not(trainer.overlaps_cp))
+        keys = split * np.minimum(mixing.kv_heads * mixing.qk_dim, part.projected / 2)
+        alternate = stream + projected - keys + activated
+    else:
+        alternate = stream + split * part.projected * np.where(model.gated, 0.5, 1.0)
+    matmul_outputs = stream + projected + stream * is_mixer
+    kept = np.where(trainer.selective == EVERY_OTHER_MATMUL, alternate, matmul_outputs) * size
+    kept = np.where(trainer.selective == ALL_BUT_SCORES, plain, np.minimum(kept, plain))
+    return (plain + scores) * k["measured_activations"], kept * k["measured_activations"]
+
+
+def _params(jobs: Jobs, part: PartShape) -> Column:
+    """Norms and routers are replicated, and so are key and value heads when tp exceeds their number."""
+    model, tp = jobs.model, jobs.layout.tp
+    params = part.split_params / tp + part.whole_params
+    if part is model.mixer:
+        mixing = model.mixing
+        head = model.hidden * (mixing.qk_dim + mixing.v_dim) * mixing.softmax_share
+        params = params + head * np.maximum(1 - mixing.kv_heads / tp, 0)
+    return params
+
+
+def footprint(jobs: Jobs, k: Constants) -> Footprint:
+    model, layout = jobs.model, jobs.layout
+    boundary = jobs.stream_tokens * model.hidden * jobs.machine.element_bytes
+    saved = [_saved(jobs, k, part) for part in model.parts]
+    params = [_params(jobs, part) for part in model.parts]
+
+    def holding(dense: Column, sparse: Column) -> tuple[Holding, Column]:
+        counts = (model.mixer.per_layer, dense, sparse)
+        plain, selective = (
+            sum(n * each[kind] for n, each in zip(counts, saved, strict=True)) for kind in (0, 1)
+        )
+        kept = np.where(layout.recompute == NO_RECOMPUTE, plain, np.maximum(selective, boundary))
+        kept = np.where(layout.recompute == FULL, boundary, kept)
+        experts = sparse * model.sparse.routed_params / (layout.ep * layout.etp)
+        return Holding(sum(n * each for n, each in zip(counts, params, strict=True)), experts, kept), plain
+
+    rest = np.maximum(model.layers - model.leading_dense, 1)
+    dense = np.maximum(model.dense.per_layer * model.layers - model.leading_dense, 0) / rest
+    body, whole_layer = holding(dense, model.sparse.per_layer * model.layers / rest)
+    table = model.vocab * model.hidden / layout.tp
+    per_logit = np.where(jobs.trainer.eager, k["eager_logit_bytes"], k["logit_bytes"])
+    logits = jobs.tokens * model.vocab / layout.tp
+    return Footprint(
+        leading=holding(1.0, 0.0)[0],
+        body=body,
+        input_params=table + model.input_params,
+        output_params=table + model.output_params,
+        table_params=table,
+        working_bytes=whole_layer * (1 + k["backward_workspace"]) - body.saved_bytes + stream_bytes(jobs),
+        loss_bytes=logits * (per_logit + 4 * model.mtp_layers) + 2 * boundary,
+        boundary_bytes=boundary,
+    )

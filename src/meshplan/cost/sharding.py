@@ -1,0 +1,92 @@
+"""Data parallelism: who shares state with whom, and what that costs in bytes held and seconds waited."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshplan.cost.collectives import Span, gather_route, span_of
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tree import Column
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks that hold the same weights: `shards` split one copy, and `replicas` are whole copies."""
+
+    shards: Span
+    replicas: Span
+
+
+def groups_of(jobs: Jobs) -> tuple[Group, Group]:
+    """For ordinary weights, which context-parallel ranks share too, and for routed experts."""
+    layout = jobs.layout
+    stage = 1.0 * layout.dp * layout.cp * layout.tp
+    one_copy = np.where(layout.zero > 0, 1.0 * layout.shard * layout.cp * layout.tp, stage)
+
+    def group(stride: Column) -> Group:
+        shards = np.maximum(one_copy / stride, 1.0)
+        return Group(
+            span_of(jobs.machine, shards, stride),
+            span_of(jobs.machine, stage / (stride * shards), stride * shards),
+        )
+
+    ordinary = group(layout.tp)
+    return ordinary, group(layout.ep * layout.etp) if np.any(jobs.model.top_k) else ordinary
+
+
+def regathers(jobs: Jobs) -> Column:
+    """Whether weights are gathered for every pass. A pipeline keeps them gathered for the whole step."""
+    return (jobs.layout.zero == 3) & (jobs.layout.pp == 1)
+
+
+def reduces_every_microbatch(jobs: Jobs) -> Column:
+    return (jobs.layout.zero >= 2) & (jobs.layout.pp == 1)
+
+
+@dataclass(frozen=True)
+class State:
+    """Bytes held for each parameter."""
+
+    weights: Column
+    gradients: Column
+    optimizer: Column
+    copies: Column  # gathered or cast weights that stay for the whole step
+
+    @property
+    def total(self) -> Column:
+        return self.weights + self.gradients + self.optimizer + self.copies
+
+
+def state_of(jobs: Jobs, group: Group) -> State:
+    trainer, zero, size = jobs.trainer, jobs.layout.zero, jobs.machine.element_bytes
+    share = 1 / group.shards.size
+    # Where the weights are the optimizer's master copy, they are sharded whenever gradients are.
+    sharded = (zero == 3) | ((zero == 2) & trainer.frees_gradients)
+    copied = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (trainer.weight_bytes > size))
+    accumulates = (zero >= 2) & (jobs.layout.pp > 1) & (share < 1)
+    quantised = jobs.machine.fp8 & np.logical_not(trainer.frees_gradients | sharded)
+    return State(
+        weights=trainer.weight_bytes * np.where(sharded, share, 1.0),
+        gradients=trainer.gradient_bytes * (np.where(zero >= 2, share, 1.0) + accumulates),
+        optimizer=trainer.optimizer_bytes * np.where(zero >= 1, share, 1.0),
+        copies=size * copied + quantised,
+    )
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Seconds to move some parameters' weights or gradients once."""
+
+    forward: Column  # gathering weights
+    backward: Column  # reducing gradients, and gathering weights again
+    across: Column  # reducing over replicas, once a step
+
+
+def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: Column) -> Transfer:
+    machine, zero = jobs.machine, jobs.layout.zero
+    route = gather_route(machine, k, group.shards)
+    gather = route.time(params * machine.element_bytes, calls)
+    gradient = params * jobs.trainer.reduce_bytes
+    reduce = route.time(gradient, calls)
+    across = 2 * gather_route(machine, k, group.replicas).time(gradient / group.shards.size, calls)
+    return Transfer(gather * (zero > 0), reduce * np.where(zero > 0, 1, 2) + gather * regathers(jobs), across)

@@ -1,0 +1,42 @@
+"""Tables: nested dataclasses whose leaves are numbers or arrays that broadcast together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from meshplan.spec.columns import Array
+
+Column: TypeAlias = Any  # a number, or an array of them
+Table = TypeVar("Table")
+
+
+def combine(leaf: Callable[..., Column], *tables: Table) -> Table:
+    """Apply `leaf` to the matching leaves of tables that have one structure."""
+    first: Any = tables[0]
+    result: Any
+    if isinstance(first, tuple):
+        result = tuple(combine(leaf, *members) for members in zip(*tables, strict=True))  # type: ignore[call-overload]
+    elif hasattr(first, "__dataclass_fields__"):
+        names = first.__dataclass_fields__
+        result = type(first)(*(combine(leaf, *(getattr(table, name) for table in tables)) for name in names))
+    else:
+        result = leaf(*tables)
+    return result  # type: ignore[no-any-return]
+
+
+def stack(rows: Sequence[Table], index: Array) -> Table:
+    """One table from distinct rows; `index` says which row each job has."""
+    if len(rows) == 1:
+        return rows[0]
+    return combine(lambda *values: np.array(values)[index], *rows)
+
+
+def take(table: Table, index: Array) -> Table:
+    """Some jobs of a table, whose last axis runs over jobs."""
+
+    def chosen(column: Column) -> Column:
+        varies = isinstance(column, np.ndarray) and column.ndim and column.shape[-1] > 1
+        return column.take(index, axis=-1) if varies else column
+
+    return combine(chosen, table)

@@ -1,0 +1,94 @@
+"""Jobs to estimates."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshplan.cost.price import breakdown, price
+from meshplan.cost.table import Jobs
+from meshplan.estimator.memory import memories
+from meshplan.estimator.nearest import nearest_runs
+from meshplan.estimator.notes import notes_on
+from meshplan.estimator.result import Breakdown, Estimate
+from meshplan.evidence.interval import half_widths
+from meshplan.evidence.tuning import Tuning, tuning_for
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+
+_BATCH = 4096  # jobs priced at once, which bounds the memory that a long file takes
+_USEFUL = ("matmul", "attention")
+_NOTICEABLE = 0.1  # of the step: a smaller overhead is no bottleneck
+
+
+def bottleneck_of(seconds: dict[str, float], step_s: float) -> str:
+    worst = max((cause for cause in seconds if cause not in _USEFUL), key=seconds.__getitem__)
+    return worst if seconds[worst] > _NOTICEABLE * step_s else "compute"
+
+
+def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> list[Estimate]:
+    table, k = Jobs.of(jobs, tuning.figures), tuning.constants
+    priced = price(table, k)
+    step = priced.step.total
+    causes = {
+        cause: np.broadcast_to(s, step.shape).tolist()
+        for cause, s in breakdown(table, k, priced.step).items()
+    }
+    widths = half_widths(jobs)
+    if tuning.runs:
+        from meshplan.evidence.calibrate import narrowing
+
+        widths = widths * narrowing(jobs, tuning.runs)
+    tokens_per_s = table.seq_len * table.global_batch / step
+    per_flop = tokens_per_s / (table.machine.chips * table.machine.peak_flops)
+    numbers = np.column_stack(
+        [
+            step,
+            step * np.exp(-widths),
+            step * np.exp(widths),
+            tokens_per_s,
+            per_flop * table.model.flops_per_token,
+            per_flop * table.model.unmasked_flops_per_token,
+        ]
+    ).tolist()
+    estimates = []
+    rows = zip(jobs, numbers, memories(jobs, table, k, priced), nearest_runs(jobs), strict=True)
+    for index, (job, (step_s, low, high, speed, mfu, unmasked), memory, nearest) in enumerate(rows):
+        seconds = {cause: values[index] for cause, values in causes.items()}
+        estimates.append(
+            Estimate(
+                id=job.id,
+                step_time_s=step_s,
+                step_time_range_s=(low, high),
+                tokens_per_s=speed,
+                mfu=mfu,
+                mfu_unmasked=unmasked,
+                fits=memory.verdict != "out of memory",
+                bottleneck=bottleneck_of(seconds, step_s),
+                breakdown_s=Breakdown(**seconds),
+                memory=memory,
+                nearest_runs=nearest,
+                notes=notes_on(job, profile),
+            )
+        )
+    return estimates
+
+
+def estimate_jobs(jobs: Sequence[Job], profile: Profile | None = None) -> list[Estimate]:
+    """One estimate for each job, in order."""
+    # A profile applies to its own chip only, so those jobs are priced apart from the rest.
+    groups: dict[str, list[int]] = defaultdict(list)
+    for index, job in enumerate(jobs):
+        name = job.cluster.hardware_name
+        groups[name if profile and profile.hardware == name else ""].append(index)
+    done: dict[int, Estimate] = {}
+    for hardware, indices in groups.items():
+        for start in range(0, len(indices), _BATCH):
+            batch = indices[start : start + _BATCH]
+            estimates = _estimates([jobs[index] for index in batch], tuning_for(profile, hardware), profile)
+            done.update(zip(batch, estimates, strict=True))
+    return [done[index] for index in range(len(jobs))]
+
+
+def estimate_job(job: Job, profile: Profile | None = None) -> Estimate:
+    return estimate_jobs([job], profile)[0]

@@ -1,0 +1,22 @@
+"""What a reader of an estimate should know besides its numbers."""
+
+from meshplan.catalog.hardware import variant_of
+from meshplan.evidence.interval import shipped_evidence
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+
+
+def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
+    notes = list(job.model.approximations)
+    hardware = job.cluster.hardware_name
+    if variant := variant_of(job.cluster):
+        notes.append(variant["note"])
+    if job.model.moe:
+        notes.append(
+            "Routing is taken to be balanced. Unforced routing has been seen to add 9-24% to the step."
+        )
+    if profile and profile.hardware != hardware:
+        notes.append(f"The profile was measured on {profile.hardware}, so it is not applied to {hardware}.")
+    if hardware not in shipped_evidence().hardware and not (profile and profile.hardware == hardware):
+        notes.append(f"No published run used {hardware}: the estimate rests on its figures alone.")
+    return tuple(notes)

@@ -1,0 +1,48 @@
+"""The 80% interval of a step time, from the errors on sources that the fit had not seen."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import numpy as np
+
+from meshplan.catalog.constants import constants_file
+from meshplan.spec.columns import Array
+from meshplan.spec.job import Job
+
+COVERAGE = 0.8
+_SCARCITY = 0.5  # how much wider the interval is where no source at all covers the hardware, or the trainer
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How many sources cover each chip and each trainer."""
+
+    hardware: dict[str, int]
+    trainers: dict[str, int]
+
+    @classmethod
+    def of(cls, runs: Sequence[Job]) -> Self:
+        keyed = [(run.source.key, run) for run in runs if run.source]
+        hardware = Counter(name for _, name in {(key, run.cluster.hardware_name) for key, run in keyed})
+        trainers = Counter(name for _, name in {(key, run.stack.framework) for key, run in keyed})
+        return cls(dict(sorted(hardware.items())), dict(sorted(trainers.items())))
+
+    def widening(self, job: Job) -> float:
+        # "other" is a different trainer each time, so no source covers it.
+        trainer = 0 if job.stack.framework == "other" else self.trainers.get(job.stack.framework, 0)
+        hardware = self.hardware.get(job.cluster.hardware_name, 0)
+        return 1 + _SCARCITY * (1 / (1 + hardware) + 1 / (1 + trainer))
+
+
+@cache
+def shipped_evidence() -> Evidence:
+    return Evidence(**constants_file()["evidence"])
+
+
+def half_widths(jobs: Sequence[Job]) -> Array:
+    """In the logarithm of the step time."""
+    widths, evidence = constants_file()["interval"], shipped_evidence()
+    return np.array([widths["moe" if job.model.moe else "dense"] * evidence.widening(job) for job in jobs])

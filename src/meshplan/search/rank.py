@@ -1,0 +1,139 @@
+"""The search: from a request to its best few layouts."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meshplan.cost.memory import TIGHT, reserved
+from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_jobs
+from meshplan.evidence.tuning import tuning_for
+from meshplan.formatting import GIB
+from meshplan.search.describe import layout_text, why_it_wins
+from meshplan.search.remedies import no_layout, remedies
+from meshplan.search.request import Plan, PlanRequest, Ranking
+from meshplan.search.space import spaces_of
+from meshplan.search.sweep import Candidate, Finalists, finalists, priced_grids
+from meshplan.spec.profile import Profile
+
+# Layouts of one job share most of their error, so their order is surer than the interval suggests.
+CLOSE_SHARE = 0.35  # of the interval's half-width
+_TRIAL_LAYOUTS = 1_000_000  # a search that only asks whether anything would fit
+
+
+def _plans(candidates: list[Candidate], profile: Profile | None) -> list[Plan]:
+    jobs = [candidate.job() for candidate in candidates]
+    return list(map(Plan, jobs, estimate_jobs(jobs, profile)))
+
+
+def _best(found: Finalists, top: int) -> list[Candidate]:
+    """A tight fit is offered only when nothing fits with a margin."""
+    return sorted((found.roomy or found.tight).values(), key=lambda each: each.score)[:top]
+
+
+def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Plan | None:
+    """The winner alone, or None if nothing is legal or fits."""
+    tuning = tuning_for(profile, request.cluster.hardware_name)
+    best = _best(finalists(spaces_of(request, limit)[0], tuning, 1), 1)
+    return _plans(best, profile)[0] if best else None
+
+
+def _nothing_fits(
+    request: PlanRequest, profile: Profile | None, leanest: Candidate
+) -> tuple[Plan, str, list[str]]:
+    def fits(changed: PlanRequest) -> bool:
+        try:
+            return fastest(changed, profile, limit=_TRIAL_LAYOUTS) is not None
+        except InputError:
+            return False
+
+    miss = _plans([leanest], profile)[0]
+    memory = miss.estimate.memory
+    why = (
+        f"Nothing fits. The nearest miss, {miss.job.stack.framework} {layout_text(miss.job)}, needs "
+        f"{memory.reserved_gib:,.1f} GiB on a chip that has {memory.capacity_gib:,.1f} to give."
+    )
+    fixes = list(remedies(request, fits, leanest.score))
+    return (
+        miss,
+        why,
+        fixes or [f"Use at least {leanest.score:,.1f} times the memory: more chips, or a smaller model."],
+    )
+
+
+def _margin_note(found: Finalists) -> list[str]:
+    if not found.roomy:
+        return [f"Every layout that fits is tight: over {TIGHT:.0%} of memory. Try one before you book."]
+    safe, daring = (min(each.values(), key=lambda c: c.score) for each in (found.roomy, found.tight))
+    if daring.score > 0.97 * safe.score:
+        return []
+    job = daring.job()
+    return [
+        f"{job.stack.framework} {layout_text(job)} would be {1 - daring.score / safe.score:.0%} quicker, "
+        f"but it needs over {TIGHT:.0%} of memory and may run out."
+    ]
+
+
+def search(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Ranking:
+    """Price every legal layout. `limit` bounds how many there may be."""
+    tuning = tuning_for(profile, request.cluster.hardware_name)
+    start = time.process_time()
+    spaces, notes = spaces_of(request, limit)
+    found = finalists(spaces, tuning, max(request.top, 2))
+    searched, cpu_s = sum(space.size for space in spaces), time.process_time() - start
+    if found.leanest is None:
+        raise no_layout(request, spaces)
+    notes += [f"{s.trainer.title} has no legal layout: it needs {s.unmet}." for s in spaces if s.unmet]
+    if not found.tight:
+        miss, why, fixes = _nothing_fits(request, profile, found.leanest)
+        return Ranking(searched, cpu_s, (), why, 0, miss, tuple(fixes), tuple(notes))
+    plans = _plans(_best(found, max(request.top, 2)), profile)
+    winner, shown = plans[0].estimate, plans[: request.top]
+    bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
+    close = sum(plan.estimate.step_time_s <= bar for plan in shown[1:])
+    return Ranking(
+        searched, cpu_s, tuple(shown), why_it_wins(plans), close, None, (), (*notes, *_margin_note(found))
+    )
+
+
+@dataclass(frozen=True)
+class CloudPoint:
+    step_time_s: float
+    reserved_gib: float
+    fits: bool
+    framework: str
+    layout: dict[str, Any]  # the keys of `Layout`, and tp_overlap
+
+
+def cloud(
+    request: PlanRequest, profile: Profile | None = None, points: int = 1500, *, limit: int | None = None
+) -> list[CloudPoint]:
+    """Speed against memory for an even sample of the legal layouts, and each grid's fastest that fits."""
+    tuning = tuning_for(profile, request.cluster.hardware_name)
+    spaces, draw = spaces_of(request, limit)[0], np.random.default_rng(0)
+    share = points / max(sum(space.size for space in spaces), 1)
+    found = []
+    for space in spaces:
+        for grid, jobs, priced in priced_grids(space, tuning):
+            step, fullness, memory = np.broadcast_arrays(
+                priced.step.total,
+                priced.fullness,
+                reserved(jobs, tuning.constants, priced.allocated),
+                grid.legal,
+            )[:3]
+            chosen = grid.legal & (draw.random(grid.legal.shape) < share)
+            fitting = np.where(grid.legal & (fullness <= 1), step, np.inf)
+            chosen.flat[fitting.argmin()] |= bool(np.isfinite(fitting.min()))
+            found += [
+                CloudPoint(
+                    float(step[at]),
+                    float(memory[at]) / GIB,
+                    bool(fullness[at] <= 1),
+                    space.stack.framework,
+                    grid.values(at),
+                )
+                for at in map(tuple, np.argwhere(chosen).tolist())
+            ]
+    return found

@@ -1,0 +1,97 @@
+"""One model and batch on several clusters: how speed, days and cost change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.cost.calendar import Reliability, TrainingRun, goodput, training_run
+from meshplan.cost.table import peak_of
+from meshplan.search.rank import fastest
+from meshplan.search.request import Plan, PlanRequest
+from meshplan.spec.base import divisors
+from meshplan.spec.profile import Profile
+
+MOST_CHIPS = 131_072  # that a search for a deadline will try
+_BEST_MFU = 0.75  # no cluster beats this, so smaller ones than it implies need no search
+
+
+@dataclass(frozen=True)
+class RunTerms:
+    """What turns a speed into days and money."""
+
+    tokens: float
+    price_per_chip_hour: float | None = None
+    reliability: Reliability | None = None
+
+    def of(self, plan: Plan) -> TrainingRun:
+        return training_run(
+            self.tokens,
+            plan.estimate.tokens_per_s,
+            plan.job.cluster,
+            self.price_per_chip_hour,
+            self.reliability,
+        )
+
+
+@dataclass(frozen=True)
+class ScalingRow:
+    hardware: str
+    chips: int
+    plan: Plan | None  # None if nothing fits
+    efficiency: float | None  # speed per chip against the smallest cluster of this hardware that works
+    run: TrainingRun | None
+
+
+def scaling_table(
+    requests: Sequence[PlanRequest],
+    profile: Profile | None = None,
+    terms: RunTerms | None = None,
+    *,
+    limit: int | None = None,
+) -> list[ScalingRow]:
+    plans = [fastest(request, profile, limit=limit) for request in requests]
+    per_chip: dict[str, float] = {}
+    for plan in sorted(filter(None, plans), key=lambda each: each.job.cluster.chips):
+        cluster = plan.job.cluster
+        per_chip.setdefault(cluster.hardware_name, plan.estimate.tokens_per_s / cluster.chips)
+    rows = []
+    for request, best in zip(requests, plans, strict=True):
+        name, chips = request.cluster.hardware_name, request.cluster.chips
+        efficiency = best.estimate.tokens_per_s / chips / per_chip[name] if best else None
+        rows.append(ScalingRow(name, chips, best, efficiency, terms.of(best) if best and terms else None))
+    return rows
+
+
+def _sizes(request: PlanRequest) -> list[int]:
+    """Chip counts that suit the batch: a divisor of it, times a power of two, times 1, 3, 5 or 7."""
+    odd = [d for d in divisors(request.workload.global_batch) if d % 2 and d <= 15]
+    sizes = {factor << power for factor in {1, 3, 5, 7, *odd} for power in range(18)}
+    return sorted(size for size in sizes if size <= MOST_CHIPS and (size % 8 == 0 or size in (1, 2, 4)))
+
+
+def smallest_for_deadline(
+    request: PlanRequest, days: float, terms: RunTerms, profile: Profile | None = None
+) -> ScalingRow:
+    """The smallest cluster of the request's hardware that finishes in time, or else the quickest tried."""
+    workload = request.workload
+    flops = request.model.flops_per_token(workload.seq_len) * terms.tokens
+    peak = peak_of(chip_of(request.cluster), workload.precision)
+    best_mfu, misses = _BEST_MFU, 0
+    quickest = ScalingRow(request.cluster.hardware_name, MOST_CHIPS, None, None, None)
+    for chips in _sizes(request):
+        if flops / (chips * peak * best_mfu) > days * 86400 * goodput(
+            chips, terms.reliability or Reliability()
+        ):
+            continue
+        cluster = request.cluster.model_copy(update={"chips": chips})
+        row = scaling_table([request.model_copy(update={"cluster": cluster})], profile, terms)[0]
+        if row.plan and row.run:
+            if row.run.days <= days:
+                return row
+            if quickest.run is None or row.run.days < quickest.run.days:
+                quickest, misses = row, 0
+            elif (misses := misses + 1) > 6:  # the batch is spread as thin as it goes
+                break
+            if chips & (chips - 1) == 0:  # powers of two divide best, and larger clusters do little better
+                best_mfu = min(best_mfu, 1.1 * row.plan.estimate.mfu)
+    return quickest

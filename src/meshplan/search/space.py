@@ -1,0 +1,193 @@
+"""The legal layouts of a request, as grids whose axes are schedules, recomputation and all the rest."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.errors import InputError
+from meshplan.search.choices import Choices, Columns, keep
+from meshplan.search.request import PlanRequest
+from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts
+from meshplan.spec.job import Job, Layout, Stack
+from meshplan.trainers.base import Trainer
+from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named
+
+MAX_LAYOUTS = 12_000_000  # a larger search is made with coarser choices
+_GRID_SIZE = 60_000  # layouts priced at once: few enough to stay in the processor's cache
+_SCHEDULE_KEYS = ("schedule", "vpp", "first_stage_less", "last_stage_less")
+
+
+@dataclass(frozen=True)
+class Grid:
+    layouts: Layouts
+    legal: Array
+    mesh: Array  # for each row, its place in the space's meshes
+
+    def values(self, index: tuple[int, ...]) -> dict[str, Any]:
+        """The keys of one layout."""
+        row = {}
+        for key, column in vars(self.layouts).items():
+            own = zip(index[len(index) - column.ndim :], column.shape, strict=True)
+            row[key] = column.item(tuple(at if size > 1 else 0 for at, size in own))
+        return row | {"recompute": RECOMPUTES[row["recompute"]], "schedule": SCHEDULES[row["schedule"]]}
+
+
+@dataclass(frozen=True)
+class Space:
+    """One trainer's layouts."""
+
+    request: PlanRequest
+    trainer: Trainer
+    stack: Stack
+    meshes: Columns
+    recomputes: Array
+    grids: list[Grid]
+    unmet: str | None  # the rule that leaves it no layout
+
+    @property
+    def size(self) -> int:
+        return sum(int(np.count_nonzero(grid.legal)) for grid in self.grids)
+
+    def job(self, values: dict[str, Any]) -> Job:
+        layout = {key: value for key, value in values.items() if key != "tp_overlap"}
+        return Job(
+            model=self.request.model,
+            cluster=self.request.cluster,
+            workload=self.request.workload,
+            layout=Layout(**layout),
+            stack=self.stack.model_copy(update={"tp_overlap": values["tp_overlap"]}),
+        )
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def _rows(choices: Choices, meshes: Columns, pp: int) -> Columns:
+    stage, batch = choices.request.cluster.chips // pp, choices.request.workload.global_batch
+    dp, spare = np.divmod(stage, meshes["tp"] * meshes["cp"])
+    wanted = (spare == 0) & (stage % (meshes["ep"] * meshes["etp"]) == 0)
+    wanted &= batch % (np.maximum(dp, 1) * meshes["micro_batch"]) == 0
+    if choices.pinned("dp"):
+        wanted &= dp == choices.request.layout.dp
+    return choices.shardings(keep(meshes | {"dp": dp, "mesh": np.arange(len(dp))}, wanted), pp)
+
+
+def _layouts(rows: Columns, pp: int, recomputes: Array, schedules: Array) -> Layouts:
+    columns = {key: column for key, column in rows.items() if key != "mesh"}
+    columns |= {key: schedules[:, index, None, None] for index, key in enumerate(_SCHEDULE_KEYS)}
+    return Layouts(pp=np.array(pp), recompute=recomputes[:, None], **columns)
+
+
+def _space(choices: Choices, room: int) -> Space:
+    request, trainer = choices.request, choices.trainer
+    chip, meshes, recomputes = chip_of(request.cluster), choices.meshes(), choices.recomputes()
+    grids, unmet = [], None
+    for pp in choices.pipelines():
+        schedules = np.array(choices.schedules(pp))
+        if not len(schedules) or not len((rows := _rows(choices, meshes, pp))["mesh"]):
+            continue
+        # Rules that name no schedule thin the rows first, so that few illegal layouts are ever spelt out.
+        rules = list(
+            trainer.rules(request.model, request.workload, chip, _layouts(rows, pp, recomputes, schedules))
+        )
+        alive, chosen = np.ones(len(rows["mesh"]), dtype=bool), np.ones(len(schedules), dtype=bool)
+        wide = []
+        for holds, need in rules:
+            holds = np.asarray(holds)
+            if holds.ndim <= 1:
+                alive &= holds
+            else:
+                wide.append(holds)
+                chosen &= holds.any(axis=(-1, -2))
+            if not (alive.any() and chosen.any()):
+                unmet = unmet or need
+                break
+        else:
+            legal = np.ones((len(schedules), len(recomputes), int(alive.sum())), dtype=bool)
+            for holds in wide:
+                legal &= holds[..., alive] if holds.shape[-1] > 1 else holds
+            room -= int(np.count_nonzero(legal))
+            if room < 0:
+                raise _TooLargeError
+            grids += _grids(keep(rows, alive), pp, recomputes, schedules, legal)
+    pinned = {key: getattr(request.stack, key) for key in request.stack.model_fields_set}
+    framework = "fsdp" if trainer.name == "accelerate" else trainer.name
+    stack = Stack.parse({**trainer.stack, **pinned, "framework": framework})
+    return Space(request, trainer, stack, meshes, recomputes, grids, None if grids else unmet)
+
+
+def _grids(rows: Columns, pp: int, recomputes: Array, schedules: Array, legal: Array) -> Iterator[Grid]:
+    """Schedules that are legal for the same rows share grids, so that hardly any illegal layout is priced."""
+    kinds: dict[bytes, list[int]] = {}
+    used = legal.any(axis=1)
+    for index in np.flatnonzero(used.any(axis=1)).tolist():
+        kinds.setdefault(used[index].tobytes() if legal.size > _GRID_SIZE else b"", []).append(index)
+    for members in kinds.values():
+        places = np.flatnonzero(used[members].any(axis=0))
+        step = max(_GRID_SIZE // (len(members) * max(len(recomputes), 4)), 1)
+        for start in range(0, len(places), step):
+            some = keep(rows, places[start : start + step])
+            mask = legal[members][..., places[start : start + step]]
+            yield Grid(_layouts(some, pp, recomputes, schedules[members]), mask, some["mesh"])
+
+
+def trainers_for(request: PlanRequest) -> tuple[list[Trainer], list[str]]:
+    """The trainers to search, and why others that would usually be are not."""
+    chip, names = chip_of(request.cluster), request.trainers
+    if "framework" in request.stack.model_fields_set:
+        framework = "accelerate" if request.stack.framework == "fsdp" else request.stack.framework
+        if names and names != (framework,):
+            raise InputError(
+                f"stack.framework is {framework}, but the trainer is {names[0]}. Give one of them."
+            )
+        names = (framework,)
+    asked = list(
+        {trainer.name: trainer for trainer in (trainer_named(n, EXPORT_TARGETS) for n in names)}.values()
+    )
+    able, reasons = [], []
+    for trainer in asked or [each for each in TRAINERS.values() if each.default_on(chip)]:
+        if reason := trainer.unsupported(request.model, chip, request.workload):
+            reasons.append(reason)
+        else:
+            able.append(trainer)
+    if reasons and (asked or not able):
+        raise InputError(f"{reasons[0]} Choose another trainer, chip or precision.")
+    return able, reasons
+
+
+def spaces_of(request: PlanRequest, limit: int | None = None) -> tuple[list[Space], list[str]]:
+    """Each trainer's layouts, and notes on what was left out."""
+    trainers, notes = trainers_for(request)
+    most = min(limit or MAX_LAYOUTS, MAX_LAYOUTS)
+    for coarse in (False, True):
+        try:
+            spaces: list[Space] = []
+            for trainer in trainers:
+                spaces.append(_space(Choices(request, trainer, coarse), most - sum(s.size for s in spaces)))
+            return spaces, notes
+        except _TooLargeError:
+            notes.append(
+                f"There are over {most:,} layouts, so the search kept to microbatches that are powers of two, "
+                "sp with tp, etp of 1 or tp, and no hybrid sharding. Pin a degree to search the rest in full."
+            )
+    raise InputError(
+        f"This search has over {most:,} layouts. Pin a degree such as tp, or choose one trainer."
+    )
+
+
+def sample_jobs(request: PlanRequest, count: int, seed: int) -> list[Job]:
+    """Legal layouts drawn evenly, without replacement."""
+    grids = [(space, grid) for space in spaces_of(request)[0] for grid in space.grids]
+    ends = np.cumsum([0, *(np.count_nonzero(grid.legal) for _, grid in grids)])
+    jobs = []
+    for drawn in random.Random(seed).sample(range(ends[-1]), min(count, ends[-1])):
+        which = int(np.searchsorted(ends, drawn, side="right")) - 1
+        space, grid = grids[which]
+        index = np.unravel_index(np.flatnonzero(grid.legal)[drawn - ends[which]], grid.legal.shape)
+        jobs.append(space.job(grid.values(tuple(map(int, index)))))
+    return jobs

@@ -1,0 +1,90 @@
+"""Price every layout of a space, and keep the few that could be shown."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from meshplan.cost.memory import TIGHT
+from meshplan.cost.price import Price, microbatch_of, price
+from meshplan.cost.table import Jobs
+from meshplan.cost.tree import take
+from meshplan.evidence.tuning import Tuning
+from meshplan.search.space import Grid, Space
+from meshplan.spec.columns import Array, Layouts
+from meshplan.spec.job import Job
+
+
+def priced_grids(space: Space, tuning: Tuning) -> Iterator[tuple[Grid, Jobs, Price]]:
+    if not space.grids:
+        return
+    request, k, one = space.request, tuning.constants, np.array(1)
+    used = np.unique(np.concatenate([grid.mesh for grid in space.grids]))
+    meshes = Layouts(
+        **{key: column[used] for key, column in space.meshes.items()},
+        recompute=space.recomputes[:, None],
+        **dict.fromkeys(
+            ("dp", "pp", "zero", "shard", "vpp", "schedule", "first_stage_less", "last_stage_less"), one
+        ),
+    )
+    table = Jobs.over(meshes, request.model, request.cluster, request.workload, space.stack, tuning.figures)
+    microbatch = microbatch_of(table, k)
+    for grid in space.grids:
+        jobs = replace(table, layout=grid.layouts)
+        yield grid, jobs, price(jobs, k, take(microbatch, np.searchsorted(used, grid.mesh)))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    score: float
+    space: Space
+    grid: Grid
+    place: int
+
+    def job(self) -> Job:
+        index = np.unravel_index(self.place, self.grid.legal.shape)
+        return self.space.job(self.grid.values(tuple(map(int, index))))
+
+
+@dataclass
+class Finalists:
+    """`roomy` and `tight` hold the fastest layout for each trainer and set of degrees."""
+
+    roomy: dict[tuple[object, ...], Candidate] = field(default_factory=dict)
+    tight: dict[tuple[object, ...], Candidate] = field(default_factory=dict)
+    leanest: Candidate | None = None  # scored by fullness
+
+
+def _keep_fastest(
+    best: dict[tuple[object, ...], Candidate], space: Space, grid: Grid, scores: Array, top: int
+) -> None:
+    rows = scores.shape[-1]
+    scores = scores.reshape(-1, rows)
+    by_row = scores.min(axis=0)
+    bar = sorted(each.score for each in best.values())[top - 1] if len(best) >= top else np.inf
+    layouts = grid.layouts
+    for _ in range(top):
+        row = int(by_row.argmin())
+        if not by_row[row] < bar:
+            return
+        tp, cp, ep = (int(column[row]) for column in (layouts.tp, layouts.cp, layouts.ep))
+        key = space.trainer.name, tp, cp, int(layouts.pp), ep
+        if key not in best or by_row[row] < best[key].score:
+            best[key] = Candidate(float(by_row[row]), space, grid, int(scores[:, row].argmin()) * rows + row)
+        by_row[(layouts.tp == tp) & (layouts.cp == cp) & (layouts.ep == ep)] = np.inf
+
+
+def finalists(spaces: list[Space], tuning: Tuning, top: int) -> Finalists:
+    found = Finalists()
+    for space in spaces:
+        for grid, _, priced in priced_grids(space, tuning):
+            fullness = np.where(grid.legal, priced.fullness, np.inf)
+            place = int(fullness.argmin())
+            least = float(fullness.flat[place])
+            if found.leanest is None or least < found.leanest.score:
+                found.leanest = Candidate(least, space, grid, place)
+            if least <= 1:
+                scores = priced.step.total * (1 + 1e-9 * fullness)  # of two as fast, the leaner
+                _keep_fastest(found.roomy, space, grid, np.where(fullness <= TIGHT, scores, np.inf), top)
+                _keep_fastest(found.tight, space, grid, np.where(fullness <= 1, scores, np.inf), top)
+    return found
