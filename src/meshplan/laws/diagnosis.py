@@ -11,7 +11,7 @@ from meshplan.spec.law import Law
 
 LEAST_RUNS = 6  # one more than the plain form has constants
 _LEAST_LEVELS = 3  # a power law with a floor has three constants
-_WIDE = 3  # a best size known only within this factor is not known
+WIDE = 3  # a best size known only within this factor is not known
 _POOR = 0.03
 _CHECKPOINTS = 8  # rows for each size, from which they are probably not separate runs
 
@@ -64,7 +64,7 @@ def why_undetermined(law: Law, params: Array, tokens: Array, far: Allocation) ->
             "loss does not fall as a power of both size and tokens. Check the columns, and leave out "
             "runs that diverged"
         )
-    elif far.params_range and far.params_range[1] > _WIDE * far.params_range[0]:
+    elif far.params_range and far.params_range[1] > WIDE * far.params_range[0]:
         cause = (
             f"at {count(far.flops)} FLOPs the best size may be anywhere from {count(far.params_range[0])} to "
             f"{count(far.params_range[1])}. Add runs over a wider range of sizes and tokens a parameter"

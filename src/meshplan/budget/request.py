@@ -1,0 +1,103 @@
+"""What a user has to spend, and the limits on what to train."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from meshplan.cost.calendar import Reliability
+from meshplan.spec.base import Amount, Count, Value
+from meshplan.spec.cluster import MAX_CHIPS
+from meshplan.spec.hardware import Hardware
+from meshplan.spec.job import Precision
+from meshplan.spec.law import Law
+
+_FOR_HARDWARE = (
+    "chips",
+    "days",
+    "price",
+    "cluster",
+    "seq_len",
+    "batch",
+    "vocab",
+    "precision",
+    "trainers",
+    "reliability",
+)
+
+
+def _kind(value: Any) -> str:
+    return "<name>" if isinstance(value, str) else "<object>"
+
+
+_Name = Annotated[str, Tag("<name>")]
+
+
+class BudgetRequest(Value):
+    """Give `flops`, `days`, `money` or `target_loss`. Money may come with `chips` or with `days`."""
+
+    flops: Annotated[Amount, Field(ge=1e12, le=1e32)] | None = None  # for training: 6 × params × tokens
+    days: Annotated[Amount, Field(ge=0.001, le=36_500)] | None = None
+    money: Annotated[Amount, Field(le=1e13)] | None = None
+    target_loss: Annotated[Amount, Field(le=1e3)] | None = None
+
+    law: Annotated[_Name | Annotated[Law, Tag("<object>")], Discriminator(_kind)] | None = None
+    inference_tokens: Annotated[Amount, Field(le=1e20)] | None = None
+    unique_tokens: Annotated[Amount, Field(ge=1e6, le=1e20)] | None = None
+    max_params: Annotated[Amount, Field(ge=1e6, le=1e16)] | None = None  # all experts count
+    moe: bool = False
+    experts: Annotated[Count, Field(ge=2, le=1024)] = 64
+    top_k: Annotated[Count, Field(le=32)] = 8
+
+    hardware: Annotated[_Name | Annotated[Hardware, Tag("<object>")], Discriminator(_kind)] | None = None
+    chips: Annotated[Count, Field(le=MAX_CHIPS)] | None = None
+    cluster: dict[str, Any] = Field(default_factory=dict)  # further keys of a job's cluster
+    price: Annotated[Amount, Field(ge=1e-6, le=1e6)] | None = None  # of a chip-hour
+    reliability: Reliability = Field(default_factory=Reliability)
+    seq_len: Annotated[Count, Field(le=2**24)] = 4096
+    batch: Annotated[Count, Field(le=2**24)] | None = None  # sequences; None: from the batch laws
+    vocab: Annotated[Count, Field(ge=16, le=2**21)] = 131_072
+    precision: Precision = "bf16"
+    trainers: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        given = [key for key in ("flops", "days", "money", "target_loss") if getattr(self, key)]
+        if not given:
+            raise ValueError(
+                "No budget is given. Give --flops 1e23, --hardware h100 --chips 512 --days 30, "
+                "--money 1M or --target-loss 2.0."
+            )
+        if given == ["days", "money"] and self.chips:
+            raise ValueError("Chips and days already fix the money. Leave out one of the three.")
+        if len(given) > 1 and given != ["days", "money"]:
+            raise ValueError(f"Both {given[0]} and {given[1]} set the budget. Give one of them.")
+        if self.hardware and not (self.chips or self.money):
+            raise ValueError("hardware needs a number of chips. Add it, as in --chips 512.")
+        for key in () if self.on_hardware else _FOR_HARDWARE:
+            if self._changed(key):
+                raise ValueError(f"{key} applies only to a run on hardware. Add --hardware, or leave it out.")
+        for key in self.cluster.keys() & {"hardware", "chips"}:
+            raise ValueError(f"cluster.{key} is out of place. Give {key} beside cluster.")
+        return self
+
+    @model_validator(mode="after")
+    def _sparse(self) -> Self:
+        if not self.moe and (self._changed("experts") or self._changed("top_k")):
+            raise ValueError("experts and top_k apply only to a mixture of experts. Add --moe.")
+        if self.top_k >= self.experts:
+            raise ValueError(f"top_k is {self.top_k} of {self.experts} experts. Make --top-k the smaller.")
+        return self
+
+    def _changed(self, key: str) -> bool:
+        return bool(
+            getattr(self, key) != BudgetRequest.model_fields[key].get_default(call_default_factory=True)
+        )
+
+    @property
+    def on_hardware(self) -> bool:
+        return bool(self.hardware or self.money)
+
+    @property
+    def expansion(self) -> float:
+        """Experts for each one that a token meets."""
+        return self.experts / self.top_k if self.moe else 1

@@ -1,0 +1,158 @@
+"""`meshplan budget`: what to train."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from meshplan.cli import calendar_options as calendar
+from meshplan.cli import options
+from meshplan.cli.options import given, text_option
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, warn
+from meshplan.cli.tables import print_facts, print_table
+from meshplan.errors import InputError
+from meshplan.files import check_writable, write_text
+
+if TYPE_CHECKING:
+    from meshplan.budget.result import Budget
+
+_FILES = ("config.json", "job.json")
+
+
+def _budget(flag: str, metavar: str, text: str) -> Any:
+    return text_option(flag, metavar, text, "Budget")
+
+
+def _model(flag: str, metavar: str, text: str) -> Any:
+    return text_option(flag, metavar, text, "Model and data")
+
+
+def command(
+    flops: Annotated[str | None, _budget("--flops", "FLOPS", "Training FLOPs, such as 1e23.")] = None,
+    days: Annotated[str | None, _budget("--days", "DAYS", "Calendar days on --chips of --hardware.")] = None,
+    money: Annotated[str | None, _budget("--money", "DOLLARS", "Money for chip-hours, such as 2M.")] = None,
+    target_loss: Annotated[str | None, _budget("--target-loss", "LOSS", "A loss to reach cheaply.")] = None,
+    law: Annotated[
+        str | None, _model("--law", "NAME", "A file from `meshplan fit`, or a name. Default: besiroglu.")
+    ] = None,
+    inference_tokens: Annotated[
+        str | None, _model("--inference-tokens", "TOKENS", "Tokens that the model will serve in its life.")
+    ] = None,
+    unique_tokens: Annotated[
+        str | None, _model("--unique-tokens", "TOKENS", "All the data that there is; more repeats it.")
+    ] = None,
+    max_params: Annotated[str | None, _model("--max-params", "N", "A cap on total parameters.")] = None,
+    moe: Annotated[bool, _model("--moe", "", "A mixture of experts, not a dense model.")] = False,
+    experts: Annotated[str | None, _model("--experts", "N", "Experts in a layer. Default: 64.")] = None,
+    top_k: Annotated[str | None, _model("--top-k", "N", "Experts that a token meets. Default: 8.")] = None,
+    vocab: Annotated[str | None, _model("--vocab", "N", "Vocabulary size. Default: 131,072.")] = None,
+    hardware: options.HardwareOption = None,
+    chips: options.ChipsOption = None,
+    chips_per_node: options.ChipsPerNodeOption = None,
+    scale_out_gbit: options.ScaleOutOption = None,
+    slices: options.SlicesOption = None,
+    hbm_gib: options.HbmOption = None,
+    override: options.OverrideOption = None,
+    profile: options.ProfileOption = None,
+    seq_len: options.SeqLenOption = None,
+    batch: options.BatchOption = None,
+    batch_tokens: options.BatchTokensOption = None,
+    precision: options.PrecisionOption = None,
+    trainer: Annotated[
+        list[str] | None, text_option("--trainer", "NAME", "Search only this trainer.", options.WORK)
+    ] = None,
+    price: calendar.PriceOption = None,
+    mtbf_hours: calendar.MtbfOption = None,
+    restart_minutes: calendar.RestartOption = None,
+    checkpoint_seconds: calendar.CheckpointOption = None,
+    checkpoint_every_minutes: calendar.CheckpointEveryOption = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="Write config.json and job.json.")
+    ] = None,
+    report: ReportOption = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Decide what to train with FLOPs, a cluster, money or a target loss."""
+    from meshplan.budget.decide import decide
+    from meshplan.budget.request import BudgetRequest
+    from meshplan.readers.hardware import load_hardware
+    from meshplan.readers.laws import load_law
+
+    sequences = None
+    if batch is not None or batch_tokens is not None:
+        length = seq_len or str(BudgetRequest.model_fields["seq_len"].default)
+        sequences = options.workload_of(length, batch, batch_tokens, precision).global_batch
+    request = BudgetRequest.parse(
+        given(
+            flops=flops,
+            days=days,
+            money=money and money.strip().removeprefix("$"),
+            target_loss=target_loss,
+            law=law and load_law(law),
+            inference_tokens=inference_tokens,
+            unique_tokens=unique_tokens,
+            max_params=max_params,
+            moe=moe,
+            experts=experts,
+            top_k=top_k,
+            vocab=vocab,
+            hardware=None if hardware is None else load_hardware(hardware),
+            chips=chips,
+            cluster=given(
+                chips_per_node=chips_per_node,
+                scale_out_gbit_per_chip=scale_out_gbit,
+                slices=slices,
+                hbm_gib=hbm_gib,
+                overrides=options.overrides_of(override),
+            ),
+            seq_len=seq_len,
+            batch=sequences,
+            precision=precision,
+            trainers=trainer,
+            price=calendar.price_from(price),
+            reliability=calendar.reliability_from(
+                mtbf_hours, restart_minutes, checkpoint_seconds, checkpoint_every_minutes
+            ),
+        )
+    )
+    for flag in () if request.on_hardware else given(output=output, profile=profile):
+        raise InputError(f"--{flag} applies only to a run on hardware. Add --hardware and --chips.")
+    paths = [output / name for name in _FILES] if output else []
+    written = [*paths, *([report] if report else [])]
+    check_writable(written, force=force)
+
+    budget = decide(request, options.profile_of(profile))
+    if output and (plan := budget.cluster_plan):
+        for path, data in zip(paths, (plan.config, plan.job.to_dict()), strict=True):
+            write_text(path, json.dumps(data, indent=2) + "\n", force=force)
+    if report:
+        from meshplan.charts.budget import budget_report
+
+        write_text(report, budget_report(budget), force=force)
+    if as_json:
+        print_json(budget)
+    else:
+        _show(budget, saved=bool(output))
+    for message in (*budget.warnings, *(f"Wrote {path}." for path in written)):
+        warn(message)
+
+
+def _show(budget: "Budget", *, saved: bool) -> None:
+    from meshplan.charts import budget as view
+
+    out = console()
+    out.print(view.headline(budget), style="bold")
+    out.print(f"{budget.law.title}: {budget.law.formula}\n")
+    print_facts(view.facts(budget))
+    notes = list(budget.notes)
+    if plan := budget.cluster_plan:
+        print_facts(view.cluster_facts(plan))
+        print_table(view.candidates_table(plan), "Shapes tried (* chosen)")
+        notes += [] if saved else ["Add -o DIR to write the model's config.json and its job.json."]
+    else:
+        print_table(view.laws_table(budget), view.laws_caption(budget))
+        print_table(view.smaller_table(budget), "Smaller, for longer")
+        print_table(view.known_table(budget), "Beside known models")
+    out.print("\n".join(notes), style="dim")
