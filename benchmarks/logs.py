@@ -23,8 +23,9 @@ print(f"{reading.steps:>10,} steps {usage.ru_utime + usage.ru_stime:6.1f} CPU s 
 def step(number: int) -> str:
     return (
         f" iteration {number:8}/99999999 | consumed samples: {128 * number:12} | elapsed time per iteration "
-        "(ms): 6400.0 | learning rate: 3.000000E-04 | global batch size:   128 | lm loss: 2.104930E+00 | loss "
-        "scale: 1.0 | grad norm: 0.275 | number of skipped iterations:   0 | number of nan iterations:   0 |\n"
+        "(ms): 6400.0 | learning rate: 3.000000E-04 | global batch size:   128 | lm loss: 2.104930E+00 |"
+        " loss scale: 1.0 | grad norm: 0.275 | number of skipped iterations:   0 |"
+        " number of nan iterations:   0 |\n"
     )
 
 

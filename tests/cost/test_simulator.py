@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from meshplan.cost.bubble import chunks_in_flight, idle_time
 from meshplan.cost.perfetto import trace
+from meshplan.cost.schedules import rank_order
 from meshplan.cost.simulator import simulate
 from meshplan.errors import InputError
 from meshplan.spec.columns import SCHEDULES
@@ -66,6 +67,32 @@ def test_dualpipe_matches_its_report():
     bubble = 3 * ((forward + backward) + backward - 3 * weight)
     assert timeline.duration_s == 20 * 2 * (forward + backward) + bubble
     assert timeline.peak_in_flight == (9, 9, 9, 9)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "name"),
+    [
+        ("interleaved", "ScheduleInterleaved1F1B"),
+        ("zero-bubble", "ScheduleInterleavedZeroBubble"),
+        ("zbv", "ScheduleZBVZeroBubble"),
+        ("dualpipe", "ScheduleDualPipeV"),
+    ],
+)
+@pytest.mark.parametrize(("pp", "microbatches"), [(2, 4), (3, 8), (4, 10), (5, 20)])
+def test_orders_are_those_that_pytorch_runs(schedule, name, pp, microbatches):
+    from torch.distributed.pipelining import schedules
+
+    theirs = object.__new__(getattr(schedules, name))  # its constructor needs a process group
+    theirs.pp_group_size, theirs.n_local_stages, theirs.num_stages = pp, 2, 2 * pp
+    theirs._n_microbatches, theirs.microbatches_per_round = microbatches, microbatches // (microbatches // pp)
+    letters = {"F": "F", "B": "I", "BW": "B", "W": "W"}
+    for rank in range(pp):
+        chunks = [chunk for chunk in range(2 * pp) if rank_of_chunk(chunk, pp, schedule) == rank]
+        actions = filter(None, theirs._calculate_single_rank_operations(rank))
+        assert [
+            [f"{chunks[lap]}{letters[kind]}{microbatch}" for kind, lap, microbatch in piece]
+            for piece in rank_order(schedule, pp, 2, microbatches, rank)
+        ] == [list(map(str, action.sub_actions or [action])) for action in actions]
 
 
 def test_activations_held():

@@ -37,7 +37,7 @@ def idle_time(
 
 def _stalls(p: Array, count: Array) -> Array:
     """Round trips between neighbours that 1F1B waits for: it has no slack in which to hide a hop."""
-    return np.floor((count - 1) * (p - 1) / p)
+    return np.asarray(np.floor((count - 1) * (p - 1) / p))
 
 
 def _group(p: Array, m: Array) -> Array:
@@ -63,7 +63,7 @@ def _zero_bubble(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: 
     steady_stalls = _stalls(p, np.where(_group(p, m) < p + 1, v * m, m)) - fill
     full += np.maximum(2 * h - w, 0) * np.maximum(steady_stalls, 0)
     starved = (fill + gap) * (f + b) - (v * m - 1) * w + 2 * (p * v - 1 + stalls) * h
-    return np.maximum(full, starved)
+    return np.asarray(np.maximum(full, starved))
 
 
 def _one_trip(p: Array, m: Array, f: Array, b: Array) -> Array:
@@ -77,7 +77,7 @@ def _zbv(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array) -
     spare = np.clip(m - p, 0, fill)  # microbatches past pp, whose weight gradients fill the first wait
     waiting = _one_trip(p, m, f, b) - 2 * spare * w + (4 * fill + 2 * np.maximum(spare - 1, 0)) * h
     filled = fill * b + (fill - spare) * (b - w) + (4 * fill - 2 + spare) * h
-    return np.maximum(waiting, filled + (fill + spare - 1) * np.maximum(f - b, 0))
+    return np.asarray(np.maximum(waiting, filled + (fill + spare - 1) * np.maximum(f - b, 0)))
 
 
 def _dualpipe(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array) -> Array:
@@ -85,7 +85,9 @@ def _dualpipe(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Arr
     fill = p - 1
     paired = np.maximum((fill - 1) * f + 2 * fill * b, 2 * fill * f + fill * b - 2 * fill * h)
     paired -= 2 * (np.minimum(m, 2 * p) - p - 1) * np.minimum(w, f)
-    return np.where(m > p, paired, _one_trip(p, m, f, b)) + fill * w + (4 * fill + 2 * _stalls(p, m)) * h
+    return np.asarray(
+        np.where(m > p, paired, _one_trip(p, m, f, b)) + fill * w + (4 * fill + 2 * _stalls(p, m)) * h
+    )
 
 
 def chunks_in_flight(
@@ -99,4 +101,4 @@ def chunks_in_flight(
     held = np.where(code == GPIPE, m, (v - 1) * np.ceil(_group(p, m)) + lead + 1)
     if (code >= ZBV).any():
         held = np.where(code >= ZBV, np.minimum(2 * p + (code == DUALPIPE), m + r + 1), held)
-    return np.minimum(held, v * m).astype(np.int64)
+    return np.asarray(np.minimum(held, v * m), dtype=np.int64)

@@ -58,6 +58,7 @@ def parse_documents(text: str, name: str) -> list[tuple[int, Any]]:
     elif kind == "YAML":
         from meshplan.readers.yaml_data import yaml_documents
 
+        _check_values(sum(map(text.count, (",", "\n", "[", "{", "- ", "? "))), name)
         documents = yaml_documents(text, name, max_depth=MAX_DEPTH)
     else:
         documents = [(1, parse_json(text, name) if kind == "JSON" else _parse_toml(text, name))]
@@ -84,8 +85,7 @@ def parse_json(text: str, name: str, *, line: int | None = None) -> Any:
     """JSON, with the bare NaN and Infinity that Python writes. `line` places a part of a file."""
     where = f"{name}, line {line}" if line else name
     containers = text.count("{") + text.count("[")
-    if containers + text.count(",") > MAX_VALUES:
-        raise InputError(f"{where} is over the limit of {MAX_VALUES:,} values. Split it, or use JSON Lines.")
+    _check_values(containers + text.count(","), where)
     try:
         data = _DECODER.decode(text)
         if _SURROGATE.search(text):
@@ -135,7 +135,7 @@ def _parse_toml(text: str, name: str) -> Any:
         if line.count(".") > _MAX_TOML_DOTS:
             raise InputError(f"{name}, line {number} is over the limit of {_MAX_TOML_DOTS} dots. Split it.")
     try:
-        data = tomllib.loads(text)
+        data = tomllib.loads(text + "\n")  # so that an error on the last line has a number
     except RecursionError:
         raise _too_deep(name) from None
     except ValueError as error:
@@ -145,6 +145,12 @@ def _parse_toml(text: str, name: str) -> Any:
         raise InputError(f"{name} is not valid TOML: {problem}. {fix}") from None
     _check_depth(data, name)
     return data
+
+
+def _check_values(separators: int, where: str) -> None:
+    """Values are counted by the marks between them, so that no time goes into parsing too many."""
+    if separators > MAX_VALUES:
+        raise InputError(f"{where} is over the limit of {MAX_VALUES:,} values. Split it, or use JSON Lines.")
 
 
 def _too_deep(where: str) -> InputError:

@@ -167,12 +167,18 @@ def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
 def _record_pattern(text: str, name: str) -> re.Pattern[str] | None:
     """What matches one job of a run of JSON objects, or None for a single document."""
     suffix, first = PurePath(name).suffix.lower(), _LINE.search(text)
-    if not first or suffix in (".yaml", ".yml", ".toml") or first[0].lstrip().startswith(("[", "---")):
+    if not first or suffix in (".yaml", ".yml", ".toml") or first[0].startswith("---"):
         return None
-    if first[0].strip() == "{":  # as jq prints them
-        whole = text.count("\n{") and not _INDENTED_OBJECT.sub("", text).strip()
-        return _INDENTED_OBJECT if whole else None
-    return _LINE if suffix in (".jsonl", ".ndjson") or _ONE_LINE_OBJECT.search(text) else None
+    line, is_named = first[0].strip(), suffix in (".jsonl", ".ndjson")
+    if line.startswith("[") and not line.endswith("]"):
+        return None
+    if line == "{":  # indented, as jq prints them
+        if "\n{" in text and not _INDENTED_OBJECT.sub("", text).strip():
+            return _INDENTED_OBJECT
+        return _LINE if is_named and _ONE_LINE_OBJECT.search(text) else None
+    if text.find("\n{", first.end()) < 0:
+        return _LINE if is_named and not line.startswith("[") else None
+    return _LINE if is_named or _ONE_LINE_OBJECT.search(text) else None
 
 
 def _records(text: str, pattern: re.Pattern[str], name: str) -> Iterator[tuple[int, str]]:

@@ -102,12 +102,12 @@ KINDS = (
 # Marker, pattern, kind of memory, and GiB per printed unit. These trainers' MB and GB are binary.
 MEMORY = (
     (
-        "max allocated",
+        "memory (MB)",
         re.compile(rf"memory \(MB\).{{0,200}}?max allocated:\s*{_REAL}"),
         "allocated",
         1 / 1024,
     ),
-    ("max reserved", re.compile(rf"memory \(MB\).{{0,200}}?max reserved:\s*{_REAL}"), "reserved", 1 / 1024),
+    ("memory (MB)", re.compile(rf"memory \(MB\).{{0,200}}?max reserved:\s*{_REAL}"), "reserved", 1 / 1024),
     ("MaxMemAllocated", re.compile(rf"MaxMemAllocated={_REAL}GB"), "allocated", 1.0),
     ("GiB(", re.compile(rf"loss:.{{0,100}}?memory:\s*{_REAL}GiB\("), "reserved", 1.0),
 )
@@ -122,9 +122,12 @@ _ARGUMENTS = {
 }
 # Marker, pattern, and the key of the job that the log states.
 SETTINGS = (
-    *((f" {name} ..", re.compile(rf" {name} \.{{3,}} {_WHOLE}"), key) for name, key in _ARGUMENTS.items()),
+    *(
+        (f"_{name.rpartition('_')[2]} ..", re.compile(rf" {name} \.{{3,}} {_WHOLE}"), key)
+        for name, key in _ARGUMENTS.items()
+    ),
     ("actual seqlen", re.compile(rf"actual seqlen:\s*{_WHOLE}\s*\|"), "workload.seq_len"),
     ("local batch size", re.compile(rf"global batch size {_WHOLE},"), "workload.global_batch"),
     ("local batch size", re.compile(rf"sequence length {_WHOLE},"), "workload.seq_len"),
-    (" train_batch_size ..", re.compile(rf" train_batch_size \.{{3,}} {_WHOLE}"), "workload.global_batch"),
+    ("_size ..", re.compile(rf" train_batch_size \.{{3,}} {_WHOLE}"), "workload.global_batch"),
 )

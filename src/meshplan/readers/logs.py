@@ -122,7 +122,7 @@ def read_log(path: Path, job: Job) -> LogReading:
         _check_against(job, best, stated)
     return LogReading(
         trainer=best.kind.trainer,
-        step_time_s=median(best.times),
+        step_time_s=float(f"{median(best.times):.12g}"),
         steps=best.count,
         warm_up_steps=best.warm_up,
         allocated_gib=memory.get("allocated") or None,

@@ -113,13 +113,13 @@ def _chips(table: Table, given: int | None) -> int:
         raise InputError(f"--chips is {given}, but a collective needs at least 2.")
     listed = len(_group(table)) if _is_listed_in_full(table) else None
     if listed and listed > 1 and any(_explains(table, each, listed) for each in _COLLECTIVES.values()):
-        found = listed
+        found: int | None = listed
     else:
         found = table.parts if table.parts > 1 else None
     if found and given not in (None, found):
         raise InputError(f"--chips is {given}, but the test ran on {found}. Leave --chips out.")
-    if chips := found or given:
-        return chips
+    if known := found or given:
+        return known
     last = max(table.ranks, default=0) + 1
     if last > 1 and _explains(table, "all_reduce", last):
         return last

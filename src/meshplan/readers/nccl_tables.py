@@ -9,7 +9,7 @@ from meshplan.errors import InputError
 from meshplan.readers.stream import marked_lines
 from meshplan.readers.text import name_of
 
-MAX_LINES = 500_000  # of rows, rank lists and headers
+MAX_LINES = 200_000  # of rows, rank lists and headers
 
 TYPE_BYTES = {
     name: size
@@ -22,7 +22,7 @@ TYPE_BYTES = {
     for name in names.split()
 }
 _HEADERS = ("Rank ", "_perf", "algbw", "Avg bus bandwidth", "nThread")
-_MARKERS = (*_HEADERS, *TYPE_BYTES, " 0.00 ")  # the last finds the rest of a first row that was torn
+_MARKERS = (*_HEADERS, *TYPE_BYTES, "   0 ", " N/A")  # the last two find the rest of a torn row
 
 _REAL = r"\d{1,12}(?:\.\d{1,9})?(?:e[-+]\d\d)?"
 _TIMES = rf"({_REAL})\s+({_REAL})\s+({_REAL})(?:\s+(N/A|{_REAL})\*?)?"
@@ -75,13 +75,14 @@ class Table:
 
 
 def read_tables(path: Path) -> Iterator[Table]:
-    table, torn = Table(), None
-    for number, line in enumerate(marked_lines(path, _MARKERS)):
-        if number > MAX_LINES:
+    table, torn, count = Table(), None, 0
+    for line in marked_lines(path, _MARKERS):
+        start, is_header = _START.search(line), any(mark in line for mark in _HEADERS)
+        count += bool(start or is_header)
+        if count > MAX_LINES:
             raise InputError(
                 f"{name_of(path)} is over the limit of {MAX_LINES:,} lines of results. Split it."
             )
-        start = _START.search(line)
         results = _RESULTS.match(line, start.end()) if start else torn and _RESULTS.search(" " + line)
         if start and not results:  # another rank's message can land in the middle of a row
             table.damaged += int(start[1]) > 0
@@ -93,7 +94,7 @@ def read_tables(path: Path) -> Iterator[Table]:
                 table = replace(table, rows=[], damaged=0)
             _add_row(table, head, results)
             torn = None
-        elif any(mark in line for mark in _HEADERS):
+        elif is_header:
             if table.rows and _ends_table(line):
                 yield table
                 table, torn = Table(), None

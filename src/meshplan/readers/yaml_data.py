@@ -136,6 +136,10 @@ def yaml_documents(text: str, name: str, *, max_depth: int) -> list[tuple[int, A
             if isinstance(event, yaml.NodeEvent) and (value := builder.value(event, 0)) is not None:
                 documents.append((event.start_mark.line + 1 if event.start_mark else 1, value))
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # some builds of libyaml look ahead and stop first
+            raise InputError(
+                f"{name}: nesting is over the limit of {max_depth} levels. Flatten it."
+            ) from None
         lines = text.split("\n")
         index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         raise InputError(
