@@ -153,7 +153,7 @@ class Model(Shape):
         """The training FLOPs per token that multi-token prediction adds."""
         head = self.output_tensors[-1].flops
         inner = sum(block.flops(seq_len, causal=causal) + head for block in self.mtp_blocks)
-        return PASSES * (inner + sum(tensor.flops for tensor in self.mtp_tensors))
+        return PASSES * float(inner + sum(tensor.flops for tensor in self.mtp_tensors))
 
     @property
     def approximations(self) -> tuple[str, ...]:
