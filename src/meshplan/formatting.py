@@ -1,6 +1,5 @@
 """Numbers as people read them."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -36,16 +35,17 @@ def seconds(value: float) -> str:
     return f"{significant(value * 1e3)} ms" if value >= 1e-3 else f"{significant(value * 1e6)} µs"
 
 
+def unpacked(value: Any) -> dict[str, Any]:
+    """One level of a result or a spec. As `default` of `json.dumps`, it is much quicker than `plain`."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", exclude_none=True)
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
 def plain(value: Any) -> Any:
     """Results and specs as the dicts and lists that JSON takes."""
     if isinstance(value, float | int | str) or value is None:
         return value
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", exclude_none=True)
-    if dataclasses.is_dataclass(value):
-        return {name: plain(getattr(value, name)) for name in value.__dataclass_fields__}
-    raise TypeError(f"{type(value).__name__} has no plain form")
+    return {key: plain(each) for key, each in (value if isinstance(value, dict) else unpacked(value)).items()}

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from meshplan.formatting import plain
+from meshplan.formatting import unpacked
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ForceFlag = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
@@ -33,7 +33,7 @@ def table(*headers: str, left: int = 1) -> Table:
 
 
 def print_json(result: object) -> None:
-    print(json.dumps(plain(result), allow_nan=False))
+    print(json.dumps(result, default=unpacked, allow_nan=False))
 
 
 def warn(message: str) -> None:

@@ -47,10 +47,12 @@ def why_it_wins(plans: list[Plan]) -> str:
         )
     ours, theirs = asdict(winner.estimate.breakdown_s), asdict(plans[1].estimate.breakdown_s)
     saved = {cause: theirs[cause] - ours[cause] for cause in ours}
-    gain, loss = max(saved, key=saved.__getitem__), min(saved, key=saved.__getitem__)
-    reason = (
-        f"{name} wins: it spends {seconds(saved[gain])} less a step on {BREAKDOWN_LABELS[gain]} than the next"
-    )
-    if -saved[loss] > saved[gain] / 4:
-        reason += f", and only {seconds(-saved[loss])} more on {BREAKDOWN_LABELS[loss]}"
+    order = sorted(saved, key=saved.__getitem__, reverse=True)
+    gains = [cause for cause in order[:2] if saved[cause] > saved[order[0]] / 4]
+    if not gains:
+        return f"{name} ties with the next, and needs no more memory."
+    less = " and ".join(f"{seconds(saved[cause])} less on {BREAKDOWN_LABELS[cause]}" for cause in gains)
+    reason = f"{name} wins: against the next, each step spends {less}"
+    if -saved[order[-1]] > saved[order[0]] / 4:
+        reason += f", though {seconds(-saved[order[-1]])} more on {BREAKDOWN_LABELS[order[-1]]}"
     return reason + "."

@@ -85,7 +85,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     searched, cpu_s = sum(space.size for space in spaces), time.process_time() - start
     if found.leanest is None:
         raise no_layout(request, spaces)
-    notes += [f"{s.trainer.title} has no legal layout: it needs {s.unmet}." for s in spaces if s.unmet]
+    notes += [f"{space.trainer.title} has no legal layout here." for space in spaces if not space.grids]
     if not found.tight:
         miss, why, fixes = _nothing_fits(request, profile, found.leanest)
         return Ranking(searched, cpu_s, (), why, 0, miss, tuple(fixes), tuple(notes))

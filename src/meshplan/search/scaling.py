@@ -11,6 +11,7 @@ from meshplan.search.request import Plan, PlanRequest
 from meshplan.spec.base import divisors
 from meshplan.spec.profile import Profile
 
+MAX_CLUSTERS = 64
 MOST_CHIPS = 131_072  # that a search for a deadline will try
 _BEST_MFU = 0.75  # no cluster beats this, so smaller ones than it implies need no search
 

@@ -1,0 +1,160 @@
+"""meshplan estimate"""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.cli import options
+from meshplan.cli.job_flags import (
+    ClusterFlags,
+    LayoutFlags,
+    RunFlags,
+    StackFlags,
+    WorkloadFlags,
+    with_flag_groups,
+)
+from meshplan.cli.options import cluster_of, given, profile_of, text_option, workload_of
+from meshplan.cli.output import ForceFlag, JsonFlag, print_json, warn
+from meshplan.cli.show import print_estimate, print_estimates
+from meshplan.cost.table import machine_of
+from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_jobs
+from meshplan.files import check_writable, write_text
+from meshplan.formatting import plain
+from meshplan.readers.documents import read_document
+from meshplan.readers.hardware import load_hardware
+from meshplan.readers.jobs import BadJob, read_jobs
+from meshplan.readers.models import load_model
+from meshplan.search.describe import degrees_text
+from meshplan.search.request import Plan
+from meshplan.spec.change import changed
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+from meshplan.trainers.registry import TRAINERS, refusal
+
+_FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
+
+
+def _holds_jobs(target: str) -> bool:
+    """As opposed to naming a model."""
+    if not os.path.exists(target) or os.path.isdir(target):
+        return target == "-" or target.lower().endswith(_FILE_SUFFIXES)
+    if not os.path.isfile(target) or os.path.getsize(target) > 2**18:
+        return True
+    try:
+        data = read_document(Path(target))
+    except InputError:
+        return True
+    return not (isinstance(data, dict) and data.keys() & {"model_type", "architectures", "layers"})
+
+
+def _checked(entry: Job | BadJob, work: WorkloadFlags, parts: dict[str, Any]) -> Job | BadJob:
+    """The job with the flags applied, or why it cannot be priced."""
+    if isinstance(entry, BadJob):
+        return entry
+    try:
+        if any(vars(work).values()):
+            own = entry.workload
+            batch = work.batch or (None if work.batch_tokens else str(own.global_batch))
+            length, precision = work.seq_len or str(own.seq_len), work.precision or own.precision
+            parts = parts | {"workload": dict(workload_of(length, batch, work.batch_tokens, precision))}
+        job = changed(entry, **parts)
+        machine_of(job.cluster, chip_of(job.cluster), job.workload.precision)
+    except InputError as error:
+        return BadJob(entry.id, str(error))
+    return job
+
+
+def _write_trace(job: Job, profile: Profile | None, path: Path, force: bool) -> None:
+    from meshplan.cost.perfetto import trace
+    from meshplan.estimator.timeline import pipeline_timeline
+
+    write_text(path, json.dumps(trace(pipeline_timeline(job, profile))), force=force)
+    warn(f"Wrote {path}. Open it at https://ui.perfetto.dev.")
+
+
+@with_flag_groups
+def command(
+    target: Annotated[
+        str,
+        typer.Argument(metavar="JOB_FILE|MODEL", help="A file of one job or many (- for stdin), or a model."),
+    ],
+    *,
+    hardware: options.HardwareOption = None,
+    chips: options.ChipsOption = None,
+    cluster: ClusterFlags,
+    profile: options.ProfileOption = None,
+    work: WorkloadFlags,
+    run: RunFlags,
+    layout: LayoutFlags,
+    trainer: Annotated[
+        str | None,
+        text_option(
+            "--trainer", "NAME", "megatron (the default), torchtitan, maxtext, deepspeed, …", "Software"
+        ),
+    ] = None,
+    stack: StackFlags,
+    trace: Annotated[
+        Path | None, typer.Option("--trace", metavar="FILE", help="Write the pipeline as a Perfetto trace.")
+    ] = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Price one layout, or a file of them: step time, its causes, and memory. Flags override a file."""
+    check_writable(filter(None, [trace]), force=force)
+    terms, measured = run.terms(), profile_of(profile)
+    software = stack.keys() | given(framework="fsdp" if trainer == "accelerate" else trainer)
+    entries: list[Job | BadJob]
+    if _holds_jobs(target):
+        machine = cluster.keys() | given(hardware=hardware and load_hardware(hardware), chips=chips)
+        parts = {"cluster": machine, "layout": layout.keys(), "stack": software}
+        entries = [_checked(entry, work, parts) for entry in read_jobs(Path(target))]
+    else:
+        data = {
+            "model": load_model(target),
+            "cluster": (machines := cluster_of(hardware, chips, **cluster.keys())),
+        }
+        usual = {"framework": "maxtext"} if chip_of(machines).fabric == "torus" else {}
+        data |= {"workload": workload_of(**vars(work)), "layout": layout.keys(), "stack": usual | software}
+        entries = [Job.parse(data)]
+    jobs = [entry for entry in entries if isinstance(entry, Job)]
+    bad = [entry for entry in entries if isinstance(entry, BadJob)]
+    lines = target.lower().endswith((".jsonl", ".ndjson")) and as_json
+    if bad and len(entries) == 1 and not lines:
+        raise InputError(bad[0].error)
+    if trace and len(entries) > 1:
+        raise InputError(f"--trace draws one job, but {target} holds {len(entries):,}. Keep one.")
+    if terms and len(entries) > 1 and not as_json:
+        raise InputError("The table of many jobs has no room for --tokens. Add --json, or keep one job.")
+    plans = list(map(Plan, jobs, estimate_jobs(jobs, measured)))
+    if as_json:
+        results = (
+            plain(plan.estimate) | {"run": terms.of(plan)} if terms else plan.estimate for plan in plans
+        )
+        for entry in entries:
+            print_json(entry if isinstance(entry, BadJob) else next(results))
+    elif len(entries) == 1:
+        job = plans[0].job
+        print_estimate(job, plans[0].estimate, terms.of(plans[0]) if terms else None)
+        if job.stack.framework in TRAINERS and (reason := refusal(job, job.stack.framework)):
+            warn(f"Today's release would refuse this layout. {reason}")
+    else:
+        print_estimates((_name(plan.job), plan.estimate) for plan in plans)
+        for entry in bad[1:]:
+            warn(entry.error)
+    if trace and jobs:
+        _write_trace(jobs[0], measured, trace, force)
+    if bad:
+        raise InputError(
+            f"{len(bad):,} of {len(entries):,} jobs could not be priced. The first: {bad[0].error}"
+        )
+
+
+def _name(job: Job) -> str:
+    return "".join(
+        filter(str.isprintable, f"{job.model.name} {degrees_text(job)}" if job.id is None else str(job.id))
+    )

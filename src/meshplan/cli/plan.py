@@ -1,0 +1,205 @@
+"""meshplan plan"""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshplan.cli import options
+from meshplan.cli.job_flags import (
+    ClusterFlags,
+    LayoutFlags,
+    RunFlags,
+    StackFlags,
+    WorkloadFlags,
+    with_flag_groups,
+)
+from meshplan.cli.options import (
+    CLUSTER,
+    amount_of,
+    cluster_of,
+    profile_of,
+    required,
+    text_option,
+    workload_of,
+)
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, warn
+from meshplan.cli.show import print_ranking, print_scaling
+from meshplan.errors import InputError, NoAnswerError
+from meshplan.files import check_writable, write_text
+from meshplan.formatting import plain, significant
+from meshplan.readers.models import load_model
+from meshplan.search.rank import search
+from meshplan.search.request import PlanRequest
+from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, ScalingRow, scaling_table, smallest_for_deadline
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+
+Several = list[str] | None
+
+
+def _items(values: Several) -> list[str]:
+    return [item.strip() for value in values or [] for item in value.split(",") if item.strip()]
+
+
+def _chip_counts(values: Several) -> list[str]:
+    """Two powers of two such as 256,512 are a list; 4,000 and 16,384 are numbers."""
+    counts = []
+    for value in values or []:
+        grouped = re.fullmatch(r"([0-9]{1,3}),([0-9]{3})", value.strip())
+        if grouped and not all(int(part).bit_count() == 1 and part[0] != "0" for part in grouped.groups()):
+            if grouped[2][0] != "0" and int(grouped[1] + grouped[2]) % 512:
+                raise InputError(
+                    f"--chips {value} could be one number or two. Leave out the comma, or give --chips twice."
+                )
+            counts.append(value)
+        else:
+            counts += _items([value])
+    return counts
+
+
+@with_flag_groups
+def command(
+    model: options.ModelArgument,
+    *,
+    hardware: Annotated[
+        Several,
+        text_option("--hardware", "NAME", "A chip or a file; several (h100,b200) to compare.", CLUSTER),
+    ] = None,
+    chips: Annotated[
+        Several, text_option("--chips", "N", "Number of chips; several (256,512,1024) to compare.", CLUSTER)
+    ] = None,
+    cluster: ClusterFlags,
+    profile: options.ProfileOption = None,
+    work: WorkloadFlags,
+    run: RunFlags,
+    days: Annotated[
+        str | None,
+        text_option("--days", "N", "A deadline: find the smallest cluster that meets it.", CLUSTER),
+    ] = None,
+    trainer: Annotated[
+        Several,
+        text_option(
+            "--trainer", "NAME", "megatron, torchtitan, deepspeed, accelerate or maxtext.", "Software"
+        ),
+    ] = None,
+    stack: StackFlags,
+    pins: LayoutFlags,
+    top: Annotated[str, typer.Option("--top", metavar="N", help="How many layouts to show.")] = "5",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the winner as a JSON job.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option("--export", metavar="DIR", help="Write the winner's launch files.")
+    ] = None,
+    report: ReportOption = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank the ways to spread a model over a cluster. A layout flag pins that key."""
+    check_writable(filter(None, (output, report)), force=force)
+    terms, measured = run.terms(), profile_of(profile)
+    if days and terms is None:
+        raise InputError("--days needs the length of the run. Add --tokens.")
+    common = {
+        "model": load_model(model),
+        "workload": workload_of(**vars(work)),
+        "trainers": tuple(_items(trainer)),
+        "layout": pins.keys(),
+        "stack": stack.keys(),
+        "top": top,
+    }
+    names = _items(hardware) or [required("--hardware", None, "h100")]
+    counts = _chip_counts(chips) or ["1" if days else required("--chips", None, "512, or --days 30")]
+    if len(names) * len(counts) > MAX_CLUSTERS:
+        raise InputError(
+            f"That is {len(names) * len(counts)} clusters. Compare at most {MAX_CLUSTERS} at once."
+        )
+    requests = [
+        PlanRequest.parse(common | {"cluster": cluster_of(name, number, **cluster.keys())})
+        for name in names
+        for number in counts
+    ]
+    if len(requests) == 1 and not days:
+        winner = _rank(requests[0], measured, terms, report, force, as_json)
+    else:
+        deadline = amount_of("--days", days) if days else None
+        if deadline and terms and not chips:
+            rows = [smallest_for_deadline(request, deadline, terms, measured) for request in requests]
+        else:
+            rows = scaling_table(requests, measured, terms)
+        winner = _compare(requests[0], rows, deadline, report, force, as_json)
+    if output:
+        write_text(output, json.dumps(winner.to_dict(), indent=2) + "\n", force=force)
+        warn(f"Wrote {output}.")
+    if export:
+        from meshplan.handoff.export import export_files, write_export
+
+        warn(f"Wrote {', '.join(map(str, write_export(export_files(winner), export, force=force)))}.")
+
+
+def _rank(
+    request: PlanRequest,
+    profile: Profile | None,
+    terms: RunTerms | None,
+    report: Path | None,
+    force: bool,
+    as_json: bool,
+) -> Job:
+    ranking = search(request, profile)
+    run = terms.of(ranking.plans[0]) if terms and ranking.plans else None
+    if as_json:
+        print_json(plain(ranking) | {"run": run})
+    else:
+        print_ranking(request, ranking, run)
+    if not ranking.plans:
+        raise NoAnswerError(f"{ranking.why} What would work: {' '.join(ranking.fixes)}")
+    if report:
+        from meshplan.charts.plan import plan_report
+
+        write_text(report, plan_report(ranking, run, profile), force=force)
+        warn(f"Wrote {report}.")
+    return ranking.plans[0].job
+
+
+def _compare(
+    request: PlanRequest,
+    rows: list[ScalingRow],
+    days: float | None,
+    report: Path | None,
+    force: bool,
+    as_json: bool,
+) -> Job:
+    """The winner is the cheapest cluster that meets the deadline, or without one the fastest."""
+    if as_json:
+        print_json({"clusters": rows})
+    else:
+        print_scaling(request, rows)
+    plans = [row.plan for row in rows if row.plan]
+    if not plans:
+        raise NoAnswerError(
+            "Nothing fits on any of these clusters. Plan for one of them to see the nearest miss."
+        )
+    if report:
+        from meshplan.charts.plan import comparison_report
+
+        write_text(report, comparison_report(rows), force=force)
+        warn(f"Wrote {report}.")
+    if days is None:
+        return min(plans, key=lambda plan: plan.estimate.step_time_s).job
+    runs = [(row.run, row.plan.job) for row in rows if row.run and row.plan]
+    in_time = [(run, job) for run, job in runs if run.days <= days]
+    if not in_time:
+        raise NoAnswerError(
+            f"No cluster finishes in {days:g} days: the quickest takes {significant(min(r.days for r, _ in runs))}. "
+            "Allow more days, or a larger batch, which spreads over more chips."
+        )
+    job = min(in_time, key=lambda each: each[0].cost)[1]
+    if not as_json:
+        console().print(
+            f"The cheapest that finishes in {days:g} days is {job.cluster.chips:,} {job.cluster.hardware_name}.",
+            style="bold",
+        )
+    return job
