@@ -82,6 +82,8 @@ REFUSALS = [
     ("a.yaml", "a: !!python/name:len x", "not plain data"),
     ("a.yaml", "a: &a [*a]", "no finished anchor"),
     ("a.yaml", "a: 1\n---\nb: 2", "second document at line 3"),
+    ("a.yaml", "```yaml\na: 1\n```", "Markdown fence"),
+    ("a.yaml", "a:\xa01\nb: 2", "non-breaking spaces"),
     ("a.yaml", "# nothing\n", "is empty"),
     ("a.toml", "a = 70B", "in quotes"),
     ("a.yaml", BOMB, "aliases repeat over 1,000,000"),

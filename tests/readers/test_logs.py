@@ -85,6 +85,7 @@ def test_each_trainer_with_three_ranks_printing(read, trainer, line):
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace(": ", ": \x1b[1;32m").replace("\n", "\x1b[0m\n 7: "),
         lambda text: text.encode().replace(b"|\n", b"|\n\xff\xfe\0\0\n"),
+        lambda text: text + "[INFO] [config.py:976:print]   world_size ................... 8\n",
         lambda text: "x" * 3_000_000 + text,
         lambda text: "x" * (2**20 - 1000) + "\n" + text,
         lambda text: text + " iteration 11/ 99 | elapsed time per iteration (ms): 64",

@@ -47,6 +47,8 @@ def parse_document(text: str, name: str) -> Any:
 def parse_documents(text: str, name: str) -> list[tuple[int, Any]]:
     """Each document with the line on which it starts. There is at least one; only YAML has more."""
     text = text.removeprefix("\ufeff")
+    if text.lstrip().startswith("```"):
+        raise InputError(f"{name} starts with a Markdown fence. Remove the two ``` lines.")
     kind = format_of(text, name)
     if len(text) > MAX_BYTES[kind]:
         raise InputError(

@@ -120,10 +120,11 @@ _ARGUMENTS = {
     "context_parallel_size": "layout.cp",
     "micro_batch_size": "layout.micro_batch",
 }
+_NOT_DEEPSPEED = r"^(?!.*\[config\.py).*"  # its own world_size is the data-parallel size
 # Marker, pattern, and the key of the job that the log states.
 SETTINGS = (
     *(
-        (f"_{name.rpartition('_')[2]} ..", re.compile(rf" {name} \.{{3,}} {_WHOLE}"), key)
+        (f"_{name.rpartition('_')[2]} ..", re.compile(rf"{_NOT_DEEPSPEED} {name} \.{{3,}} {_WHOLE}"), key)
         for name, key in _ARGUMENTS.items()
     ),
     ("actual seqlen", re.compile(rf"actual seqlen:\s*{_WHOLE}\s*\|"), "workload.seq_len"),

@@ -119,10 +119,10 @@ class _Builder:
         self.deepest = max(self.deepest, depth)
 
 
-def _fix(line: str) -> str:
-    if "\t" in line:
+def _fix(nearby: str) -> str:
+    if "\t" in nearby:
         return "Indent with spaces, not tabs."
-    if "\xa0" in line:
+    if "\xa0" in nearby:
         return "Replace its non-breaking spaces with plain ones."
     return "Check the indentation, brackets and quotes on that line and the one before."
 
@@ -143,7 +143,8 @@ def yaml_documents(text: str, name: str, *, max_depth: int) -> list[tuple[int, A
         lines = text.split("\n")
         index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         raise InputError(
-            f"{name}, line {index + 1}: not valid YAML ({error.problem}). {_fix(lines[index])}"
+            f"{name}, line {index + 1}: not valid YAML ({error.problem}). "
+            + _fix("".join(lines[max(index - 1, 0) : index + 1]))
         ) from None
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, InputError):
