@@ -35,7 +35,7 @@ def folder(tmp_path):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch):
     """A stand-in for the Hub, which gives or raises `answer`."""
-    state = SimpleNamespace(answer=None, calls=[])
+    state = SimpleNamespace(answer=None, cached=None, calls=[])
 
     def download(*arguments):
         state.calls.append(arguments)
@@ -44,6 +44,8 @@ def hub(monkeypatch):
         return str(state.answer)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments: state.cached)
     return state
 
 
@@ -106,7 +108,7 @@ def test_a_hub_id_fetches_the_config_alone(folder, hub, text):
         (hub_error(errors.LocalEntryNotFoundError), "offline"),
         (hub_error(errors.HfHubHTTPError, 503), "HTTP 503"),
         (ConnectionError(), "offline"),
-        (PermissionError(13, "Permission denied"), "HF_HOME"),
+        (PermissionError(13, "Permission denied", "cache"), "HF_HOME"),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -114,6 +116,16 @@ def test_hub_failures_say_why_and_offer_the_preset(hub, error, message):
     hub.answer = error
     with pytest.raises(InputError, match=f"{message}.*The preset llama-3-8b"):
         load_model("meta-llama/Meta-Llama-3-8B")
+
+
+def test_offline_the_cache_serves_without_waiting_on_the_download(folder, hub, monkeypatch):
+    def offline(url):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", offline)
+    hub.cached = str(folder / "config.json")
+    assert load_model("acme/tiny").params == PARAMS
+    assert hub.calls == []
 
 
 def test_a_nested_config_takes_its_class_defaults():
