@@ -1,0 +1,65 @@
+"""What the ranks of a test do. They are other processes, so this is a module that they can import."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from meshplan.engine.corpus import batch_of, corpus_for
+from meshplan.engine.meter import Meter
+from meshplan.engine.rehearse import tally_step, without_vote
+from meshplan.engine.trainer import Trainer
+
+SEED, RATE = 3, 1e-3
+
+
+def batch(job, step):
+    return torch.from_numpy(batch_of(corpus_for(job, None, SEED), job.workload, SEED, step))
+
+
+def _ready(job, device, **options):
+    trainer = Trainer(job, device, **options)
+    trainer.allocate()
+    for chunk in trainer.chunks:
+        chunk.initialise(SEED)
+    return trainer
+
+
+def _from_every_rank(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def two_steps(job, device, _report):
+    """The losses of two steps, and the whole gradients of the first as each rank has them."""
+    trainer, losses, gradients = _ready(job, device), [], {}
+    for step in range(2):
+        loss = trainer.backward(*trainer.our_share(batch(job, step)))
+        for name, weight in trainer.optimizer.weights.items() if step == 0 else ():
+            whole = weight.grad.full_tensor() if isinstance(weight.grad, DTensor) else weight.grad
+            gradients[name.rstrip("'")] = whole.cpu().numpy().copy()
+        losses.append(trainer.update(step, RATE, loss).item())
+    return losses, _from_every_rank(gradients)
+
+
+class PatientMeter(Meter):
+    """Gloo's threads let go of a finished collective's tensors a moment late, so give them that moment."""
+
+    expected = 0
+
+    def new_peak(self):
+        deadline = time.monotonic() + 2
+        while self.peak_bytes <= self.expected < self.live_bytes and time.monotonic() < deadline:
+            time.sleep(0.001)
+        super().new_peak()
+
+
+def metered_step(job, rehearsed_peaks, device, _report):
+    trainer = _ready(job, device, balanced=True)
+    meter = PatientMeter(trainer.meshes.group_axes())
+    meter.expected = rehearsed_peaks[trainer.pp.get_local_rank()]
+    with without_vote():
+        tally = tally_step(trainer, *trainer.our_share(batch(job, 0)), meter)
+    return _from_every_rank(tally)
