@@ -119,7 +119,7 @@ def _law_notes(law: Law) -> Iterator[str]:
 def _warnings(budget: Budget, size: float, best_size: float) -> Iterator[str]:
     if far := extrapolation(budget.law, size, budget.tokens):
         yield far
-    yield from (f"Unconfirmed: {doubt}" for doubt in budget.law.unconfirmed)
+    yield from (f"About this law: {doubt}" for doubt in budget.law.unconfirmed)
     if budget.params_range and budget.params_range[1] > WIDE * budget.params_range[0]:
         low, high = map(count, budget.params_range)
         yield f"The law's runs do not determine the size at this budget: it may be from {low} to {high}."

@@ -11,14 +11,14 @@ from meshplan.budget.result import Candidate, ClusterPlan
 from meshplan.budget.shapes import Outline, embedding_params, model_of, nearest, outlines
 from meshplan.catalog.hardware import chip_of
 from meshplan.cost.calendar import DAY_S, TrainingRun, goodput, training_run
-from meshplan.errors import NoAnswerError
+from meshplan.errors import InputError, NoAnswerError
 from meshplan.formatting import count
 from meshplan.laws.hyperparameters import hyperparameters
 from meshplan.laws.surface import Surface, inference_flops, tokens_at, training_flops
 from meshplan.search.describe import layout_text
 from meshplan.search.rank import fastest, search
 from meshplan.search.request import Plan, PlanRequest
-from meshplan.spec.job import Workload
+from meshplan.spec.job import Layout, Workload
 from meshplan.spec.law import Law
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
@@ -27,13 +27,16 @@ _FIRST_GUESS_MFU = 0.35  # places the first trial only
 _LADDER = (1, 0.7, 1.4, 0.5, 2, 0.25)  # sizes to try, over the law's best at the speed of the first trial
 _STEPS_PAST_AN_END = 4
 _TOKENS_TO_FILL_A_CHIP = 16_384
+# Experts multiply the layouts, so shapes are screened with as many of these pins as keep a search small.
+_SCREENING_LAYOUTS = 800_000
+_PINS: tuple[dict[str, int], ...] = ({}, {"micro_batch": 1}, {"micro_batch": 1, "etp": 1})
 
 
 def choose_batch(low: float, high: float, chips: int, seq_len: int) -> int:
     """Sequences in a step that the chips divide: mid-range in tokens, or higher where chips would idle."""
     wanted = min(max(math.sqrt(low * high), chips * _TOKENS_TO_FILL_A_CHIP), high) / seq_len
     odd = chips // (chips & -chips)
-    options = [odd * 2**power for power in range(25) if odd * 2**power <= 2**24]
+    options: list[int] = [odd * 2**power for power in range(25) if odd * 2**power <= 2**24]
     options += [chips * multiple for multiple in (3, 5, 6, 12) if chips * multiple <= 2**24]
     inside = [batch for batch in options if low <= batch * seq_len <= high]
     return min(inside or options, key=lambda batch: abs(math.log(batch / wanted)))
@@ -62,6 +65,7 @@ class _ShapeSearch:
         self.trials: dict[Outline, _Trial] = {}
         self.misses: dict[Outline, PlanRequest] = {}
         self.flops = self._first_guess()
+        self.pins = list(_PINS)
 
     def _first_guess(self) -> float:
         if self.request.target_loss:
@@ -86,13 +90,24 @@ class _ShapeSearch:
         workload = Workload(seq_len=request.seq_len, global_batch=batch, precision=request.precision)
         return PlanRequest(model=model, cluster=self.cluster, workload=workload, trainers=request.trainers)
 
+    def _screen(self, asked: PlanRequest) -> Plan | None:
+        while self.pins:
+            narrowed = asked.model_copy(update={"layout": Layout.parse(self.pins[0])})
+            try:
+                return fastest(narrowed, self.profile, limit=_SCREENING_LAYOUTS)
+            except InputError:  # too many layouts; any other cause is met again below
+                del self.pins[0]
+        return fastest(asked, self.profile)
+
     def attempt(self, outline: Outline) -> _Trial | None:
         if outline in self.trials or outline in self.misses or not self.reaches_target(outline):
             return self.trials.get(outline)
-        fixed = self._fixed_tokens(outline.size)
-        model = model_of(outline, self.request)
-        asked = self._plan_request(model, fixed or tokens_at(self.flops, outline.size))
-        plan, steps = fastest(asked, self.profile), 0
+        tokens = self._fixed_tokens(outline.size) or tokens_at(self.flops, outline.size)
+        asked = self._plan_request(model_of(outline, self.request), tokens)
+        return self._record(outline, asked, self._screen(asked))
+
+    def _record(self, outline: Outline, asked: PlanRequest, plan: Plan | None) -> _Trial | None:
+        fixed, steps = self._fixed_tokens(outline.size), 0
         if plan:
             exact = fixed / asked.workload.tokens if fixed else self.useful_s / plan.estimate.step_time_s
             steps = math.ceil(exact) if self.request.target_loss else int(exact)
@@ -163,6 +178,14 @@ class _ShapeSearch:
             if others := [each for each in alike if side * (each.hidden - best.hidden) > 0]:
                 self.attempt(nearest(best.size, others))
 
+    def settle(self) -> _Trial:
+        """The best shape after a search of all its layouts, as `plan` would make."""
+        best = self.best()
+        asked = self.trials[best].request
+        self._record(best, asked, fastest(asked, self.profile) or self.trials[best].plan)
+        self.misses.pop(best, None)
+        return self.trials[self.best()]
+
     def candidates(self) -> tuple[Candidate, ...]:
         best, rows = self.best(), []
         for outline in sorted((*self.trials, *self.misses), key=lambda each: each.size):
@@ -174,7 +197,8 @@ class _ShapeSearch:
                 rows.append(Candidate(*shape))
                 continue
             estimate, tokens = trial.plan.estimate, int(trial.run.tokens)
-            outcome = (tokens, trial.loss, trial.run.days, layout_text(trial.plan.job), outline == best)
+            layout = f"{trial.plan.job.stack.framework} {layout_text(trial.plan.job)}"
+            outcome = (tokens, trial.loss, trial.run.days, layout, outline == best)
             rows.append(Candidate(*shape, estimate.tokens_per_s, estimate.mfu, *outcome))
         return tuple(rows)
 
@@ -192,7 +216,7 @@ def best_on_cluster(
         )
     shapes = _ShapeSearch(request, bought, surface, profile)
     shapes.explore(offered)
-    winner = shapes.trials[shapes.best()]
+    winner = shapes.settle()
     job = winner.plan.job
     config = to_hf_config(job.model, request.seq_len)
     plan = ClusterPlan(job, winner.plan.estimate, config, winner.steps, winner.run, shapes.candidates())

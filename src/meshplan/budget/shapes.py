@@ -8,9 +8,13 @@ from meshplan.budget.request import BudgetRequest
 from meshplan.formatting import count
 from meshplan.spec.model import Model
 
-# From 1,024 up, each has a multiple of 8 heads, so tensor parallelism can fill a node.
-_WIDTHS = (128, 256, 384, 512, 768, 1024, 1536, *range(2048, 8193, 1024), *range(10240, 20481, 2048))
-_HUGE_WIDTHS = (24576, 28672, 32768, 40960, 49152)
+# From 3,072 up, each has a multiple of 8 heads, so tensor parallelism can fill a node.
+_WIDTHS = (
+    *(128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048, 2560),
+    *range(3072, 8193, 1024),
+    *range(10240, 20481, 2048),
+    *(24576, 28672, 32768, 40960, 49152),
+)
 _ASPECTS = (48, 104, 170)  # width over depth: least, usual (Llama 3 has 102 to 130) and most
 _TIED_UP_TO = 3072  # in narrower models an untied input embedding would be a large share that does no work
 # The share of the active parameters that lies in experts, for when no shape is at hand.
@@ -40,7 +44,7 @@ def build(hidden: int, layers: int, request: BudgetRequest, name: str = "model")
         width = _rounded(3 * hidden / request.top_k, hidden)
         moe = {"experts": request.experts, "top_k": request.top_k, "expert_ffn": width}
         keys |= {"family": "qwen3_moe", "moe": moe, "traits": ["head_qk_norm"]}
-    attention = {"heads": heads, "kv_heads": 8 if heads % 8 == 0 else heads, "head_dim": head_dim}
+    attention = {"heads": heads, "kv_heads": math.gcd(heads, 8), "head_dim": head_dim}
     ends = {"vocab": request.vocab, "tied": hidden <= _TIED_UP_TO}
     return Model.parse({"name": name, "layers": layers, "hidden": hidden, **attention, **ends, **keys})
 
@@ -63,7 +67,7 @@ def _depths(hidden: int) -> list[int]:
 def outlines(request: BudgetRequest, *, with_embeddings: bool) -> list[Outline]:
     """Every shape on offer, whatever the cap on size."""
     found = []
-    for hidden in _WIDTHS + _HUGE_WIDTHS:
+    for hidden in _WIDTHS:
         one, two = build(hidden, 1, request), build(hidden, 2, request)
         left_out = 0 if with_embeddings else embedding_params(one)
         for layers in _depths(hidden):  # parameters are linear in depth

@@ -15,12 +15,14 @@ from meshplan.formatting import count, seconds, significant
 from meshplan.laws.allocation import allocate
 from meshplan.laws.surface import Surface, tokens_at
 
+_FINE = (1, 2, 3, 5, 7)  # ticks for an axis that spans about one decade
 _OTHER_LAWS = {DEFAULT_LAW: GREEN, "chinchilla": ORANGE, "kaplan": PURPLE}
 # The 2020 to 2022 models crowd together, so their names go to different sides.
 _NAME_SIDES = {
     "GPT-3": "middle left",
     "Gopher": "middle left",
     "MT-NLG": "top left",
+    "Chinchilla": "bottom left",
     "PaLM": "top right",
     "Llama 3 405B": "top left",
 }
@@ -63,18 +65,20 @@ def _shapes(budget: Budget, plan: ClusterPlan) -> dict[str, Figure]:
             dots(sizes, [getattr(each, key) for each in ran], "Shapes tried", BLUE, size=9, text=text),
             _star(chosen.active_params, getattr(chosen, key)),
         ]
-        return figure(traces, x=size_axis(_size_title(budget)), y=axis(title) | settings)
+        return figure(traces, x=size_axis(_size_title(budget), _FINE), y=axis(title) | settings)
 
-    return {
-        "shapes": against_size(key, title),
-        "mfu": against_size("mfu", "MFU", tickformat=".0%", rangemode="tozero"),
-    }
+    shapes = against_size(key, title)
+    if not same_loss and budget.law.counts != "non-embedding":
+        smooth = np.geomspace(min(sizes), max(sizes), 40)
+        losses = surface_under(budget.law, budget.limits).loss(smooth, tokens_at(budget.flops, smooth))
+        shapes["data"].insert(0, line(smooth, losses, "At the winner's FLOPs", GREY, dash="dot"))
+    return {"shapes": shapes, "mfu": against_size("mfu", "MFU", tickformat=".0%", rangemode="tozero")}
 
 
 def budget_figures(budget: Budget) -> dict[str, Figure]:
     """`shapes` and `mfu` are there only for a budget on hardware."""
     surface, flops, size = surface_under(budget.law, budget.limits), budget.flops, budget.active_params
-    budgets = np.geomspace(min(flops / 30, 1e21), max(flops * 30, 2e26), 25)
+    budgets = np.geomspace(min(flops / 30, 1e21), max(flops * 30, 1e26), 25)
     name = label(budget.law.name)
     allocation = [line(budgets, surface.best_params(budgets), name, BLUE)]
     frontier = [line(budgets, surface.best_loss(budgets), "Best loss by the law", BLUE)]
@@ -94,13 +98,19 @@ def budget_figures(budget: Budget) -> dict[str, Figure]:
     smaller = [line(sizes[shown], extra[shown], "Same loss", GREY), _star(size, 0)]
 
     x = size_axis(_size_title(budget))
+    marked = [size, *(model.params for model in budget.known_models)]
+    near_marks = x | {"range": np.log10([min(marked) / 4, max(marked) * 4]).tolist()}
     figures = {
         "allocation": figure(
-            [*allocation, _known(budget), _star(flops, size)], x=flops_axis(), y=x, height=420
+            [*allocation, _known(budget), _star(flops, size)], x=flops_axis(), y=near_marks, height=420
         ),
         "iso_flop": figure([*valleys, _star(size, budget.loss)], x=x, y=axis("Loss")),
         "frontier": figure([*frontier, _star(flops, budget.loss)], x=flops_axis(), y=axis("Loss")),
-        "smaller": figure(smaller, x=x, y=axis("Extra training FLOPs", tickformat="+.0%")),
+        "smaller": figure(
+            smaller,
+            x=size_axis(_size_title(budget), _FINE),
+            y=axis("Extra training FLOPs", tickformat="+.0%"),
+        ),
     }
     return (_shapes(budget, budget.cluster_plan) if budget.cluster_plan else {}) | figures
 
@@ -118,17 +128,14 @@ def facts(budget: Budget) -> list[Fact]:
     ratio = f"{count(budget.tokens_per_param)} a parameter"
     repeats = f", {significant(budget.epochs, 2)} epochs" if budget.epochs else ""
     served = f"and {count(budget.inference_flops)} for inference" if budget.inference_flops else ""
-    found = [
+    return [
         Fact(_size_title(budget), count(budget.active_params), within(budget.params_range)),
         Fact("Tokens", count(budget.tokens), ratio + repeats),
         Fact("Loss", f"{budget.loss:.4f}", within(budget.loss_range, 4)),
         Fact("Training FLOPs", count(budget.flops), served),
         Fact("Batch, tokens", span(tuning.batch_tokens), f"critical: {count(tuning.critical_batch_tokens)}"),
-        Fact(
-            "Learning rate", " to ".join(f"{rate:.1e}".replace("e-0", "e-") for rate in tuning.learning_rate)
-        ),
+        Fact("Learning rate", "–".join(f"{rate:.1e}".replace("e-0", "e-") for rate in tuning.learning_rate)),
     ]
-    return found
 
 
 def cluster_facts(plan: ClusterPlan) -> list[Fact]:
@@ -161,7 +168,7 @@ def layout_of(plan: ClusterPlan) -> str:
 def candidates_table(plan: ClusterPlan) -> Table:
     rows = []
     for each in plan.candidates:
-        shape = (f"{count(each.params)}{' *' * each.chosen}", each.layout or "nothing fits")
+        shape = (f"{count(each.params)}{' *' * each.chosen}", (each.layout or "none works").split(",")[0])
         numbers = ("",) * 4
         if each.tokens and each.days:
             numbers = (f"{each.mfu:.1%}", count(each.tokens), significant(each.days), f"{each.loss:.4f}")

@@ -18,8 +18,8 @@ def flops_axis() -> dict[str, Any]:
     return axis("Training FLOPs", log=True, exponentformat="power", dtick=1)
 
 
-def size_axis(title: str = "Parameters") -> dict[str, Any]:
-    ticks = [step * 10.0**power for power in range(3, 16) for step in (1, 3)]
+def size_axis(title: str = "Parameters", steps: tuple[int, ...] = (1, 3)) -> dict[str, Any]:
+    ticks = [step * 10.0**power for power in range(3, 16) for step in steps]
     return axis(title, log=True, tickvals=ticks, ticktext=[count(tick) for tick in ticks])
 
 
@@ -58,7 +58,7 @@ def iso_flop_lines(surface: Surface, budgets: list[float]) -> list[Trace]:
 def span(bounds: Range | None, digits: int | None = None) -> str:
     if bounds is None:
         return ""
-    return " to ".join(count(value) if digits is None else f"{value:.{digits}g}" for value in bounds)
+    return "–".join(count(value) if digits is None else f"{value:.{digits}g}" for value in bounds)
 
 
 def _runs(runs: tuple[Prediction, ...], y: list[float], name: str, colour: str, **settings: Any) -> Trace:

@@ -8,6 +8,7 @@ import typer
 
 from meshplan.cli import calendar_options as calendar
 from meshplan.cli import options
+from meshplan.cli.job_flags import ClusterFlags, WorkloadFlags, with_flag_groups
 from meshplan.cli.options import given, text_option
 from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, warn
 from meshplan.cli.tables import print_facts, print_table
@@ -28,7 +29,9 @@ def _model(flag: str, metavar: str, text: str) -> Any:
     return text_option(flag, metavar, text, "Model and data")
 
 
+@with_flag_groups
 def command(
+    *,
     flops: Annotated[str | None, _budget("--flops", "FLOPS", "Training FLOPs, such as 1e23.")] = None,
     days: Annotated[str | None, _budget("--days", "DAYS", "Calendar days on --chips of --hardware.")] = None,
     money: Annotated[str | None, _budget("--money", "DOLLARS", "Money for chip-hours, such as 2M.")] = None,
@@ -49,18 +52,11 @@ def command(
     vocab: Annotated[str | None, _model("--vocab", "N", "Vocabulary size. Default: 131,072.")] = None,
     hardware: options.HardwareOption = None,
     chips: options.ChipsOption = None,
-    chips_per_node: options.ChipsPerNodeOption = None,
-    scale_out_gbit: options.ScaleOutOption = None,
-    slices: options.SlicesOption = None,
-    hbm_gib: options.HbmOption = None,
-    override: options.OverrideOption = None,
+    cluster: ClusterFlags,
     profile: options.ProfileOption = None,
-    seq_len: options.SeqLenOption = None,
-    batch: options.BatchOption = None,
-    batch_tokens: options.BatchTokensOption = None,
-    precision: options.PrecisionOption = None,
+    work: WorkloadFlags,
     trainer: Annotated[
-        list[str] | None, text_option("--trainer", "NAME", "Search only this trainer.", options.WORK)
+        list[str] | None, text_option("--trainer", "NAME", "Search only these trainers.", options.WORK)
     ] = None,
     price: calendar.PriceOption = None,
     mtbf_hours: calendar.MtbfOption = None,
@@ -81,9 +77,9 @@ def command(
     from meshplan.readers.laws import load_law
 
     sequences = None
-    if batch is not None or batch_tokens is not None:
-        length = seq_len or str(BudgetRequest.model_fields["seq_len"].default)
-        sequences = options.workload_of(length, batch, batch_tokens, precision).global_batch
+    if work.batch is not None or work.batch_tokens is not None:
+        length = work.seq_len or str(BudgetRequest.model_fields["seq_len"].default)
+        sequences = options.workload_of(length, work.batch, work.batch_tokens, work.precision).global_batch
     request = BudgetRequest.parse(
         given(
             flops=flops,
@@ -100,17 +96,11 @@ def command(
             vocab=vocab,
             hardware=None if hardware is None else load_hardware(hardware),
             chips=chips,
-            cluster=given(
-                chips_per_node=chips_per_node,
-                scale_out_gbit_per_chip=scale_out_gbit,
-                slices=slices,
-                hbm_gib=hbm_gib,
-                overrides=options.overrides_of(override),
-            ),
-            seq_len=seq_len,
+            cluster=cluster.keys(),
+            seq_len=work.seq_len,
             batch=sequences,
-            precision=precision,
-            trainers=trainer,
+            precision=work.precision,
+            trainers=trainer and [name.strip() for names in trainer for name in names.split(",")],
             price=calendar.price_from(price),
             reliability=calendar.reliability_from(
                 mtbf_hours, restart_minutes, checkpoint_seconds, checkpoint_every_minutes

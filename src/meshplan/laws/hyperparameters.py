@@ -7,7 +7,7 @@ from meshplan.laws.surface import Surface, training_flops
 
 CAVEAT = (
     "Batch and learning rate span DeepSeek LLM's law and Step Law, both fitted to far smaller runs. "
-    "Unconfirmed: DeepSeek's batch constants were not checked against the paper."
+    "DeepSeek's batch constants are unconfirmed."
 )
 
 

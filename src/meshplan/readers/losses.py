@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from statistics import median
 
 from meshplan.errors import InputError, shown, suggestion
 from meshplan.readers.loss_columns import ROLES, candidates, unit_of
@@ -88,6 +89,7 @@ def parse_losses(data: bytes, name: str, columns: Mapping[str, str] | None = Non
             runs.append(_run(row, layout, name))
         except _UnusableRowError as error:
             skipped.append(SkippedRow(row.line, str(error)))
+    _check_ratio(runs, name)
     return LossTable(name, tuple(runs), {r: c.header for r, c in layout.items()}, tuple(skipped), notes)
 
 
@@ -183,6 +185,15 @@ def _check_units(layout: dict[str, _Column], rows: list[Row], name: str) -> None
                 f"count {role}. Put the unit in the header, as in {shown(f'{column.header} ({unit})')}, "
                 "or write the numbers in full."
             )
+
+
+def _check_ratio(runs: list[Run], name: str) -> None:
+    ratio = median(run.tokens / run.params for run in runs) if runs else 1
+    if not 1e-3 < ratio < 1e6:
+        raise InputError(
+            f"{name}: the middle run has {ratio:.3g} tokens a parameter, so a column must be in another "
+            "unit. Put the unit in its header, as in 'tokens (M)', or write the numbers in full."
+        )
 
 
 def _check_row(row: Row, header: list[str], state: int | None) -> None:

@@ -52,7 +52,7 @@ def sheets(data: bytes, name: str) -> list[Sheet]:
     text = decode(data, name).lstrip("\ufeff").rstrip("\x1a")
     if text.count("\n") > _MOST_LINES and not text.lstrip().startswith("["):
         raise too_many_rows(name)
-    if re.match(r"\s*(\[\s*[{\]]|(?:(?:#|//).*\n\s*){0,100}+\{)", text):
+    if re.match(r"\s*+(?:(?:#|//|```).*\n\s*+){0,100}+(\[\s*+[{\]]|\{)", text):
         return [Sheet(_kept(_json_rows(text, name), name))]
     splits = [_delimited(text, delimiter, name) for delimiter in ",;\t|"] + [_aligned(text)]
     return [Sheet(_kept(rows, name)) for rows in splits]
