@@ -16,7 +16,10 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
         yield getattr(layouts, degree) == 1, f"{degree} 1: it has no such degree"
     alone = layouts.tp * layouts.cp == 1
     yield (layouts.zero >= 2) | ((layouts.zero == 0) & alone), "zero 2 or 3 (or 0 without tp and cp)"
-    yield alone | (layouts.shard > 1) | (layouts.dp == 1), "shard above 1 beside tp or cp"
+    yield (
+        alone | (layouts.shard > 1) | ((layouts.dp == 1) & (layouts.cp > 1)),
+        "shard above 1 beside tp or cp",
+    )
     yield layouts.recompute != SELECTIVE, "recompute none or full"
     yield (
         np.logical_not(layouts.sp) | (layouts.tp == 1),

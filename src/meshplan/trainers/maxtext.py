@@ -13,6 +13,11 @@ from meshplan.trainers import base
 _ATTENTION_BLOCK = 128
 
 
+def devices_per_chip(chip: Hardware) -> int:
+    """JAX sees a TPU v7 as two devices. The fsdp axis takes both."""
+    return 2 if chip.name == "tpu-v7" else 1
+
+
 def per_device_batch(workload: Workload, layouts: Layouts) -> Array:
     """Sequences of one pass over the chip count. A pipeline takes all its microbatches in one pass."""
     sequences = np.where(layouts.pp > 1, workload.global_batch // layouts.dp, layouts.micro_batch)
@@ -25,10 +30,13 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
         (zero == 3) | ((zero == 0) & (cp * layouts.ep == 1)),
         "zero 3 (or 0 without cp and ep): its fsdp axis shards the weights too",
     )
+    cores = devices_per_chip(chip)
     yield (
-        (zero == 0) | (model.hidden % (layouts.shard * cp) == 0),
-        f"shard × cp to divide hidden {model.hidden}",
+        (zero == 0) | (model.hidden % (layouts.shard * cp * cores) == 0),
+        f"shard × cp to divide {'half of ' * (cores > 1)}hidden {model.hidden}",
     )
+    if cores > 1:
+        yield layouts.micro_batch % cores == 0, "an even micro_batch: a TPU v7 chip is two devices"
     yield from base.whole_kv_heads(model, layouts)
     yield from base.even_splits(model, workload, layouts)
     yield (model.vocab % tp == 0) & (model.hidden % tp == 0), f"tp to divide vocab {model.vocab} and hidden"
@@ -45,7 +53,7 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
     # MaxText multiplies this fraction out again in floating point, and truncates.
     share, chips = per_device_batch(workload, layouts), layouts.dp * tp * cp * layouts.pp
     yield (
-        (share * seq_len % 1 == 0) & (share * chips % 1 == 0),
+        (share / cores * seq_len % 1 == 0) & (share * chips % 1 == 0),
         "a whole number of tokens for each chip in a pass",
     )
 

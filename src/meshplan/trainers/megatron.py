@@ -28,6 +28,13 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
     yield from base.filled_chunks(model, layouts)
     yield (layouts.zero < 2) | (pp == 1), "zero 0 or 1 in a pipeline: its FSDP has no pipeline support"
 
+    if linear := model.linear_attention:
+        yield (
+            linear.key_heads % (tp * layouts.cp) == 0,
+            f"tp × cp to divide the {linear.key_heads} linear key heads",
+        )
+    if "expert_bias" in model.traits:
+        yield layouts.etp == 1, "etp 1 for experts with biases"
     if model.moe:
         yield (tp == 1) | layouts.sp, "sequence parallelism (sp) when a model with experts uses tp"
         yield (

@@ -1,0 +1,40 @@
+"""meshplan export"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshplan.cli.options import text_option
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json
+from meshplan.handoff.export import Export, export_files, read_job_for, write_export
+from meshplan.trainers.registry import EXPORT_TARGETS
+
+
+def print_export(export: Export, paths: list[Path]) -> None:
+    out = console()
+    out.print(f"Wrote, for {EXPORT_TARGETS[export.trainer].title} {export.version}:", style="bold")
+    for line in [*(f"  {path}" for path in paths), "\nSupply these as environment variables:"]:
+        out.print(line, soft_wrap=True)
+    for line in export.supply:
+        out.print(f"  {line}", soft_wrap=True)
+    out.print("", *export.notes, sep="\n", style="dim", soft_wrap=True)
+
+
+def command(
+    job_file: Annotated[Path, typer.Argument(metavar="JOB_FILE", help="A file of one job (- for stdin).")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
+    to: Annotated[
+        str | None, text_option("--to", "TRAINER", f"{', '.join(EXPORT_TARGETS)}. By default, the job's own.")
+    ] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Also write a Slurm script.")] = False,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write launch.sh and a trainer's configuration for a job."""
+    export = export_files(read_job_for(job_file, to), to, slurm=slurm)
+    paths = write_export(export, output, force=force)
+    if as_json:
+        print_json(vars(export) | {"files": [str(path) for path in paths]})
+    else:
+        print_export(export, paths)

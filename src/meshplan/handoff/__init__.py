@@ -1,0 +1,1 @@
+"""From a job to a trainer's launch files, and back."""

@@ -1,0 +1,155 @@
+"""From a job to the files that launch it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.errors import InputError
+from meshplan.files import check_writable, write_text
+from meshplan.handoff.dialect import Dialect, Draft, Given
+from meshplan.handoff.dialects import DIALECTS
+from meshplan.handoff.launch import Launch, parse_launch
+from meshplan.handoff.meaning import differences, meaning_of
+from meshplan.handoff.nearest import nearest_layout
+from meshplan.handoff.note import note_for
+from meshplan.handoff.options import text_of
+from meshplan.handoff.scripts import host_size, launch_script, nodes_of, slurm_script
+from meshplan.readers.documents import parse_document
+from meshplan.readers.jobs import BadJob, parse_jobs
+from meshplan.readers.text import name_of, read_text
+from meshplan.spec.job import CURRENT_YEAR, Job
+from meshplan.spec.model import Model
+from meshplan.trainers.registry import EXPORT_TARGETS, refusal, trainer_named
+
+LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
+
+
+@dataclass(frozen=True)
+class Export:
+    trainer: str
+    version: str  # of the trainer
+    files: dict[str, str]  # by name, launch.sh first
+    supply: tuple[str, ...]  # what the user must provide
+    notes: tuple[str, ...]
+
+
+def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -> Export:
+    """The files for a trainer, by default the job's own. They are read back, so that nothing is dropped."""
+    dialect = _dialect_for(job, trainer)
+    target, notes = EXPORT_TARGETS[dialect.trainer], _notes(job, dialect)
+    job = job.model_copy(update={"stack": job.stack.model_copy(update={"framework": dialect.framework})})
+    if reason := _model_refusal(job.model, dialect, job.workload.seq_len) or refusal(job, dialect.trainer):
+        raise InputError(f"{reason} {_way_forward(job, dialect)}")
+    draft = dialect.write(job)
+    draft = replace(draft, notes=[*draft.notes, *notes])
+    launch = _read_back(job, dialect, draft)
+    if lost := differences(job, launch.job):
+        stated = ", ".join(f"{key} {text_of(meaning_of(job)[key])}" for key in lost)
+        raise InputError(f"{target.title} cannot be set to {stated}. {_nearest(job, launch.job)}")
+    note = note_for(job, launch.job) | ({} if launch.states_model else note_for(job))
+    files = {LAUNCH: launch_script(job, target, draft, note), **draft.files}
+    if slurm:
+        files[SLURM] = slurm_script(job)
+    supply = tuple(f"{name}: {meaning}" for name, meaning in draft.supply.items())
+    return Export(target.name, target.version, files, supply, tuple(draft.notes))
+
+
+def read_job_for(path: Path, trainer: str | None) -> Job:
+    """The job in a file. If it names no framework, its omitted keys get the defaults of this trainer."""
+    text, name = read_text(path), name_of(path)
+    job, *others = parse_jobs(text, name, base=path.parent)
+    if others or isinstance(job, BadJob):
+        raise InputError(f"{name} holds {1 + len(others):,} jobs, but one is needed. Keep one.")
+    if trainer is None or "framework" in job.stack.model_fields_set:
+        return job
+    data = parse_document(text, name)
+    data = data[0] if isinstance(data, list) else data
+    stack = data.get("stack", {}) | {"framework": _dialect_for(job, trainer).framework}
+    return Job.parse(data | {"model": job.model, "cluster": job.cluster, "stack": stack})
+
+
+def write_export(export: Export, folder: Path, *, force: bool) -> list[Path]:
+    paths = [folder / name for name in export.files]
+    check_writable(paths, force=force)
+    for path, text in zip(paths, export.files.values(), strict=True):
+        write_text(path, text, force=force, executable=text.startswith("#!"))
+    return paths
+
+
+def unexportable(model: Model, trainer: str, seq_len: int | None = None) -> str | None:
+    """Why no job of this model can be exported to the trainer. A window of `seq_len` or more is no window."""
+    return _model_refusal(model, DIALECTS[trainer_named(trainer).name], seq_len)
+
+
+def _dialect_for(job: Job, trainer: str | None) -> Dialect:
+    if trainer is not None:
+        return DIALECTS[trainer_named(trainer).name]
+    for dialect in DIALECTS.values():
+        if dialect.framework == job.stack.framework:
+            return dialect
+    raise InputError(
+        f"stack.framework is {job.stack.framework}, which has no export. "
+        f"Pass --to with one of {', '.join(EXPORT_TARGETS)}."
+    )
+
+
+def _read_back(job: Job, dialect: Dialect, draft: Draft) -> Launch:
+    def open_file(path: str) -> tuple[str, str] | None:
+        name = path.rpartition("/")[2]
+        return (name, draft.files[name]) if name in draft.files else None
+
+    text = launch_script(job, EXPORT_TARGETS[dialect.trainer], draft, note_for(job))
+    return parse_launch(text, LAUNCH, Given(), open_file)
+
+
+def _model_refusal(model: Model, dialect: Dialect, seq_len: int | None) -> str | None:
+    missing = dialect.lacks(model, seq_len)
+    if not missing:
+        return None
+    return (
+        f"The {EXPORT_TARGETS[dialect.trainer].title} export cannot build this model's {', '.join(missing)}."
+    )
+
+
+def _notes(job: Job, dialect: Dialect) -> list[str]:
+    notes = ["Set what does not affect cost yourself: RoPE base, activation, router scoring, learning rate."]
+    if job.stack.framework != dialect.framework:
+        notes.append(f"The job names {job.stack.framework}, so its estimate does not hold for this trainer.")
+    if job.stack.year < CURRENT_YEAR:
+        notes.append(f"The job's estimate is for the software of {job.stack.year}; this version is newer.")
+    nodes, each = nodes_of(job)
+    if nodes > 1 and each < host_size(job) and chip_of(job.cluster).fabric != "torus":
+        notes.append(f"Every node runs as many processes, so {each} of its {host_size(job)} chips are used.")
+    return notes
+
+
+def _nearest(job: Job, other: Job) -> str:
+    changes = [
+        f"{section}.{key} {text_of(value)}"
+        for section in ("workload", "layout", "stack")
+        for key, value in getattr(other, section)
+        if value != getattr(getattr(job, section), key) and key != "year"
+    ]
+    return f"The nearest job that it can run has {', '.join(changes)}."
+
+
+def _way_forward(job: Job, dialect: Dialect) -> str:
+    trainer, chip, seq_len = EXPORT_TARGETS[dialect.trainer], chip_of(job.cluster), job.workload.seq_len
+    if not dialect.lacks(job.model, seq_len):
+        precision = job.workload.precision if job.workload.precision in trainer.precisions else "bf16"
+        changed = job.model_copy(
+            update={"workload": job.workload.model_copy(update={"precision": precision})}
+        )
+        if chip.peak_flops(precision) and not trainer.unsupported(job.model, chip, changed.workload):
+            near = nearest_layout(changed, trainer) if refusal(changed, trainer.name) else changed
+            if near is not None:
+                return _nearest(job, near)
+            return f"No layout near it would run. Search for one: meshplan plan --trainer {trainer.name}."
+    others = [
+        name
+        for name, other in EXPORT_TARGETS.items()
+        if other.default_on(chip)
+        and not other.unsupported(job.model, chip, job.workload)
+        and not DIALECTS[name].lacks(job.model, seq_len)
+    ]
+    return f"Plan for {' or '.join(others)} instead." if others else "Write its configuration by hand."

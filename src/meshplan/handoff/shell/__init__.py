@@ -1,0 +1,1 @@
+"""Shell scripts, read by parsing. Nothing in them is ever run."""
