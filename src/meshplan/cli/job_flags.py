@@ -92,6 +92,7 @@ class StackFlags:
         None
     )
     dp_overlap: Annotated[bool | None, _switch("dp-overlap", "Overlap data-parallel traffic.", _STACK)] = None
+    bf16_gradients: Annotated[bool | None, _switch("bf16-gradients", "16-bit gradients.", _STACK)] = None
 
     def keys(self) -> dict[str, Any]:
         return given(**vars(self))

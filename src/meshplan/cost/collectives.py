@@ -77,14 +77,15 @@ def gather_route(machine: Machine, k: Constants, span: Span) -> Route:
     return Route(np.maximum(inside, outside), _latency(machine, k, span))
 
 
-def exchange_route(machine: Machine, k: Constants, span: Span, copies: Column = 1.0) -> Route:
-    """An all-to-all, per byte that one rank sends. `copies` is the share of them that a dispatcher
-    really sends between domains, when it sends a token once to each domain that needs it."""
+def exchange_route(
+    machine: Machine, k: Constants, span: Span, to_ranks: Column = 1.0, to_domains: Column = 1.0
+) -> Route:
+    """An all-to-all, per byte that one rank has to deliver. The last arguments are the shares really sent."""
     hops = np.where(machine.torus, np.maximum(span.inside ** (1 / _torus_axes(machine, span)) / 4, 1.0), 1.0)
     inside_rate = _inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
     outside_rate = _outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
-    inside = hops * (span.inside - 1) / span.inside / inside_rate
-    outside = copies * (span.domains - 1) / span.domains / outside_rate
+    inside = to_ranks * hops * (span.inside - 1) / span.inside / inside_rate
+    outside = to_domains * (span.domains - 1) / span.domains / outside_rate
     return Route(
         np.maximum(inside, outside), (span.size > 1) * k["collective_latency"] * (1 + np.log2(span.size))
     )

@@ -9,7 +9,16 @@ from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.traffic import cp_bytes, stream_bytes
 from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL, NO_RECOMPUTE
-from meshplan.trainers.behaviour import ALL_BUT_SCORES, EVERY_OTHER_MATMUL, NAIVE
+from meshplan.trainers.behaviour import (
+    ALL_BUT_CHEAP,
+    ALL_BUT_SCORES,
+    CHUNKED,
+    COPIED,
+    EVERY_OTHER_MATMUL,
+    IN_PLACE,
+    LOSS_CHUNKS,
+    NAIVE,
+)
 
 SCORE_BYTES = 5  # softmax output, dropout mask and dropout output (Korthikanti et al. 2022)
 
@@ -30,7 +39,7 @@ class Footprint:
     table_params: Column  # those of either that are the embedding or the head
     working_bytes: Column  # of the layer that is in its backward pass
     loss_bytes: Column
-    boundary_bytes: Column  # what passes between pipeline stages
+    sent_bytes: Column  # to the next pipeline stage; tensor-parallel ranks each send a part
 
 
 def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
@@ -38,17 +47,19 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
     model, layout, trainer, size = jobs.model, jobs.layout, jobs.trainer, jobs.machine.element_bytes
     is_mixer = part is model.mixer
     split, stream = jobs.tokens / layout.tp, jobs.stream_tokens * model.hidden
-    operand = np.where(jobs.machine.fp8, k["fp8_saved_bytes"], size)  # of what only a matmul needs
+    operand = np.where(jobs.machine.fp8 & trainer.fp8_engine, 1.0, size)  # of what only a matmul needs
     normed = np.where(trainer.keeps_gathered_input, jobs.tokens * model.hidden, stream)
     projected = split * (part.projected + part.routed_projected)
     activated = split * (part.activated + part.routed_activated)
     dispatched = jobs.routed_tokens * model.top_k * model.routed_width * (part.routed_params > 0)
+    # Tuned stacks apply the router's weights inside the experts, and so need not keep their outputs.
+    weighs_outputs = np.logical_not(trainer.tuned_experts & (trainer.year >= 2025))
     plain = (stream * part.norms + 2 * jobs.stream_tokens * part.latent + projected) * size
-    plain = plain + (normed + dispatched) * operand + dispatched * size * k["combine_saved"]
+    plain = plain + (normed + dispatched) * operand + dispatched * size * weighs_outputs
     plain = plain + activated * (size if is_mixer else operand)
     # Eager mode also keeps what lies between its kernels: the gate's activation, and fp32 inside norms.
     between = stream * part.norms * k["eager_norm_bytes"] + (0.0 if is_mixer else activated * size)
-    plain = plain + between * (trainer.eager & model.gated)
+    plain = plain + between * trainer.eager * model.gated
     scores = 0.0
     if is_mixer:
         mixing = model.mixing
@@ -61,7 +72,12 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
         alternate = stream + split * part.projected * np.where(model.gated, 0.5, 1.0)
     matmul_outputs = stream + projected + stream * is_mixer
     kept = np.where(trainer.selective == EVERY_OTHER_MATMUL, alternate, matmul_outputs) * size
-    kept = np.where(trainer.selective == ALL_BUT_SCORES, plain, np.minimum(kept, plain))
+    # Cheap to redo: norms, the experts' activation, and the expansion of latent attention.
+    cheap = projected * size * (part.latent > 0) if is_mixer else split * part.routed_activated * operand
+    kept = np.where(
+        trainer.selective == ALL_BUT_CHEAP, plain - cheap - normed * operand, np.minimum(kept, plain)
+    )
+    kept = np.where(trainer.selective == ALL_BUT_SCORES, plain, kept)
     return (plain + scores) * k["measured_activations"], kept * k["measured_activations"]
 
 
@@ -96,7 +112,11 @@ def footprint(jobs: Jobs, k: Constants) -> Footprint:
     dense = np.maximum(model.dense.per_layer * model.layers - model.leading_dense, 0) / rest
     body, whole_layer = holding(dense, model.sparse.per_layer * model.layers / rest)
     table = model.vocab * model.hidden / layout.tp
-    per_logit = np.where(jobs.trainer.eager, k["eager_logit_bytes"], k["logit_bytes"])
+    loss = jobs.trainer.loss
+    per_logit = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
+    per_logit = np.where((loss == COPIED) | (loss == CHUNKED), k["copied_logit_bytes"], per_logit)
+    per_logit = per_logit + ((loss == COPIED) & (layout.tp > 1)) * k["parallel_logit_bytes"]
+    per_logit = per_logit / np.where(loss == CHUNKED, LOSS_CHUNKS, 1)
     logits = jobs.tokens * model.vocab / layout.tp
     return Footprint(
         leading=holding(1.0, 0.0)[0],
@@ -105,6 +125,6 @@ def footprint(jobs: Jobs, k: Constants) -> Footprint:
         output_params=table + model.output_params,
         table_params=table,
         working_bytes=whole_layer * (1 + k["backward_workspace"]) - body.saved_bytes + stream_bytes(jobs),
-        loss_bytes=logits * (per_logit + 4 * model.mtp_layers) + 2 * boundary,
-        boundary_bytes=boundary,
+        loss_bytes=logits * per_logit * (1 + model.mtp_layers / 2) + 2 * boundary,
+        sent_bytes=stream_bytes(jobs) / layout.tp,
     )

@@ -12,6 +12,7 @@ from meshplan.cost.operators import (
     elementwise_time,
     matmul_time,
     memory_rate,
+    moe_age,
     moe_lag,
     padded,
 )
@@ -20,6 +21,7 @@ from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.traffic import cp_bytes, dispatch_bytes, stream_bytes
 from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL
+from meshplan.trainers.behaviour import COPIED
 
 NOTHING = Passes(0.0, 0.0, 0.0)
 
@@ -78,24 +80,33 @@ def _expert_parallel(jobs: Jobs, k: Constants) -> Passes:
     """Tokens go to their experts and come back, and expert tensor parallelism gathers them."""
     model, machine, layout = jobs.model, jobs.machine, jobs.layout
     span = span_of(machine, layout.ep, layout.etp)
-    visited = span.domains * (1 - (1 - 1 / span.domains) ** model.top_k) / np.maximum(model.top_k, 1)
-    copies = np.where(jobs.trainer.year >= 2025, visited, 1.0)
-    exchange = exchange_route(machine, k, span, copies).time(dispatch_bytes(jobs))
+    # A dispatcher made for experts sends a token once to each place that needs it.
+    tuned = jobs.trainer.tuned_experts & (jobs.trainer.year >= 2025)
+
+    def copies(places: Column) -> Column:
+        return np.where(
+            tuned, places * (1 - (1 - 1 / places) ** model.top_k) / np.maximum(model.top_k, 1), 1.0
+        )
+
+    route = exchange_route(machine, k, span, copies(layout.ep), copies(span.domains))
+    exchange = route.time(dispatch_bytes(jobs))
     gather = gather_route(machine, k, span_of(machine, layout.etp, 1)).time(dispatch_bytes(jobs) * layout.etp)
-    each_way = 2 * (exchange * moe_lag(jobs, k) + gather) * model.sparse.per_layer
+    each_way = 2 * (exchange * moe_age(jobs, k) + gather) * model.sparse.per_layer
     return Passes(each_way, each_way)
 
 
 def _launch(jobs: Jobs, k: Constants, busy: Column) -> Column:
     """The gaps between kernels, and the time for which the chip outruns the host that feeds it."""
     model, layout, trainer = jobs.model, jobs.layout, jobs.trainer
-    routing = model.sparse.per_layer * k["moe_kernels"] * moe_lag(jobs, k)
+    # Transformer Engine launches a matmul for each expert, where others launch one grouped kernel.
+    looped = trainer.fuses_accumulation * k["expert_kernels"] * model.experts / layout.ep
+    routing = model.sparse.per_layer * (k["moe_kernels"] + looped) * moe_lag(jobs, k)
     kernels = 1 + routing + k["parallel_kernels"] * ((layout.tp > 1) + np.log2(layout.cp))
     kernels = (
         kernels * np.where(jobs.machine.fp8, k["fp8_kernels"], 1.0) * (1 + (layout.recompute == FULL) / 3)
     )
     host = np.where(trainer.whole_graph, 0.0, k["host_time"]) * kernels
-    host = host * np.where(trainer.dtensor & trainer.eager & (layout.tp > 1), k["dtensor_host"], 1.0)
+    host = host * np.where(trainer.dtensor & (trainer.eager > 0) & (layout.tp > 1), k["dtensor_host"], 1.0)
     busy = busy + k["kernel_gaps"] * kernels
     return np.sqrt(np.sqrt(busy**4 + host**4)) - busy + k["kernel_gaps"] * kernels
 
@@ -140,7 +151,7 @@ def head_work(jobs: Jobs, k: Constants) -> Work:
     """The output matmul and the loss, once more for each multi-token prediction layer."""
     model, heads = jobs.model, 1 + jobs.model.mtp_layers
     matmuls = matmul_time(jobs, k, head_matmul(jobs), wide=True) * heads
-    per_logit = np.where(jobs.trainer.eager, k["eager_loss_bytes"], k["loss_bytes"])
+    per_logit = np.where(jobs.trainer.loss == COPIED, k["copied_loss_traffic"], k["loss_traffic"])
     loss = heads * jobs.tokens * model.vocab / jobs.layout.tp * per_logit / memory_rate(jobs, k)
     tp = _tensor_parallel(jobs, k, heads / 2, NOTHING)
     launch = k["microbatch_time"] * np.where(jobs.trainer.whole_graph, 0.0, 1.0)

@@ -20,6 +20,8 @@ class Storage:
 
     ordinary: State
     experts: State
+    fixed_buffers: Column
+    head_gradient: Column
     layer_buffers: Column  # a layer's gathered weights and unreduced gradient, and the next one's weights
     table_buffers: Column  # the same for the embedding or the head
 
@@ -36,15 +38,17 @@ class Peak:
 def storage_of(jobs: Jobs, k: Constants, held: Footprint, groups: tuple[Group, Group]) -> Storage:
     size, trainer = jobs.machine.element_bytes, jobs.trainer
     layer = held.body.params + held.body.expert_params
-    gathered = regathers(jobs) * size
     unreduced = reduces_every_microbatch(jobs) * trainer.reduce_bytes
-    # Without fused accumulation, a weight's gradient is a tensor of its own before it is added.
-    fresh = np.where(trainer.fuses_accumulation, 0.0, size)
+    moving = layer * (2 * regathers(jobs) * size + unreduced + (unreduced > 0) * size)
     return Storage(
         state_of(jobs, groups[0]),
         state_of(jobs, groups[1]),
-        layer_buffers=layer * (2 * gathered + (unreduced > 0) * (fresh + unreduced)),
-        table_buffers=held.table_params * (fresh + unreduced),
+        # Fused accumulation hands autograd a stand-in gradient for each shape of weight, and keeps them.
+        fixed_buffers=trainer.bucket_bytes * (jobs.layout.zero > 0)
+        + trainer.fuses_accumulation * held.body.params * size,
+        layer_buffers=moving * np.where(trainer.whole_graph, k["whole_graph_buffers"], 1.0),
+        head_gradient=held.table_params * size * trainer.fuses_accumulation,
+        table_buffers=held.table_params * (size + unreduced),
     )
 
 
@@ -74,7 +78,7 @@ def peak_of(jobs: Jobs, held: Footprint, storage: Storage, stage: Stage) -> Peak
     state = params * storage.ordinary.total + expert_params * storage.experts.total
     activations = _activations(jobs, held, stage)
     in_layer = (stage.layers > 0) * (held.working_bytes + storage.layer_buffers)
-    start = activations + np.maximum(stage.predicts * held.loss_bytes, in_layer)
+    start = activations + np.maximum(stage.predicts * (held.loss_bytes + storage.head_gradient), in_layer)
     absent = 0.0
     if np.any(jobs.layout.pp == 1):
         start = start + ends * regathers(jobs) * jobs.machine.element_bytes
@@ -87,7 +91,7 @@ def peak_of(jobs: Jobs, held: Footprint, storage: Storage, stage: Stage) -> Peak
         late = end > start - absent
         absent, start = np.where(late, 0.0, absent), np.where(late, end, start)
         activations = np.where(late, held.body.saved_bytes, activations)
-    return Peak(params, expert_params, absent, activations, state + start - absent)
+    return Peak(params, expert_params, absent, activations, state + start + (storage.fixed_buffers - absent))
 
 
 def capacity_of(jobs: Jobs, k: Constants) -> Column:
@@ -105,10 +109,10 @@ def needed(jobs: Jobs, k: Constants, allocated: Column) -> Column:
     return allocated * (1 + np.where(jobs.trainer.whole_graph, 0.0, k["fragmentation"]))
 
 
-def reserved(jobs: Jobs, k: Constants, allocated: Column) -> Column:
-    """It caches more while there is room, most of all when weights come and go on a side stream."""
-    trainer = jobs.trainer
-    cached = np.where(trainer.frees_gradients, k["sharded_cache"], k["static_cache"])
-    least = needed(jobs, k, allocated)
-    roomy = least + allocated * np.where(trainer.whole_graph, 0.0, cached)
+def reserved(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
+    """It caches more while there is room. Each stream has a pool of its own, so sharding caches most."""
+    trainer, least = jobs.trainer, needed(jobs, k, allocated)
+    moved = (held.table_params + held.body.params + held.body.expert_params) * reduces_every_microbatch(jobs)
+    share = np.where(trainer.fuses_accumulation, k["static_cache"], k["dynamic_cache"])
+    roomy = least + np.where(trainer.whole_graph, 0.0, allocated * share + moved * k["stream_pool_bytes"])
     return np.maximum(np.minimum(roomy, capacity_of(jobs, k)), least)

@@ -9,8 +9,9 @@ from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column
 from meshplan.trainers.behaviour import FLASH1, FLASH2, FLASH3, NAIVE
 
-TILE_AREA = 128 * 256  # outputs that one core computes at a time
-AMPERE_FLOPS, HOPPER_FLOPS = 312e12, 989e12  # the chips that the kernels were written for
+TILE = 128
+TILE_AREA = 2 * TILE * TILE  # outputs that one core computes at a time
+AMPERE_FLOPS, HOPPER_FLOPS, V5P_FLOPS = 312e12, 989e12, 459e12  # the chips that the kernels were written for
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def memory_rate(jobs: Jobs, k: Constants) -> Column:
 
 
 def _clock(jobs: Jobs, k: Constants) -> Column:
-    return jobs.machine.power_share ** k["power_exponent"]
+    machine = jobs.machine
+    untuned = np.where(jobs.trainer.year <= machine.year, k["first_year_speed"], 1.0)
+    return machine.power_share ** k["power_exponent"] * untuned
 
 
 def matmul_rate(jobs: Jobs, k: Constants, *, wide: bool = False) -> Column:
@@ -49,10 +52,13 @@ def matmul_rate(jobs: Jobs, k: Constants, *, wide: bool = False) -> Column:
     machine = jobs.machine
     peak = machine.wide_flops if wide else machine.peak_flops
     best = machine.wide_efficiency if wide else machine.efficiency
-    kept = np.where(machine.torus, k["tpu_sustained"], k["gpu_sustained"])
     if not wide:
-        kept = kept * np.where(machine.fp8, k["fp8_sustained"], 1.0)
-    return peak * np.minimum(best ** k["throttle_exponent"] * kept, 1.0) * _clock(jobs, k)
+        best = best * np.where(machine.fp8, k["fp8_sustained"], 1.0)
+    affordable = k["gpu_sustained"] * machine.density ** -k["throttle_exponent"]
+    if not wide:
+        affordable = affordable * np.where(machine.fp8, k["fp8_affordable"], 1.0)
+    on_gpu = (best**-6.0 + affordable**-6.0) ** (-1 / 6)
+    return peak * np.where(machine.torus, best * k["tpu_sustained"], on_gpu) * _clock(jobs, k)
 
 
 def local_shape(jobs: Jobs, matmul: Matmul) -> tuple[Column, Column, Column, Column]:
@@ -72,17 +78,18 @@ def matmul_time(jobs: Jobs, k: Constants, matmul: Matmul, *, wide: bool = False)
     """Each pass is a roofline over whole tiles, with a part-filled last wave and a ramp along the sum."""
     machine = jobs.machine
     groups, rows, outputs, inputs = local_shape(jobs, matmul)
-    tile = np.where(machine.torus, 128.0, 64.0)
-    rows, outputs, inputs = padded(rows, tile), padded(outputs, tile), padded(inputs, tile)
+    rows, outputs, inputs = padded(rows, TILE), padded(outputs, TILE), padded(inputs, TILE)
     per_flop = 2 / matmul_rate(jobs, k, wide=wide)
+    ramp = k["matmul_ramp"]
     if np.any(matmul.routed):
         per_flop = per_flop / np.where(groups > 1, _grouped_efficiency(jobs, k), 1.0)
+        ramp = ramp + (groups > 1) * k["grouped_ramp"] * moe_age(jobs, k)
     idle = k["idle_wave_share"] * machine.cores * TILE_AREA
     per_byte = groups / memory_rate(jobs, k)
     read = machine.element_bytes / np.where(machine.fp8 & (not wide), 2, 1)
 
     def one_pass(area: Column, depth: Column, operands: Column, written: Column) -> Column:
-        math = (groups * area + idle) * (depth + k["matmul_ramp"]) * per_flop
+        math = (groups * area + idle) * (depth + ramp) * per_flop
         traffic = (operands * read + area * written) * per_byte
         return np.sqrt(math * math + traffic * traffic) * matmul.count
 
@@ -120,8 +127,14 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
     # On a later chip a kernel gains less than the peak does: softmax and old instructions hold it back.
     newer = np.maximum(machine.wide_flops / np.where(kernel == FLASH3, HOPPER_FLOPS, AMPERE_FLOPS), 1.0)
     lag = np.where(kernel == FLASH3, k["softmax_lag"], k["old_kernel_lag"])
-    on_gpu = at_home * newer**-lag * np.where(machine.amd, k["amd_attention"], 1.0)
-    efficiency = np.where(machine.torus, k["tpu_attention_efficiency"], on_gpu)
+    on_gpu = (
+        at_home
+        * newer**-lag
+        * np.where(machine.amd, k["amd_attention"], 1.0)
+        * np.minimum(machine.wide_efficiency / 0.75, 1.0)
+    )
+    on_tpu = k["tpu_attention_efficiency"] * np.maximum(machine.wide_flops / V5P_FLOPS, 1.0) ** -lag
+    efficiency = np.where(machine.torus, on_tpu, on_gpu)
 
     def width(size: Column) -> Column:
         power_of_two = 2 ** np.ceil(np.log2(size))
@@ -161,11 +174,12 @@ def elementwise_time(jobs: Jobs, k: Constants, part: PartShape) -> Passes:
         inner = inner + jobs.tokens * (part.routed_projected + part.routed_activated) / jobs.layout.tp
         permuted = jobs.routed_tokens * model.top_k * model.routed_width
     # LayerNorm and GELU are single kernels even in eager mode; RMSNorm, rotary and gating are not.
-    unfused = np.where(trainer.eager & model.gated, k["eager_traffic"], 1.0)
+    unfused = 1 + trainer.eager * model.gated * (k["eager_traffic"] - 1)
     fusion = unfused * np.where(trainer.whole_graph, k["whole_graph_traffic"], k["fusion_gain"] ** _age(jobs))
     passes = (stream * k["stream_passes"] + inner * k["inner_passes"]) * fusion
     passes = passes + permuted * k["permute_passes"] * moe_lag(jobs, k)
-    casts = np.where(machine.fp8, k["fp8_cast_passes"], 0.0) * (stream + inner + permuted)
+    cast = np.where(trainer.fp8_engine, k["fp8_cast_passes"], k["unfused_cast_passes"])
+    casts = machine.fp8 * cast * (stream + inner + permuted)
     forward = (passes + casts) * machine.element_bytes / memory_rate(jobs, k)
     return Passes(forward, 1.5 * forward)
 
@@ -174,6 +188,10 @@ def _age(jobs: Jobs) -> Column:
     return np.clip(2024 - jobs.trainer.year, -2, 3)
 
 
+def moe_age(jobs: Jobs, k: Constants) -> Column:
+    """What routing costs against the software of 2025. Its kernels are still improving."""
+    return np.where(jobs.trainer.year >= 2026, k["moe_2026"], 1.0)
+
+
 def moe_lag(jobs: Jobs, k: Constants) -> Column:
-    """How much more routing costs than in the software of 2025. Its kernels are still improving."""
-    return k["moe_yearly_gain"] ** np.clip(2025 - jobs.trainer.year, -1, 1)
+    return moe_age(jobs, k) * np.where(jobs.trainer.tuned_experts, 1.0, k["plain_routing"])

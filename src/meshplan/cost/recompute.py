@@ -8,7 +8,7 @@ from meshplan.cost.anatomy import Matmul, PartShape
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL, SELECTIVE
-from meshplan.trainers.behaviour import ALL_BUT_SCORES, EVERY_OTHER_MATMUL
+from meshplan.trainers.behaviour import ALL_BUT_SCORES, EVERY_OTHER_MATMUL, MATMULS
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def redone(jobs: Jobs) -> Redone:
         jobs,
         full,
         alternate,
-        attention=full + selective - alternate,
+        attention=full + selective * ((style == ALL_BUT_SCORES) | (style == MATMULS)),
         elementwise=full + selective * (style != ALL_BUT_SCORES),
         tp=full * (1 - last_scatter) + alternate / 2,
         ep=full,

@@ -64,12 +64,12 @@ def state_of(jobs: Jobs, group: Group) -> State:
     sharded = (zero == 3) | ((zero == 2) & trainer.frees_gradients)
     copied = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (trainer.weight_bytes > size))
     accumulates = (zero >= 2) & (jobs.layout.pp > 1) & (share < 1)
-    quantised = jobs.machine.fp8 & np.logical_not(trainer.frees_gradients | sharded)
+    quantised = jobs.machine.fp8 & np.logical_not(trainer.frees_gradients | sharded) & (trainer.year < 2025)
     return State(
         weights=trainer.weight_bytes * np.where(sharded, share, 1.0),
         gradients=trainer.gradient_bytes * (np.where(zero >= 2, share, 1.0) + accumulates),
         optimizer=trainer.optimizer_bytes * np.where(zero >= 1, share, 1.0),
-        copies=size * copied + quantised,
+        copies=size * copied + quantised + trainer.flat_buffer_bytes * ((zero > 0) & (share < 1)),
     )
 
 
@@ -85,8 +85,10 @@ class Transfer:
 def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: Column) -> Transfer:
     machine, zero = jobs.machine, jobs.layout.zero
     route = gather_route(machine, k, group.shards)
-    gather = route.time(params * machine.element_bytes, calls)
-    gradient = params * jobs.trainer.reduce_bytes
+    gather = route.time(params * np.where(machine.fp8, k["fp8_gather_bytes"], machine.element_bytes), calls)
+    gradient = (
+        params * jobs.trainer.reduce_bytes * np.where(jobs.trainer.fuses_accumulation, k["wire_share"], 1.0)
+    )
     reduce = route.time(gradient, calls)
     across = 2 * gather_route(machine, k, group.replicas).time(gradient / group.shards.size, calls)
     return Transfer(gather * (zero > 0), reduce * np.where(zero > 0, 1, 2) + gather * regathers(jobs), across)

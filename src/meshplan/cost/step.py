@@ -52,7 +52,7 @@ def stage_time(layer: Column, pace: Pace, stage: Stage) -> Column:
 def hop_time(jobs: Jobs, k: Constants, held: Footprint) -> Column:
     layout = jobs.layout
     route: Route = send_route(jobs.machine, k, layout.dp * layout.cp * layout.tp, layout.pp)
-    return route.time(held.boundary_bytes) * (layout.pp > 1)
+    return route.time(held.sent_bytes) * (layout.pp > 1)
 
 
 def _pipeline(
@@ -97,7 +97,7 @@ def _data_parallel(
     per_layer = reduces_every_microbatch(jobs)
     # Buckets hide behind the layers that follow, so the first and the last cannot.
     ability = np.where(trainer.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
-    ability = ability * np.where(trainer.overlaps_dp, trainer.dp_overlap_share, 0.0) * layers / (layers + 0.5)
+    ability = ability * trainer.overlaps_dp * layers / (layers + 0.5)
     # An interleaved rank finishes with its later chunks a whole round of microbatches early.
     window = slowest * (1 + (layout.pp - 1) * (1 - 1 / layout.vpp)) if np.any(layout.vpp > 1) else slowest
     window = np.minimum(window, slowest * jobs.microbatches)

@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from meshplan.catalog.hardware import chip_of, rated_power_w, with_figures
+from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, rated_power_w, with_figures
 from meshplan.cost.anatomy import Anatomy, aligned, anatomy_of
 from meshplan.cost.tree import Column, stack
 from meshplan.errors import InputError
@@ -33,6 +33,7 @@ class Machine:
     fp8: Column
     element_bytes: Column
     power_share: Column  # of the chip's rated power
+    density: Column  # rated FLOPs per joule, against an H100's
     cores: Column
     year: Column
     amd: Column
@@ -56,6 +57,16 @@ def peak_of(chip: Hardware, precision: str) -> float:
     return peak
 
 
+def _density(chip: Hardware) -> float:
+    """From the catalogue's figures, so that a chip that is only made faster is never throttled more."""
+    if chip.name not in hardware_names() or chip.fabric == "torus":
+        return 1e-3 if chip.vendor == "other" else 1.0  # nothing says that an unknown kind of chip throttles
+    rated, h100 = hardware_named(chip.name), hardware_named("h100")
+    return (
+        peak_of(rated, "fp16") / peak_of(h100, "fp16") * (h100.tdp_w or 1) / (rated.tdp_w or h100.tdp_w or 1)
+    )
+
+
 def machine_of(cluster: Cluster, chip: Hardware, precision: str) -> Machine:
     peak, fp8, torus = peak_of(chip, precision), precision == "fp8", chip.fabric == "torus"
     domain = float(chip.scale_up_domain)
@@ -77,6 +88,7 @@ def machine_of(cluster: Cluster, chip: Hardware, precision: str) -> Machine:
         fp8=fp8,
         element_bytes=4.0 if precision == "fp32" else 2.0,
         power_share=min(chip.tdp_w / rated_power_w(chip), 1.0) if chip.tdp_w else 1.0,
+        density=_density(chip),
         cores=float(chip.cores),
         year=float(chip.year),
         amd=chip.vendor == "amd",
@@ -112,8 +124,10 @@ class Jobs:
     def of(cls, jobs: Sequence[Job], figures: Mapping[str, float] | None = None) -> Self:
         """`figures` are measured figures of the chip, which replace the catalogue's."""
         models, model_index = _distinct(jobs, lambda job: (job.model, job.workload.seq_len))
-        setups, setup_index = _distinct(jobs, lambda job: (job.cluster, job.stack, job.workload.precision))
-        rows = [_setup(cluster, software, precision, figures) for cluster, software, precision in setups]
+        setups, setup_index = _distinct(
+            jobs, lambda job: (job.cluster, job.stack, job.workload.precision, bool(job.model.moe))
+        )
+        rows = [_setup(*setup, figures) for setup in setups]
         return cls(
             stack(aligned([anatomy_of(*key) for key in models]), model_index),
             *stack(rows, setup_index),
@@ -135,7 +149,7 @@ class Jobs:
         """Many layouts of one job."""
         return cls(
             anatomy_of(model, workload.seq_len),
-            *_setup(cluster, software, workload.precision, figures),
+            *_setup(cluster, software, workload.precision, bool(model.moe), figures),
             float(workload.seq_len),
             float(workload.global_batch),
             layouts,
@@ -162,7 +176,7 @@ class Jobs:
 
 
 def _setup(
-    cluster: Cluster, software: Stack, precision: str, figures: Mapping[str, float] | None
+    cluster: Cluster, software: Stack, precision: str, moe: bool, figures: Mapping[str, float] | None
 ) -> tuple[Machine, Behaviour]:
     chip = with_figures(chip_of(cluster), dict(figures or {}), at="figures")
-    return machine_of(cluster, chip, precision), behaviour_of(software, chip, precision)
+    return machine_of(cluster, chip, precision), behaviour_of(software, chip, precision, moe=moe)

@@ -88,7 +88,9 @@ def ledger(job: Job, stage: int = 0) -> Ledger:
     place, held, groups = stage_of(jobs, np.array([stage])), footprint(jobs, k), groups_of(jobs)
     peak, each = peak_of(jobs, held, storage_of(jobs, k, held, groups), place), jobs.microbatches
     moved: dict[str, Column] = defaultdict(float)
-    for kind, size in _activation_traffic(job, jobs, place, held.boundary_bytes).items():
+    for kind, size in _activation_traffic(
+        job, jobs, place, held.sent_bytes * (1 if job.layout.sp else job.layout.tp)
+    ).items():
         moved[kind] += size * each
     ends = held.input_params + held.output_params - jobs.model.tied * held.table_params
     for group, params, kept in zip(groups, (peak.params, peak.expert_params), (ends, 0.0), strict=True):

@@ -40,7 +40,11 @@ def stage_memories(table: Jobs, k: Constants) -> list[tuple[StageMemory, ...]]:
         for kind in ("weights", "gradients", "optimizer")
     )
     kinds = [weights, gradients - peak.absent_gradients, optimizer, peak.activations]
-    kinds += [np.maximum(peak.allocated - sum(kinds), 0), peak.allocated, reserved(jobs, k, peak.allocated)]
+    kinds += [
+        np.maximum(peak.allocated - sum(kinds), 0),
+        peak.allocated,
+        reserved(jobs, k, held, peak.allocated),
+    ]
     columns = [np.broadcast_to(kind / GIB, ranks.shape).tolist() for kind in kinds]
     stages = list(map(StageMemory, ranks.tolist(), stage.layers.astype(int).tolist(), *columns))
     return [tuple(stages[end - size : end]) for end, size in zip(ends.tolist(), pp.tolist(), strict=True)]

@@ -120,7 +120,7 @@ def cloud(
             step, fullness, memory = np.broadcast_arrays(
                 priced.step.total,
                 priced.fullness,
-                reserved(jobs, tuning.constants, priced.allocated),
+                reserved(jobs, tuning.constants, priced.held, priced.allocated),
                 grid.legal,
             )[:3]
             chosen = grid.legal & (draw.random(grid.legal.shape) < share)

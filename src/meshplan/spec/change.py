@@ -8,7 +8,7 @@ from meshplan.spec.job import Job
 # Keys of a layout whose defaults follow from other keys, and so are worked out again when those change.
 _FOLLOWS = {
     "dp": {"chips", "tp", "cp", "pp"},
-    "shard": {"chips", "slices", "dp", "tp", "cp", "pp"},
+    "shard": {"chips", "dp", "tp", "cp", "pp"},
     "vpp": {"schedule"},
     "schedule": {"vpp"},
     "first_stage_less": {"pp", "vpp", "schedule"},

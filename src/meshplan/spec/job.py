@@ -58,6 +58,7 @@ class Stack(Value):
     compile: bool = False
     tp_overlap: bool = False
     dp_overlap: bool = True
+    bf16_gradients: bool = False  # kept and reduced in 16 bits where the trainer would use fp32
 
 
 class Measured(Value):
@@ -117,10 +118,9 @@ class Job(Value):
         chunks = layout.pp * vpp
         uneven = layers % chunks != 0 or self.stack.framework == "torchtitan"
         less = int(layout.pp > 1 and uneven and layers + 2 >= chunks)
-        slices = self.cluster.slices or 1
         return {
             "dp": dp,
-            "shard": dp // slices if dp % slices == 0 else dp,
+            "shard": dp,
             "zero": 3 if self.stack.framework in _FULLY_SHARDED else 1,
             "sp": layout.tp > 1,
             "vpp": vpp,

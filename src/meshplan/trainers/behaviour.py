@@ -1,6 +1,6 @@
 """How each framework stores, recomputes and overlaps. These are facts of its code, not fitted."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from meshplan.spec.hardware import Hardware
@@ -9,7 +9,10 @@ from meshplan.spec.job import AttentionKernel, Stack
 KERNELS: tuple[AttentionKernel, ...] = ("naive", "flash1", "flash2", "flash3")
 NAIVE, FLASH1, FLASH2, FLASH3 = range(4)
 # What "selective" recomputation keeps.
-ALL_BUT_SCORES, EVERY_OTHER_MATMUL, MATMULS = range(3)
+ALL_BUT_SCORES, ALL_BUT_CHEAP, EVERY_OTHER_MATMUL, MATMULS = range(4)
+# How the loss treats the logits: in place, by a compiled kernel, by fp32 copies, or a piece at a time.
+IN_PLACE, COMPILED, COPIED, CHUNKED = range(4)
+LOSS_CHUNKS = 8
 
 
 @dataclass(frozen=True)
@@ -18,24 +21,28 @@ class Behaviour:
 
     year: Any
     kernel: Any
-    overlaps_dp: Any
     # Bytes per parameter.
     weight_bytes: Any = 2.0
     gradient_bytes: Any = 4.0
     optimizer_bytes: Any = 12.0  # an fp32 master copy and two Adam moments
     reduce_bytes: Any = 4.0  # of a gradient on the wire
-    frees_gradients: Any = False  # between steps, so the first backward pass starts without them
+    flat_buffer_bytes: Any = 0.0  # of a further copy that it makes when it shards state
+    bucket_bytes: Any = 0.0  # of fixed communication buffers
+    frees_gradients: Any = False  # between steps; its weights are then the optimizer's master copy
     fuses_accumulation: Any = True  # the weight-gradient matmul adds into the gradient in place
     # Operators.
-    eager: Any = False  # norms, rotary embeddings and gates run as chains of small kernels
+    eager: Any = 0.0  # the share of norms, rotary embeddings and gates that run as chains of small kernels
     whole_graph: Any = False  # one compiled program, so no kernel launches and planned memory
     dtensor: Any = False
+    fp8_engine: Any = True  # casts are fused into the kernels around a matmul, and only their result is saved
+    tuned_experts: Any = True  # fused routing and permutation, and a dispatcher made for it
+    loss: Any = IN_PLACE
     selective: Any = ALL_BUT_SCORES
     stops_recompute_early: Any = False  # a block's last matmul is not redone, as nothing needs its output
     keeps_gathered_input: Any = False  # under sequence parallelism, rather than gathering it again
+    overlaps_dp: Any = True
     overlaps_cp: Any = True
-    overlaps_p2p: Any = True
-    dp_overlap_share: Any = 1.0  # of its data-parallel traffic that it tries to hide
+    overlaps_p2p: Any = False
 
 
 def best_kernel(stack: Stack, chip: Hardware) -> AttentionKernel:
@@ -45,55 +52,100 @@ def best_kernel(stack: Stack, chip: Hardware) -> AttentionKernel:
         return "flash3"
     if stack.year == 2022:
         return "flash1"
-    recent = chip.vendor == "nvidia" and chip.fp8_flops and chip.scale_up_bandwidth > 4e10
-    return "flash3" if recent and stack.year >= 2024 else "flash2"
+    hopper_or_later = chip.vendor == "nvidia" and (chip.bf16_flops or 0) > 5e14
+    return "flash3" if hopper_or_later and stack.year >= 2024 else "flash2"
 
 
-def behaviour_of(stack: Stack, chip: Hardware, precision: str) -> Behaviour:
-    kernel = KERNELS.index(stack.attention or best_kernel(stack, chip))
-    megatron = Behaviour(float(stack.year), kernel, stack.dp_overlap)
-    sharded = replace(
-        megatron,
-        weight_bytes=4.0,
-        optimizer_bytes=8.0,
-        frees_gradients=True,
-        fuses_accumulation=False,
-        stops_recompute_early=stack.year >= 2024,
-        keeps_gathered_input=True,
-    )
+def _megatron(stack: Stack, moe: bool) -> dict[str, Any]:
+    overlaps = stack.year >= 2023
+    selective = ALL_BUT_CHEAP if moe and stack.year >= 2025 else ALL_BUT_SCORES
+    return {"overlaps_dp": overlaps, "overlaps_p2p": overlaps, "selective": selective}
+
+
+def _xla() -> dict[str, Any]:
+    return _MASTER_WEIGHTS | {
+        "reduce_bytes": 2.0,
+        "whole_graph": True,
+        "loss": COMPILED,
+        "selective": MATMULS,
+        "stops_recompute_early": True,
+        "overlaps_p2p": True,
+    }
+
+
+def _pytorch(stack: Stack) -> dict[str, Any]:
+    titan = stack.framework == "torchtitan"
+    if titan:
+        loss = CHUNKED if stack.year >= 2026 else COMPILED if stack.compile and stack.year == 2025 else COPIED
+    else:  # FSDP is a library, and the loss is whichever its user wrote
+        loss = COMPILED if stack.compile or stack.year <= 2023 else COPIED
+    return _MASTER_WEIGHTS | {
+        "reduce_bytes": 4.0 if titan or stack.year >= 2025 else 2.0,
+        "eager": float(not stack.compile),
+        "dtensor": True,
+        "fp8_engine": not titan,
+        "tuned_experts": not titan,
+        "loss": loss,
+        "selective": EVERY_OTHER_MATMUL,
+        "stops_recompute_early": stack.year >= 2024,
+        "keeps_gathered_input": True,
+        "overlaps_cp": False,
+    }
+
+
+def _deepspeed(stack: Stack) -> dict[str, Any]:
+    return {
+        "gradient_bytes": 2.0,
+        "optimizer_bytes": 16.0,  # its step also makes an fp32 copy of the gradient shard
+        "reduce_bytes": 2.0,
+        "bucket_bytes": 4e9,  # reduce and gather buckets of 5e8 elements, each double-buffered
+        "fuses_accumulation": False,
+        "eager": float(not stack.compile),
+        "tuned_experts": False,
+        "loss": COPIED,
+        "overlaps_dp": stack.year >= 2024,
+    }
+
+
+def _nanotron() -> dict[str, Any]:
+    return {
+        "gradient_bytes": 6.0,  # a 16-bit gradient beside the fp32 one that it is added to
+        "flat_buffer_bytes": 2.0,
+        "fuses_accumulation": False,
+        "eager": 1.0,
+        "tuned_experts": False,
+        "loss": COPIED,
+        "overlaps_dp": False,
+    }
+
+
+_MASTER_WEIGHTS = {
+    "weight_bytes": 4.0,
+    "optimizer_bytes": 8.0,
+    "frees_gradients": True,
+    "fuses_accumulation": False,
+}
+
+
+def behaviour_of(stack: Stack, chip: Hardware, precision: str, *, moe: bool) -> Behaviour:
+    """An `other` framework is taken to be like XLA if it compiles, and like Megatron if not."""
     framework = stack.framework
     if framework == "maxtext" or chip.fabric == "torus" or (framework == "other" and stack.compile):
-        result = replace(
-            sharded, reduce_bytes=2.0, whole_graph=True, selective=MATMULS, stops_recompute_early=True
-        )
+        traits = _xla()
     elif framework in ("torchtitan", "fsdp"):
-        result = replace(
-            sharded,
-            reduce_bytes=4.0 if framework == "torchtitan" or stack.year >= 2025 else 2.0,
-            eager=not stack.compile,
-            dtensor=True,
-            selective=EVERY_OTHER_MATMUL,
-            overlaps_cp=False,
-            overlaps_p2p=False,
-        )
-    elif framework == "deepspeed":
-        result = replace(
-            megatron,
-            gradient_bytes=2.0,
-            reduce_bytes=2.0,
-            fuses_accumulation=False,
-            eager=not stack.compile,
-            overlaps_p2p=False,
-            dp_overlap_share=float(stack.year >= 2024),
-        )
-    elif framework == "nanotron":
-        result = replace(megatron, gradient_bytes=6.0, fuses_accumulation=False, overlaps_p2p=False)
+        traits = _pytorch(stack)
     else:
-        result = replace(
-            megatron, overlaps_p2p=stack.year >= 2023, dp_overlap_share=float(stack.year >= 2023)
+        traits = {"deepspeed": _deepspeed(stack), "nanotron": _nanotron()}.get(
+            framework, _megatron(stack, moe)
         )
-    if precision == "fp16" and not result.frees_gradients:
-        return replace(result, reduce_bytes=2.0)
+    if framework == "other" and not traits.get("whole_graph"):
+        traits["eager"] = 0.3  # few trainers fuse as much as Megatron does
+    if stack.bf16_gradients or precision == "fp16":
+        traits["reduce_bytes"] = 2.0
+    if stack.bf16_gradients and not traits.get("frees_gradients"):
+        traits["gradient_bytes"] = 2.0
     if precision == "fp32":
-        return replace(result, weight_bytes=4.0, gradient_bytes=4.0, optimizer_bytes=8.0, reduce_bytes=4.0)
-    return result
+        traits |= {"weight_bytes": 4.0, "gradient_bytes": 4.0, "optimizer_bytes": 8.0, "reduce_bytes": 4.0}
+    if not stack.dp_overlap:
+        traits["overlaps_dp"] = False
+    return Behaviour(float(stack.year), KERNELS.index(stack.attention or best_kernel(stack, chip)), **traits)

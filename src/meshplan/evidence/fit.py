@@ -1,0 +1,74 @@
+"""Fit the constants to runs, and predict each source from a fit that left it out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from meshplan.catalog.constants import constants, fitted_values
+from meshplan.evidence.observed import Observed, source_of
+from meshplan.evidence.solver import Problem, solve
+from meshplan.spec.job import Job
+
+# Standard deviations of the logarithm of a measurement: within a source, and of a source as a whole.
+TIME_NOISE, MOE_TIME_NOISE, MEMORY_NOISE = 0.04, 0.10, 0.04
+SOURCE_NOISE, MOE_SOURCE_NOISE = 0.05, 0.12
+_INDEPENDENT_RUNS = 8  # a source's runs share their faults, so together they count as at most this many
+
+
+def _problem(observed: Observed, kind: str, without: str | None) -> Problem:
+    # A source's dense and MoE runs go through different code, so each kind has an offset of its own.
+    _, first, groups, sizes = np.unique(
+        np.char.add(observed.sources, observed.moe.astype(str)),
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
+    timed = kind == "time"
+    return Problem(
+        errors=observed.time_errors if timed else observed.memory_errors,
+        free={name: each for name, each in constants().items() if each.fitted_to == kind and each.spread},
+        sources=groups,
+        weights=np.minimum(_INDEPENDENT_RUNS / sizes[groups], 1) * (observed.sources != without),
+        noise=np.where(observed.moe & timed, MOE_TIME_NOISE, TIME_NOISE if timed else MEMORY_NOISE),
+        source_noise=np.where(observed.moe[first] & timed, MOE_SOURCE_NOISE, SOURCE_NOISE),
+    )
+
+
+@dataclass(frozen=True)
+class Fitter:
+    timed: Observed
+    sized: Observed
+
+    @classmethod
+    def of(cls, runs: Sequence[Job]) -> Self:
+        everything = Observed.of(runs)
+        return cls(
+            *(
+                Observed.of([run for run, value in zip(runs, values, strict=True) if np.isfinite(value)])
+                for values in (everything.time, everything.memory)
+            )
+        )
+
+    def fit(self, without: str | None = None, start: Mapping[str, float] | None = None) -> dict[str, float]:
+        """From the priors, unless `start` is given."""
+        values = dict(start or fitted_values() | {name: each.prior for name, each in constants().items()})
+        for kind, observed in (("memory", self.sized), ("time", self.timed)):
+            if start is None or without in observed.sources:
+                values = solve(_problem(observed, kind, without), values)[0]
+        return values
+
+
+def left_out_constants(
+    runs: Sequence[Job], progress: Callable[[int, int], None] | None = None
+) -> dict[str, dict[str, float]]:
+    """For each source, the constants that the other sources give."""
+    fitter, sources = Fitter.of(runs), sorted({source_of(run) for run in runs})
+    whole, found = fitter.fit(), {}
+    for done, source in enumerate(sources, 1):
+        # Starting from the whole fit only saves rounds: the left-out runs have no part in the optimum.
+        found[source] = fitter.fit(source, whole)
+        if progress:
+            progress(done, len(sources))
+    return found

@@ -1,0 +1,97 @@
+"""The most probable constants, given priors and runs.
+
+A run's error in the logarithm is its source's offset plus its own noise. Both have heavy tails. So the
+differences within a source teach the physics, while no source can pull the level further than another.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshplan.catalog.constants import Constant
+from meshplan.cost.table import Constants
+from meshplan.spec.columns import Array
+
+_TAILS = 3.0  # degrees of freedom of the Student's t distributions
+_NUDGE = 1e-4
+_ROUNDS = 30
+_SETTLED = 2e-3  # the gain in log probability below which a round is the last
+
+
+@dataclass(frozen=True)
+class Problem:
+    errors: Callable[[Constants], Array]
+    free: Mapping[str, Constant]
+    sources: Array  # each run's source, numbered from 0
+    weights: Array  # how much of an independent run each is worth; 0 leaves it out
+    noise: Array  # each run's standard deviation within its source
+    source_noise: Array  # each source's standard deviation
+
+
+def _penalty(scaled: Array) -> Array:
+    return np.asarray((_TAILS + 1) / 2 * np.log1p(scaled * scaled / _TAILS))
+
+
+def _trust(scaled: Array) -> Array:
+    return np.asarray((_TAILS + 1) / (_TAILS + scaled * scaled))
+
+
+def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float], Array]:
+    """All constants with the free ones fitted, and each source's offset. Gauss-Newton with reweighting."""
+    names, size = list(problem.free), len(problem.free)
+    prior, low, high = (
+        np.log([getattr(c, key) for c in problem.free.values()]) for key in ("prior", "low", "high")
+    )
+    spread = np.array([constant.spread for constant in problem.free.values()])
+    members = problem.sources[:, None] == np.arange(len(problem.source_noise))
+
+    def errors(logs: Array) -> Array:
+        values = np.exp(logs).T
+        columns = {
+            name: values[at] if logs.ndim == 1 else values[at, :, None] for at, name in enumerate(names)
+        }
+        return np.where(problem.weights > 0, problem.errors({**start, **columns}), 0.0)
+
+    def cost(point: Array, residuals: Array) -> float:
+        runs = _penalty((residuals + members @ point[size:]) / problem.noise) @ problem.weights
+        offsets = _penalty(point[size:] / problem.source_noise).sum()
+        return float(runs + offsets + (((point[:size] - prior) / spread) ** 2).sum() / 2)
+
+    def linear_optimum(point: Array, residuals: Array, slopes: Array) -> Array:
+        design, step = np.hstack([slopes, members]), np.zeros_like(point)
+        centre = np.concatenate([prior, np.zeros(members.shape[1])])
+        base, held = residuals + members @ point[size:], np.zeros(len(point))
+        for _ in range(12):
+            trust = problem.weights * _trust((base + design @ step) / problem.noise) / problem.noise**2
+            offsets = (point + step)[size:] / problem.source_noise
+            pull = np.concatenate([spread**-2.0, _trust(offsets) / problem.source_noise**2])
+            weighted = design.T * trust
+            step = np.linalg.solve(
+                weighted @ design + np.diag(pull + held), pull * (centre - point) - weighted @ base
+            )
+            # A constant that is at the end of its range and pushes on stays there.
+            pushing = ((point[:size] <= low) & (step[:size] < 0)) | (
+                (point[:size] >= high) & (step[:size] > 0)
+            )
+            held[:size] += 1e9 * pushing
+        return step
+
+    point = np.concatenate(
+        [np.clip(np.log([start[name] for name in names]), low, high), np.zeros(members.shape[1])]
+    )
+    for _ in range(_ROUNDS):
+        nudged = errors(point[:size] + _NUDGE * np.vstack([np.zeros(size), np.eye(size)]))
+        nudged = np.broadcast_to(nudged, (size + 1, len(problem.sources)))
+        before = cost(point, nudged[0])
+        step = linear_optimum(point, nudged[0], (nudged[1:] - nudged[0]).T / _NUDGE)
+        gain = 0.0
+        for length in (1.0, 0.5, 0.2, 0.05):
+            trial = point + length * step
+            trial[:size] = np.clip(trial[:size], low, high)
+            if (gain := before - cost(trial, errors(trial[:size]))) > 0:
+                point = trial
+                break
+        if gain < _SETTLED:
+            break
+    return {**start, **dict(zip(names, np.exp(point[:size]).tolist(), strict=True))}, point[size:]
