@@ -39,6 +39,14 @@ LIGHTER_UP_TO = Symbol(
     E * F,
 )
 
+ACTIVATIONS_LIGHTER = Symbol(
+    "activations_lighter",
+    "lighter",
+    "whether activations weigh less than weights",
+    "flag",
+    LAYER_WEIGHTS > LAYER_ACTIVATIONS,
+)
+
 DATA = clocks(
     "dp",
     "DP",
@@ -73,7 +81,7 @@ DP_FLOOR = Symbol(
     "b_min",
     "least tokens per {chip} at which DP or FSDP is compute-bound",
     "tokens",
-    E / K * DP_RIDGE,
+    E / K * (C / W_DP),
 )
 DP_MIN_BATCH = Symbol("dp_min_batch", "B_min", "least batch for DP or FSDP", "tokens", DP * DP_FLOOR)
 DP_MAX_CHIPS = Symbol(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from meshplan.formatting import significant
-from meshplan.roofline import dense, memory, pipeline
+from meshplan.roofline import dense, memory, pipeline, training
 from meshplan.roofline.expression import Scope
 from meshplan.roofline.walk import Walk
 
@@ -15,6 +15,7 @@ ANSWERS = {
     "width": dense.TP_MIN_WIDTH,
     "experts": dense.DP_MIN_BATCH,
     "bubble": pipeline.ENOUGH_MICROBATCHES,
+    "days": training.DAYS,
 }
 
 
@@ -33,6 +34,7 @@ def exercise_scopes(walk: Walk) -> dict[str, Scope]:
         "width": split.but(tp=32.0),
         "experts": alone.but(experts=128.0, active_experts=8.0, shared_experts=0.0),
         "bubble": split.but(pp=12.0),
+        "days": split.but(tokens=2e12, mfu=0.45),
     }
 
 

@@ -136,10 +136,14 @@ SPLIT_MAX_CHIPS = Symbol(
 STEP_MATH = Symbol(
     "step_math", "T_step,math", "arithmetic of a step: backward is twice forward", "s", 3 * L * MIXED.math
 )
-STEP = Symbol(
-    "step_time",
-    "T_step",
-    "an ideal step: backward moves weights twice, and activations once",
+FORWARD = Symbol("forward_time", "T_fwd", "a layer's forward pass", "s", larger(MIXED.math, MIXED.comms))
+BACKWARD = Symbol(
+    "backward_time",
+    "T_bwd",
+    "a layer's backward pass, which moves weights twice and activations once",
     "s",
-    L * (larger(MIXED.math, MIXED.comms) + larger(2 * MIXED.math, 2 * T_FSDP, T_TP)),
+    larger(2 * MIXED.math, 2 * T_FSDP, T_TP),
+)
+STEP = Symbol(
+    "step_time", "T_step", "an ideal step: each pass takes its slower clock", "s", L * (FORWARD + BACKWARD)
 )

@@ -165,7 +165,7 @@ class _MathML(_Text):
         return f"<mi {key}>{base}</mi>"
 
     def infix(self, left: str, sign: str, right: str) -> str:
-        tight = ' lspace="0.1em" rspace="0.1em"' if sign.strip() in "·×" else ""
+        tight = ' lspace="0.15em" rspace="0.15em"' if sign.strip() in "·×" else ""
         return f"{left}<mo{tight}>{escape(sign.strip())}</mo>{right}"
 
     def bracket(self, inner: str, opening: str, closing: str) -> str:

@@ -61,7 +61,10 @@ class Edits(Choices):
 
 @dataclass(frozen=True)
 class Walk:
-    """`scopes` has `split` (FSDP × TP), `all` (every chip a replica), `twin` (its dense equal) and `best`."""
+    """`scopes` are FSDP × TP at the chosen `split` and at the `best`, and `all` chips as replicas.
+
+    `twin` and `sparse` have the FLOPs of `all`, with no spare experts and with 16 for each active one.
+    """
 
     hardware: Hardware  # as edited
     words: Words
@@ -121,6 +124,7 @@ def walk(model: Model, hardware: Hardware, chips: int, batch_tokens: int, edits:
             "split": split,
             "all": alone,
             "twin": alone.but(experts=split.given["active_experts"]),
+            "sparse": alone.but(experts=16 * split.given["active_experts"]),
             "best": at_fixed_chips(split, split[TP_BEST]),
         },
         inputs={key: inputs[key] for key in Edits.model_fields if key in inputs},

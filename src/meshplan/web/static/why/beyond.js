@@ -1,0 +1,191 @@
+/** The chapters on experts, pipelines, the slow network, and what the roofline leaves out. */
+
+import { h } from "../shell/dom.js";
+import { link, set } from "../shell/store.js";
+import { rooflineFigure } from "./dense.js";
+import { equation } from "./formulas.js";
+import { ganttFigure } from "./gantt.js";
+import { gapFigure } from "./gap.js";
+import { clockBars, meter, outcome } from "./meters.js";
+import { podDiagram } from "./pods.js";
+import { beat, chapter, fold, input, moral, only, p, panel, t, value, verdict } from "./prose.js";
+import { scenarios } from "./scenarios.js";
+
+function denseAgainstSparse() {
+  const bars = (/** @type {string} */ title, /** @type {string} */ scheme, heaviest = "all") =>
+    h(
+      "div",
+      { class: "stack close" },
+      h("p", { class: "spread" }, h("b", {}, title), verdict(scheme)),
+      clockBars(scheme, [["Weights", "weights"]], [`${heaviest}.fsdp_comms`]),
+    );
+  return panel(
+    "The same arithmetic, under FSDP",
+    null,
+    only("moe", bars("A dense layer", "twin.fsdp")),
+    only("moe", bars("This layer of experts", "all.fsdp")),
+    only("dense", bars("This dense layer", "all.fsdp", "sparse")),
+    only("dense", bars("The same, as one of 16 experts", "sparse.fsdp", "sparse")),
+  );
+}
+
+export function experts() {
+  return chapter(
+    "experts",
+    "Why MoE needs large batches",
+    beat(
+      [
+        p`A **mixture of experts** stores $E$ = ${input("experts")} feed-forward layers where a dense model has one, and sends each
+          token through $k$ = ${input("active_experts")}. Arithmetic follows $k$. But some token will want every expert, so FSDP must
+          move all $E$.`,
+        only(
+          "dense",
+          p`This model is dense, and needs a batch of ${value("all.dp_min_batch")} tokens. With 16 experts and no more
+          arithmetic it would need ${value("sparse.dp_min_batch")}. Drag $E$ to give it some, or load a model that has them.`,
+        ),
+        scenarios("Qwen3-30B-A3B on 512 H100", "DeepSeek-V3 on 2,048 H800"),
+        equation("all.dp_min_tokens_per_chip"),
+        only(
+          "moe",
+          p`A weight that has crossed the network must meet enough tokens to pay for the trip, and each expert sees only
+          $k$/$E$ of them. So the floor is ${value("sparsity")} higher. On ${input("chips")} {chip}s a dense model would need a batch of
+          ${value("twin.dp_min_batch")} tokens; this one needs ${value("all.dp_min_batch")}, and has ${value("batch_tokens")}.`,
+        ),
+        only(
+          "moe",
+          p`TP is little help. Its limit follows the active width $k$·$F$, here ${value("active_width")}, and is ${value("tp_max")}.`,
+        ),
+        moral(p`Sparsity saves FLOPs, not bytes. The batch must grow by $E$/$k$ to make up for it.`),
+      ],
+      denseAgainstSparse(),
+      only("moe", rooflineFigure("Experts push the roofline to the right")),
+    ),
+    only(
+      "moe",
+      only(
+        "gpu",
+        beat(
+          [
+            p`The way out is to leave the experts where they are, and move the tokens. In **expert parallelism** ${input("ep")} {chip}s
+              share out the ${value("routed_experts")} routed experts. One AllToAll takes each token to its ${value("chosen_experts")},
+              and another brings it back. Shared experts add no traffic.`,
+            equation("ep_comms"),
+            p`As with TP, the batch cancels and width decides: $F$ must exceed ${value("ep_min_ffn")}, and is ${input("ffn")}. ${verdict("ep")}`,
+            p`Past one {domain} there are two ways to live. Stay narrow, so that each copy of a token serves several experts
+              ($F$ above ${value("ep_narrow_min_ffn")} at this degree). Or have experts wider than ${value("ep_wide_min_ffn")}, and spread as far as you like.`,
+          ],
+          meter(
+            "EP: one layer, forward, whole batch",
+            "ep",
+            ["{link}", "routed", "ep_inside"],
+            ["Network", "routed", "ep_across"],
+          ),
+        ),
+      ),
+    ),
+  );
+}
+
+export function pipelines() {
+  return chapter(
+    "pipeline",
+    "Split the layers: pipelines",
+    beat(
+      [
+        p`**Pipeline parallelism** gives each of ${input("pp")} stages ${value("stage_layers")} layers. Only one activation crosses each
+          boundary: ${value("pp_comms")} against ${value("pp_math")} of work, so it is ${verdict("pp")}`,
+        p`The price is idleness. A stage has nothing to do until the one before has finished. Cutting the batch into
+          $m$ = ${input("microbatches")} microbatches shrinks this **bubble**.`,
+        equation("bubble"),
+        p`1F1B idles as long as GPipe, but starts backward passes early, and so holds ${value("in_flight")} microbatches’ activations
+          rather than ${value("gpipe_in_flight")}. Nothing waits for a weight’s gradient, so it can be put off to fill the gaps. That
+          leaves ${value("deferred_bubble")} idle: less, but not none.`,
+        scenarios("One microbatch", "Eight microbatches", "16 stages, 64 microbatches"),
+        moral(p`Pipelines barely use the links, so they go where the links are slowest.`),
+        fold(
+          "Pipelines with the other schemes",
+          p`A stage has only ${value("stage_gradient_bytes")} of gradients to reduce, which eases DP, but it cannot start before its last
+            microbatch. FSDP fits badly, since it would gather the weights again for every microbatch.`,
+          p`The hops on a pass’s critical path come to ${value("all_hops")}, or roughly ${value("hops_per_layer")} a layer.`,
+          only(
+            "gpu",
+            p`That assumes a {domain}’s network cards work together. One {chip} alone would take ${value("lone_hop")} a hop.`,
+          ),
+        ),
+      ],
+      ganttFigure(),
+    ),
+  );
+}
+
+export function acrossDomains() {
+  const figure = panel(
+    "One layer, backward, across {domain}s",
+    verdict("pods"),
+    podDiagram(),
+    clockBars("pods", [["Gradients", "weights"]]),
+    outcome("pods"),
+  );
+  return chapter(
+    "pods",
+    "Across {domain}s",
+    beat(
+      [
+        p`A {domain} ends at $G$ = ${input("domain")} {chip}s, and beyond it each {chip} has only $W_out$ = ${input("network_gbyte_s")} GB/s.
+          So keep the chatty schemes inside, and join {domain}s with plain DP, whose AllReduce can finish late.`,
+        p`Your ${input("chips")} {chip}s make ${value("slices")} equal slices. A larger slice has more network cards as well as more
+          arithmetic, so its size cancels. The floor is on the tokens of a whole slice.`,
+        equation("pods_min_tokens_per_slice"),
+        p`With ${input("batch")} sequences, a slice has ${value("slice_tokens")}. `,
+        only("tpu", p`Inside a pod, your FSDP × TP split is ${verdict("fsdp_tp")}`),
+        scenarios("One pod", "Two pods"),
+        only(
+          "tpu",
+          moral(
+            p`A pod shares that floor among thousands of chips, so the slow network is seldom what binds.`,
+          ),
+        ),
+        only(
+          "gpu",
+          moral(
+            p`The larger the {domain}, the more {chip}s share that floor. This is what a rack of 72 buys.`,
+          ),
+        ),
+      ],
+      figure,
+    ),
+  );
+}
+
+export function reality() {
+  const toPlan = h("a", { href: link({ view: "plan" }) }, "Plan");
+  toPlan.onpointerenter = toPlan.onfocus = () => (toPlan.href = link({ view: "plan" }));
+  toPlan.onclick = (click) => {
+    click.preventDefault();
+    set({ view: "plan" });
+  };
+  return chapter(
+    "gap",
+    "From ideal to real",
+    beat(
+      [
+        p`A roofline says which wall you will meet, not how long a step takes. For ${value("dp")} groups of ${input("tp")} {chip}s,
+          with ${input("batch")} sequences, it promises this much:`,
+        equation("step_time"),
+        p`The full estimate prices the same layout as a real trainer runs it, and is fitted to published runs. It adds the matmuls
+          that we dropped, and attention, which grows with the ${input("seq_len")} tokens of a sequence. Its kernels miss the peak, and
+          its links overlap only in part.`,
+        p`It needs a whole model, so the figure leaves out any edits of the shape. ${toPlan} runs it on every legal layout.`,
+        moral(p`Use the roofline to rule layouts out, and the estimate to book the cluster.`),
+        fold(
+          "Bytes that a {chip} sends in a real step",
+          p`With ${input("pp")} pipeline stages on top of this split, and attention’s collectives counted:`,
+          equation("dp_sent_bytes"),
+          equation("tp_sent_bytes"),
+          p`On their own links those take ${value("dp_sent_time")} and ${value("tp_sent_time")}.`,
+        ),
+      ],
+      gapFigure(),
+    ),
+  );
+}

@@ -1,0 +1,149 @@
+"""The Why view's routes. A reference such as `all.dp_math` names a scope of the walk and a formula."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+from pydantic import Field
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.errors import InputError, shown, suggestion
+from meshplan.roofline import sweeps
+from meshplan.roofline.analysis import model_notes
+from meshplan.roofline.exercises import ANSWERS, Mark, exercise_scopes, mark
+from meshplan.roofline.explanation import Explanation, explain, finite
+from meshplan.roofline.expression import Scope, Symbol
+from meshplan.roofline.formulary import SYMBOLS
+from meshplan.roofline.inputs import as_measured
+from meshplan.roofline.notation import quantity
+from meshplan.roofline.sharding import SHARDINGS
+from meshplan.roofline.training import rule_of_thumb
+from meshplan.roofline.vocabulary import Words
+from meshplan.roofline.walk import SHAPE_KEYS, Edits, Walk, walk
+from meshplan.spec.base import Amount, Count, Value
+from meshplan.web import why_figures
+from meshplan.web.problems import blame
+from meshplan.web.replies import reply
+from meshplan.web.scene import Scene
+from meshplan.web.turns import SEARCH_SLOT
+
+router = APIRouter()
+
+Guess = Annotated[Amount, Field(ge=1e-6, le=1e30)]
+Chart = Literal["roofline", "batch", "tp", "split"]
+
+
+class Edited(Scene, Edits):
+    def walked(self, edits: Edits) -> Walk:
+        with blame("profile"):
+            hardware = as_measured(chip_of(self.cluster), self.profile)
+        with blame("model"):
+            return walk(self.model, hardware, self.chips, self.workload.tokens, edits)
+
+
+class Question(Edited):
+    values: Annotated[tuple[str, ...], Field(max_length=400)] = ()
+    formulas: Annotated[tuple[str, ...], Field(max_length=200)] = ()
+    charts: tuple[Chart, ...] = ()
+    guess_memory: Guess | None = None
+    guess_chips: Guess | None = None
+    guess_width: Guess | None = None
+    guess_experts: Guess | None = None
+    guess_bubble: Guess | None = None
+    guess_days: Guess | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    model: str
+    hardware: str
+    torus: bool
+    words: Words
+    notes: tuple[str, ...]
+    rule_of_thumb: str
+    inputs: dict[str, float]
+    most: dict[str, float]
+    clamped: dict[str, str]
+    values: dict[str, tuple[float | None, str]]
+    formulas: dict[str, Explanation]
+    charts: dict[str, sweeps.Curves]
+    ladder: list[sweeps.Rung]
+    shapes: dict[str, dict[str, str]]
+    marks: dict[str, Mark]
+
+
+def _referred(reference: str, scopes: dict[str, Scope]) -> tuple[Symbol, Scope]:
+    name, _, key = reference.rpartition(".")
+    symbol, scope = SYMBOLS.get(key), scopes.get(name or "split")
+    if not symbol or not scope:
+        fix = suggestion(name, scopes) if symbol else suggestion(key, SYMBOLS)
+        raise InputError(f"Unknown formula {shown(reference)}. {fix}")
+    return symbol, scope
+
+
+def _value(symbol: Symbol, scope: Scope) -> tuple[float | None, str]:
+    return finite(scope[symbol]), quantity(scope[symbol], symbol.unit)
+
+
+@router.post("/why")
+def why(question: Question) -> Response:
+    walked = question.walked(question)
+    split, asked = walked.scopes["split"], exercise_scopes(walked)
+    scopes = walked.scopes | {f"exercise_{name}": scope for name, scope in asked.items()}
+    charts = {
+        "roofline": lambda: sweeps.network_roofline(walked, question.seq_len),
+        "batch": lambda: sweeps.batch_sweep(walked, question.seq_len),
+        "tp": lambda: sweeps.tp_sweep(walked),
+        "split": lambda: sweeps.split_sweep(walked),
+    }
+    guesses = {name: getattr(question, f"guess_{name}") for name in ANSWERS}
+    reshaped = any(getattr(question, key) is not None for key in SHAPE_KEYS)
+    answer = Answer(
+        model=question.model.name,
+        hardware=walked.hardware.name,
+        torus=walked.hardware.fabric == "torus",
+        words=walked.words,
+        notes=() if reshaped else model_notes(question.model, split),
+        rule_of_thumb=walked.words.fill(rule_of_thumb(split)),
+        inputs=walked.inputs,
+        most=walked.most,
+        clamped=walked.clamped,
+        values={each: _value(*_referred(each, scopes)) for each in question.values},
+        formulas={each: explain(*_referred(each, scopes), walked.words) for each in question.formulas},
+        charts={name: charts[name]() for name in set(question.charts)},
+        ladder=sweeps.tp_ladder(walked),
+        shapes={key: why_figures.local_shapes(key, walked) for key in SHARDINGS},
+        marks={name: mark(guess, asked[name][ANSWERS[name]]) for name, guess in guesses.items() if guess},
+    )
+    return reply(answer)
+
+
+@router.post("/why/gap", dependencies=[SEARCH_SLOT])
+def gap(question: Edited) -> Response:
+    """The estimator needs a whole model, so edits of its shape are left out of both sides."""
+    edits = question.model_copy(update=dict.fromkeys(SHAPE_KEYS))
+    walked = question.walked(edits)
+    return reply(why_figures.gap_figure(walked, question.model, question.workload, question.profile))
+
+
+class Pipeline(Value):
+    pp: Annotated[Count, Field(le=1024)]
+    microbatches: Count
+
+
+@router.post("/why/pipeline")
+def pipeline(question: Pipeline) -> Response:
+    return reply(why_figures.gantt_charts(question.pp, question.microbatches))
+
+
+@router.get("/why/schemes")
+def schemes() -> Response:
+    return reply({key: why_figures.listing(sharding) for key, sharding in SHARDINGS.items()})
+
+
+@router.get("/why/tables")
+def tables() -> Response:
+    from meshplan.web.why_tables import hardware_rows, model_rows
+
+    return reply({"models": model_rows(), "hardware": hardware_rows()})
