@@ -56,6 +56,10 @@ class Link:
     text: str
     url: str
 
+    @property
+    def safe(self) -> bool:
+        return self.url.startswith(("https://", "http://"))
+
 
 Part = str | Heading | Facts | Table | Chart | Link  # a string is a paragraph
 
@@ -84,7 +88,9 @@ def report(title: str, parts: Iterable[Part], *, subtitle: str = "") -> str:
 </head>
 <body>
 <main class="report">
-<header><p class="eyebrow">meshplan</p><h1>{escape(title)}</h1><p class="muted">{escape(subtitle)}</p></header>
+<header>
+<p class="eyebrow">meshplan</p><h1>{escape(title)}</h1><p class="muted">{escape(subtitle)}</p>
+</header>
 {body}
 </main>
 {scripts}
@@ -113,7 +119,7 @@ def _html(part: Part) -> str:
                 f'<div></div><script class="figure" type="application/json">{data}</script></figure>'
             )
         case Link():
-            if not part.url.startswith(("https://", "http://")):
+            if not part.safe:
                 return _html(part.text)
             return f'<p><a href="{escape(part.url)}" rel="noreferrer">{escape(part.text)}</a></p>'
 

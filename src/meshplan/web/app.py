@@ -1,8 +1,6 @@
 """The server: the page, its internal routes, and /api/v1."""
 
 import asyncio
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -10,6 +8,7 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from meshplan.charts.page import STYLE, plotly_script
+from meshplan.web import api, budget, inputs, plan, why
 from meshplan.web.guard import Guard
 from meshplan.web.problems import EXPLAINED, explain
 from meshplan.web.turns import SEARCHES_AT_ONCE
@@ -26,11 +25,9 @@ def create_app() -> FastAPI:
     app.add_middleware(Guard)
     for kind in EXPLAINED:
         app.add_exception_handler(kind, explain)
-    for name in ("inputs", "plan", "why", "budget"):
-        if find_spec(f"meshplan.web.{name}"):
-            app.include_router(
-                import_module(f"meshplan.web.{name}").router, prefix="/page", include_in_schema=False
-            )
+    app.include_router(api.router, prefix="/api/v1")
+    for view in (inputs, plan, why, budget):
+        app.include_router(view.router, prefix="/page", include_in_schema=False)
     for url, path in {"/": STATIC / "index.html", "/style.css": STYLE, "/plotly.js": plotly_script()}.items():
         _serve_file(app, url, path)
     app.mount("/static", StaticFiles(directory=STATIC))

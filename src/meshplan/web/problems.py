@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.spec.base import Value
 from meshplan.web.replies import reply
+
+_V = TypeVar("_V", bound=Value)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,17 @@ def blame(field: str) -> Iterator[None]:
         raise FieldError(field, str(error)) from None
 
 
+def parse_marked(kind: type[_V], data: object) -> _V:
+    """`kind.parse`, with the fault marked at its field."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    steps = [str(step)[:60] for step in first["loc"] if not str(step).startswith("<")]
+    with blame(".".join(steps)):
+        return kind.parse(data)
+
+
 def refusal(status: int, message: str, field: str | None = None) -> Response:
     return reply(Problem(message, field), status)
 
@@ -58,7 +73,7 @@ def _explained(request: Request, error: Exception) -> Response:
             response.headers.update(error.headers or {})
             return response
         case FieldError():
-            return refusal(400, str(error), error.field)
+            return refusal(400, str(error), error.field or None)
     return refusal(422 if isinstance(error, NoAnswerError) else 400, str(error))
 
 
@@ -67,15 +82,10 @@ EXPLAINED = (RequestValidationError, HTTPException, InputError, NoAnswerError)
 
 def _invalid(request: Request, error: RequestValidationError) -> Response:
     """Word it as the command line would."""
-    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    if first["type"] == "json_invalid" or isinstance(error.body, bytes):
-        return refusal(400, "The body is not JSON. Send JSON, with Content-Type: application/json.")
-    field = ".".join(str(step)[:60] for step in first["loc"][1:] if not str(step).startswith("<")) or None
-    body = request.scope["route"].body_field
-    kind = body.field_info.annotation if body else None
-    if isinstance(kind, type) and issubclass(kind, Value):
-        try:
-            kind.parse(error.body)
-        except InputError as worded:
-            return refusal(400, str(worded), field)
-    return refusal(400, f"{field or 'The request'}: {first['msg']}.", field)
+    if error.errors()[0]["type"] == "json_invalid" or not isinstance(error.body, dict):
+        return refusal(400, "The body is not a JSON object. Send one, with Content-Type: application/json.")
+    try:
+        parse_marked(request.scope["route"].body_field.field_info.annotation, error.body)
+    except InputError as worded:
+        return _explained(request, worded)
+    return refusal(400, f"{error.errors()[0]['msg']}.")

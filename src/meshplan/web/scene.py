@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from meshplan.catalog.hardware import hardware_named
+from meshplan.catalog.models import model_named
 from meshplan.spec.base import Count, Value
 from meshplan.spec.cluster import MAX_CHIPS, Cluster
 from meshplan.spec.hardware import Hardware
@@ -15,8 +16,6 @@ from meshplan.spec.profile import Profile
 
 def _preset(value: object) -> object:
     """A name is only ever a preset: never a path or a Hub id."""
-    from meshplan.catalog.models import model_named
-
     return model_named(value) if isinstance(value, str) else value
 
 
@@ -28,7 +27,13 @@ PresetOrModel = Annotated[Model, BeforeValidator(_preset, json_schema_input_type
 NameOrHardware = Annotated[str | Hardware, BeforeValidator(_chip)]
 
 
-class Scene(Value):
+class Body(Value):
+    """A request's body. FastAPI wants its schema built at once, which specs otherwise put off."""
+
+    model_config = ConfigDict(defer_build=False)
+
+
+class Scene(Body):
     """A view's request extends this with its own fields."""
 
     model: PresetOrModel

@@ -1,7 +1,7 @@
 /** Talking to the server, which does all the arithmetic. */
 
 import { clear, report } from "./problems.js";
-import { DEFAULTS } from "./store.js";
+import { DEFAULTS, lastEdited } from "./store.js";
 
 /** How long an answer is waited for once a newer question exists. */
 const PATIENCE_MS = 250;
@@ -13,6 +13,8 @@ export class Refusal extends Error {
     this.field = field ?? undefined;
   }
 }
+
+class Unanswered extends Refusal {}
 
 /**
  * One request: a GET without a body, else a POST. Throws a Refusal.
@@ -29,7 +31,7 @@ export async function call(path, body, signal) {
     response = await fetch(path, { signal, ...(body === undefined ? {} : post) });
     answer = await response.json();
   } catch {
-    throw new Refusal(
+    throw new Unanswered(
       response
         ? "The server failed on this input. Its terminal says why."
         : "The server does not answer. Start it again with meshplan serve.",
@@ -45,7 +47,7 @@ export async function call(path, body, signal) {
  * @template T
  * @param {string} view The view that asks. A refusal of `dp` is marked at the field `VIEW.dp`.
  * @param {string} path
- * @param {(answer: T) => void} show
+ * @param {(answer: T, body: any) => void} show
  * @param {(refusal: Refusal) => void} [refused] Replaces the marking.
  * @returns {(body: unknown) => void}
  */
@@ -56,11 +58,17 @@ export function live(view, path, show, refused) {
   let out;
   let lastAsked = "";
   let impatience = 0;
+  let lastRefusal = "";
+  let blamed = "";
 
-  /** @param {Refusal} refusal */
-  function mark({ message, field }) {
+  /** A refusal that names no field is put down to the edit that brought it on. @param {Refusal} refusal */
+  function mark(refusal) {
+    const { message, field } = refusal;
     const key = field?.split(".")[0] ?? "";
-    report(view, message, field && (key in DEFAULTS || key === "profile" ? key : `${view}.${field}`));
+    if (key) blamed = key in DEFAULTS || key === "profile" ? key : `${view}.${key}`;
+    else if (message !== lastRefusal) blamed = refusal instanceof Unanswered ? "" : lastEdited;
+    lastRefusal = message;
+    report(view, message, blamed);
   }
 
   async function work() {
@@ -71,10 +79,12 @@ export function live(view, path, show, refused) {
       try {
         const answer = await call(path, body, out.signal);
         if (!refused) clear(view);
-        show(answer);
+        lastRefusal = "";
+        show(answer, body);
       } catch (error) {
         if (!(error instanceof Refusal)) reportError(error);
         else if (!waiting) (refused ?? mark)(error);
+        if (error instanceof Unanswered && !waiting) lastAsked = "";
       }
       clearTimeout(impatience);
       impatience = 0;
@@ -102,4 +112,12 @@ let working = 0;
 export function busy(change) {
   working += change;
   document.querySelector("main")?.setAttribute("aria-busy", String(working > 0));
+}
+
+/** @type {Promise<Record<string, string[]>> | undefined} */
+let offered;
+
+/** The names that the page's lists offer. */
+export function choices() {
+  return (offered ??= call("/page/choices"));
 }

@@ -1,8 +1,9 @@
 /** The bar that stays in view: the scene that all views share, and what can be done with it. */
 
-import { call } from "./api.js";
+import { choices } from "./api.js";
 import { copyButton, field, select } from "./controls.js";
 import { fill, find, h } from "./dom.js";
+import { openButton } from "./files.js";
 import { numberInput } from "./number.js";
 import { changedKeys, link, reset, watch } from "./store.js";
 
@@ -17,8 +18,8 @@ export async function buildBar() {
     "Reset",
   );
   watch(() => (resetButton.disabled = !changedKeys().length));
-  fill(find("#actions"), resetButton, copyButton("Copy link", link));
-  const { models, hardware } = await call("/page/choices");
+  fill(find("#actions"), openButton(), resetButton, copyButton("Copy link", link));
+  const { models, hardware } = await choices();
   fill(
     find("#scene"),
     field("Model", select({ key: "model", label: "Model", choices: models })),

@@ -26,6 +26,11 @@ let state = DEFAULTS;
 /** @type {unknown} */
 let lastGesture;
 let urlTimer = 0;
+/** Values too long for a link, by the text that stands for them. @type {Map<string, object>} */
+const whole = new Map();
+
+/** The key that the user last changed, if it was only one. */
+export let lastEdited = "";
 
 /** Why the link could not be opened, if it could not. */
 export let linkProblem = "";
@@ -75,6 +80,7 @@ export function set(changes, gesture) {
     history.pushState(null, "", link());
   }
   lastGesture = gesture;
+  lastEdited = Object.keys(changes).length === 1 ? Object.keys(changes).join() : "";
   linkProblem = "";
   announce();
 }
@@ -101,10 +107,21 @@ function announce() {
   for (const listener of [...listeners]) listener(state);
 }
 
+/**
+ * A value as the state holds it. A law's bootstrap resamples stay out of links, and last as long as the page.
+ * @param {string | object} value
+ */
+export function encoded(value) {
+  if (typeof value === "string") return value;
+  const text = JSON.stringify({ ...value, resamples: undefined });
+  whole.set(text, value);
+  return text;
+}
+
 /** A value that may be a whole object, such as a pasted model. @param {string | undefined} text */
 export function decoded(text) {
   try {
-    return text?.startsWith("{") ? JSON.parse(text) : text;
+    return text?.startsWith("{") ? (whole.get(text) ?? JSON.parse(text)) : text;
   } catch {
     return text; // the server says what is wrong with it
   }
@@ -135,6 +152,7 @@ window.addEventListener("popstate", () => {
   clearTimeout(urlTimer);
   urlTimer = 0;
   lastGesture = undefined;
+  lastEdited = "";
   readLink();
   announce();
 });

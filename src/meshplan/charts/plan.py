@@ -1,0 +1,179 @@
+"""A ranking in words, tables and reports. The explorer's Plan view shows the same parts."""
+
+from collections.abc import Sequence
+
+from meshplan.charts.layout import breakdown_chart, memory_chart
+from meshplan.charts.page import Chart, Fact, Facts, Heading, Link, Part, Table, report
+from meshplan.charts.ranks import ranks_chart
+from meshplan.charts.search import cloud_chart, cost_chart, nearby_sizes, scaling_chart
+from meshplan.charts.timeline import timeline_chart
+from meshplan.cost.calendar import TrainingRun
+from meshplan.estimator.result import Estimate
+from meshplan.formatting import count, seconds, significant
+from meshplan.search.describe import degrees_text, details_text, layout_text
+from meshplan.search.rank import cloud
+from meshplan.search.request import Plan, PlanRequest, Ranking
+from meshplan.search.scaling import ScalingRow, scaling_table
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+
+CLOUD_POINTS = 700
+NO_NEAR_RUN = "No published run is near this one."
+
+
+def work_text(job: Job) -> str:
+    model, work = job.model, job.workload
+    active = f" ({count(model.active_params)} active)" if model.moe else ""
+    step = f"{work.global_batch:,} × {work.seq_len:,} = {count(work.tokens)} tokens a step"
+    return f"{count(model.params)} parameters{active} · {step} · {work.precision}"
+
+
+def cluster_text(job: Job) -> str:
+    return f"{job.cluster.chips:,} {job.cluster.hardware_name}"
+
+
+def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]:
+    low, high = map(seconds, estimate.step_time_range_s)
+    memory = estimate.memory
+    facts = [
+        Fact("Step time", seconds(estimate.step_time_s), f"80%: {low} to {high}"),
+        Fact(
+            "Tokens per second", count(estimate.tokens_per_s), f"{count(estimate.tokens_per_s * 86400)} a day"
+        ),
+        Fact("MFU", f"{estimate.mfu:.1%}", f"{estimate.mfu_unmasked:.1%} with no causal mask"),
+        Fact(
+            "Memory",
+            f"{significant(memory.reserved_gib)} GiB",
+            f"of {significant(memory.capacity_gib)} usable: {memory.verdict}",
+        ),
+    ]
+    if run:
+        price = f"at {'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} a chip-hour"
+        facts.append(
+            Fact(
+                f"Days for {count(run.tokens)} tokens",
+                significant(run.days),
+                f"{significant(run.ideal_days)} with no failures",
+            )
+        )
+        facts.append(Fact("Cost", f"${count(run.cost)}", price))
+    return facts
+
+
+def _speed_cells(estimate: Estimate) -> list[str]:
+    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.reserved_gib)]
+
+
+def ranking_table(plans: Sequence[Plan]) -> Table:
+    rows = [
+        [
+            str(place),
+            degrees_text(plan.job),
+            plan.job.stack.framework,
+            details_text(plan.job),
+            *_speed_cells(plan.estimate),
+        ]
+        for place, plan in enumerate(plans, 1)
+    ]
+    return Table(("#", "Layout", "Trainer", "Settings", "Step", "MFU", "GiB"), rows, left=4)
+
+
+def searched_text(ranking: Ranking) -> str:
+    close = ranking.too_close_to_call
+    tie = f" The first {close + 1} are too close to call." * bool(close)
+    return f"{ranking.searched:,} legal layout{'s' * (ranking.searched > 1)} priced.{tie}"
+
+
+def nearest_links(estimate: Estimate) -> list[Link]:
+    return [
+        Link(f"{run.description}: {seconds(run.step_time_s)} a step", run.url)
+        for run in estimate.nearest_runs
+    ]
+
+
+def _wider_charts(request: PlanRequest, best: Plan, profile: Profile | None) -> list[Chart]:
+    rows = scaling_table(nearby_sizes(request), profile)
+    return [cloud_chart(cloud(request, profile, CLOUD_POINTS), best), scaling_chart(rows)]
+
+
+def plan_report(
+    ranking: Ranking,
+    run: TrainingRun | None = None,
+    profile: Profile | None = None,
+    *,
+    request: PlanRequest | None = None,
+) -> str:
+    """`run` is the winner's. With the request, the report also pictures the other layouts and sizes."""
+    plans = ranking.plans or tuple(filter(None, [ranking.nearest_miss]))
+    job, estimate = plans[0].job, plans[0].estimate
+    parts: list[Part] = [
+        Facts(plan_facts(estimate, run)),
+        " ".join((ranking.why, *ranking.fixes, searched_text(ranking))),
+        ranking_table(plans),
+        Heading(f"{job.stack.framework} {layout_text(job)}"),
+        breakdown_chart(estimate),
+        memory_chart(estimate.memory),
+        timeline_chart(job, profile),
+        ranks_chart(job),
+    ]
+    if request:
+        parts += [Heading("The alternatives"), *_wider_charts(request, plans[0], profile)]
+    parts += [Heading("Nearest published runs"), *nearest_links(estimate)]
+    parts += [NO_NEAR_RUN] * (not estimate.nearest_runs)
+    notes = [*ranking.notes, *estimate.notes, *(run.assumptions if run else ())]
+    parts += [Heading("Notes"), *notes] if notes else []
+    return report(f"{job.model.name} on {cluster_text(job)}", parts, subtitle=work_text(job))
+
+
+def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
+    headers = ["Hardware", "Fastest layout", "Chips", "Step", "MFU", "GiB", "Tokens/s", "Scaling"]
+    headers += ["Days", "Cost"] * any(row.run for row in rows)
+    lines = []
+    for row in rows:
+        cells = [row.hardware, "nothing fits", f"{row.chips:,}"]
+        if plan := row.plan:
+            cells[1] = f"{plan.job.stack.framework} {degrees_text(plan.job)}"
+            cells += [
+                *_speed_cells(plan.estimate),
+                count(plan.estimate.tokens_per_s),
+                f"{row.efficiency:.0%}",
+            ]
+        if row.run:
+            cells += [significant(row.run.days), f"${count(row.run.cost)}"]
+        lines.append(cells + [""] * (len(headers) - len(cells)))
+    return Table(headers, lines, left=2)
+
+
+def comparison_report(rows: Sequence[ScalingRow]) -> str:
+    """Several clusters for one model and batch. At least one of them has a plan."""
+    plans = [row.plan for row in rows if row.plan]
+    runs = [(row.run, row.plan.job) for row in rows if row.run and row.plan]
+    fastest = min(plans, key=lambda plan: plan.estimate.step_time_s)
+    facts = [Fact("Fastest", cluster_text(fastest.job), f"{count(fastest.estimate.tokens_per_s)} tokens/s")]
+    title = f"{fastest.job.model.name} on {len(rows)} cluster{'s' * (len(rows) > 1)}"
+    if runs:
+        run, job = min(runs, key=lambda each: each[0].cost)
+        facts.append(
+            Fact("Cheapest", cluster_text(job), f"${count(run.cost)} in {significant(run.days)} days")
+        )
+        facts.append(Fact("Tokens", count(run.tokens), "failures and checkpoints counted"))
+    intervals = [
+        [
+            cluster_text(plan.job),
+            details_text(plan.job),
+            " to ".join(map(seconds, plan.estimate.step_time_range_s)),
+        ]
+        for plan in plans
+    ]
+    notes = [note for plan in plans for note in plan.estimate.notes]
+    notes += [note for run, _ in runs for note in run.assumptions]
+    parts: list[Part] = [
+        Facts(facts),
+        _comparison_table(rows),
+        *([cost_chart(rows)] if runs else []),
+        scaling_chart(rows),
+        Heading("Details"),
+        Table(("Cluster", "Settings", "Step, 80% interval"), intervals, left=2),
+        *dict.fromkeys(notes),
+    ]
+    return report(title, parts, subtitle=work_text(fastest.job))

@@ -1,0 +1,96 @@
+"""The pipeline's schedule over one step."""
+
+from collections import defaultdict
+from itertools import product
+from typing import Any
+
+from meshplan.charts import theme
+from meshplan.charts.page import Chart
+from meshplan.charts.theme import axis, faded, figure
+from meshplan.cost.simulator import Timeline
+from meshplan.estimator.timeline import pipeline_timeline
+from meshplan.formatting import seconds
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+
+_KINDS = {
+    "F": ("forward", theme.BLUE),
+    "B": ("backward", theme.ORANGE),
+    "W": ("weight gradient", theme.GREEN),
+}
+_LANE_EVENTS = 160  # more than this in a row cannot be told apart
+_GAP = 0.05
+_MOST_PASSES = 20_000
+_TITLE = "Pipeline timeline"
+
+
+def _edge_s(timeline: Timeline, stages: int) -> float:
+    """How much of the step's start, and of its end, is drawn."""
+    return timeline.duration_s * min(_LANE_EVENTS * stages / len(timeline.events), 1) / 2
+
+
+def _paths(timeline: Timeline, windows: list[tuple[float, float, float]]) -> list[dict[str, Any]]:
+    """The events in each window (start, end, shift). A path for each shade draws far faster than bars."""
+    paths: dict[tuple[str, int], dict[str, list[float | None]]] = defaultdict(lambda: {"x": [], "y": []})
+    for event, (start, end, shift) in product(timeline.events, windows):
+        if event.end_s > start and event.start_s < end:
+            left, right = (
+                float(f"{min(max(at, start), end) - shift:.5g}") for at in (event.start_s, event.end_s)
+            )
+            path, top, bottom = paths[event.kind, event.microbatch % 2], event.rank - 0.4, event.rank + 0.4
+            path["x"] += [left, right, right, left, None]
+            path["y"] += [top, top, bottom, bottom, None]
+    return [
+        {
+            **path,
+            "mode": "none",
+            "fill": "toself",
+            "fillcolor": faded(_KINDS[kind][1], 0.65 if shade else 1),
+            "name": _KINDS[kind][0],
+            "legendgroup": kind,
+            "showlegend": not shade,
+            "hoverinfo": "skip",
+        }
+        for (kind, shade), path in paths.items()
+    ]
+
+
+def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
+    passes = job.layout.pp * job.layout.vpp * job.microbatches
+    if passes > _MOST_PASSES:
+        blank = figure([], x=axis(visible=False), y=axis(visible=False), height=40)
+        return Chart(
+            _TITLE, blank, f"Not drawn: {passes:,} forward passes, over the limit of {_MOST_PASSES:,}."
+        )
+    timeline = pipeline_timeline(job, profile)
+    stages, whole = job.layout.pp, timeline.duration_s
+    edge = _edge_s(timeline, stages)
+    windows, x, notes = [(0.0, whole, 0.0)], axis(ticksuffix=" s", showgrid=False, range=[0, whole]), []
+    caption = f"{job.microbatches:,} microbatch{'es' * (job.microbatches > 1)}"
+    caption += (
+        f", {job.layout.schedule}; stages idle {timeline.bubble_share:.1%} of the time."
+        if stages > 1
+        else " on every chip, with no pipeline."
+    )
+    if edge < 0.4 * whole:
+        shift = whole - edge * (2 + 2 * _GAP)
+        windows = [(0, edge, 0), (whole - edge, whole, shift)]
+        marks = {
+            time - shift: seconds(time)
+            for start, end, shift in windows
+            for time in (start, (start + end) / 2, end)
+        }
+        del marks[edge], marks[whole - edge - shift]
+        x = axis(
+            tickvals=list(marks), ticktext=list(marks.values()), showgrid=False, range=[0, whole - shift]
+        )
+        notes = [{"x": edge * (1 + _GAP), "y": 0.5, "yref": "paper", "text": "⋯", "showarrow": False}]
+        caption += f" The middle {seconds(whole - 2 * edge)} is left out."
+    middle, half = (stages - 1) / 2, max(stages, 3) / 2
+    y = axis(
+        "pipeline stage",
+        showgrid=False,
+        range=[middle + half, middle - half],
+        tickvals=list(range(0, stages, -(-stages // 8))),
+    )
+    return Chart(_TITLE, figure(_paths(timeline, windows), x=x, y=y, height=290, annotations=notes), caption)

@@ -1,0 +1,171 @@
+"""The Budget view's routes. A field of `Question` is the key `budget.FIELD` of a link."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+
+from meshplan.budget.decide import decide
+from meshplan.budget.request import BudgetRequest
+from meshplan.budget.result import Budget
+from meshplan.budget.shape_search import choose_batch
+from meshplan.budget.shapes import model_of, nearest, outlines
+from meshplan.charts import budget as pictures
+from meshplan.charts import laws as fit_pictures
+from meshplan.charts.page import Fact, Table
+from meshplan.charts.theme import Figure
+from meshplan.spec.base import Amount, Count
+from meshplan.spec.model import Model
+from meshplan.web.inputs import Upload
+from meshplan.web.problems import parse_marked
+from meshplan.web.replies import reply
+from meshplan.web.scene import Scene
+from meshplan.web.turns import SEARCH_SLOT
+
+router = APIRouter()
+
+_LIMITS = ("law", "inference_tokens", "unique_tokens", "max_params", "moe")
+_KEYS_OF = {
+    "flops": ("flops",),
+    "loss": ("target_loss",),
+    "days": ("days", "hardware", "chips", "seq_len", "price"),
+    "money": ("money", "hardware", "chips", "seq_len", "price"),
+}
+
+
+class Question(Scene):
+    """The view remembers the fields of every kind of budget, and shows those that `by` uses."""
+
+    by: Literal["flops", "days", "money", "loss"] = "flops"
+    flops: Amount = 1e23
+    days: Amount = 30
+    money: Amount = 1e6
+    target_loss: Amount = 2
+    price: Amount | None = None
+    law: str | dict[str, Any] | None = None
+    inference_tokens: Amount | None = None
+    unique_tokens: Amount | None = None
+    max_params: Amount | None = None
+    moe: bool = False
+    experts: Count | None = None
+    top_k: Count | None = None
+
+    def request(self) -> BudgetRequest:
+        keys = (*_KEYS_OF[self.by], *_LIMITS, *(("experts", "top_k") if self.moe else ()))
+        return parse_marked(
+            BudgetRequest, {key: value for key, value in self if key in keys and value is not None}
+        )
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    caption: str
+    figure: Figure | None = None
+    table: Table | None = None
+
+
+@dataclass(frozen=True)
+class Winner:
+    """What the Plan view needs to take over."""
+
+    model: Model
+    batch: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    title: str
+    subtitle: str
+    facts: list[Fact]
+    cluster_facts: list[Fact]
+    warnings: tuple[str, ...]
+    cards: list[Card]
+    notes: tuple[str, ...]
+    winner: Winner
+    config: dict[str, Any] | None
+
+
+def _winner(budget: Budget, request: BudgetRequest, scene: Scene) -> Winner:
+    """Without hardware there is only a size, so the nearest realistic shape stands for it."""
+    if plan := budget.cluster_plan:
+        return Winner(plan.job.model, plan.job.workload.global_batch, round(budget.tokens))
+    shapes = outlines(request, with_embeddings=budget.law.counts != "non-embedding")
+    batch = choose_batch(*budget.hyperparameters.batch_tokens, scene.chips, scene.seq_len)
+    return Winner(model_of(nearest(budget.active_params, shapes), request), batch, round(budget.tokens))
+
+
+def _cards(budget: Budget) -> list[Card]:
+    figures, cards = pictures.budget_figures(budget), []
+    if plan := budget.cluster_plan:
+        cards = [
+            Card(
+                "Shapes on your cluster",
+                "Each runs at the speed of its own fastest layout.",
+                figures["shapes"],
+            ),
+            Card("Shapes tried", "A star marks the winner.", table=pictures.candidates_table(plan)),
+        ]
+    return [
+        *cards,
+        Card(
+            "Best size at each budget",
+            "Models below a line were trained for longer than it advises.",
+            figures["allocation"],
+        ),
+        Card("The laws side by side", pictures.laws_caption(budget), table=pictures.laws_table(budget)),
+        Card(
+            "Loss against size", "The valley is flat: a near miss in size costs little.", figures["iso_flop"]
+        ),
+        Card("Frontier", "The lowest loss that each budget can buy.", figures["frontier"]),
+        Card(
+            "Smaller, for longer",
+            "The extra training that brings a smaller model to the same loss.",
+            figures["smaller"],
+        ),
+        Card(
+            "When smaller pays", "A smaller model is cheaper to serve.", table=pictures.smaller_table(budget)
+        ),
+    ]
+
+
+@router.post("/budget", dependencies=[SEARCH_SLOT])
+def budget(question: Question) -> Response:
+    request = question.request()
+    decided = decide(request, question.profile if request.on_hardware else None)
+    plan = decided.cluster_plan
+    answer = Answer(
+        title=pictures.headline(decided),
+        subtitle=f"{decided.law.title}: {decided.law.formula}",
+        facts=pictures.facts(decided),
+        cluster_facts=pictures.cluster_facts(plan) if plan else [],
+        warnings=decided.warnings,
+        cards=_cards(decided),
+        notes=decided.notes,
+        winner=_winner(decided, request, question),
+        config=plan.config if plan else None,
+    )
+    return reply(answer)
+
+
+@router.post("/budget/fit", dependencies=[SEARCH_SLOT])
+def fit(upload: Upload) -> Response:
+    from meshplan.laws.fit import fit_law
+    from meshplan.readers.losses import parse_losses
+
+    fitted = fit_law(parse_losses(upload.data, upload.name))
+    figures = fit_pictures.fit_figures(fitted)
+    cards = [
+        Card("Your runs and their frontier", fit_pictures.columns_read(fitted), figures["frontier"]),
+        Card("Residuals", " ".join(fit_pictures.findings(fitted)), figures["residuals"]),
+        Card("Iso-FLOP curves of the fit", "Loss against size at equal FLOPs.", figures["iso_flop"]),
+        Card("Constants", " ".join(fitted.notes), table=fit_pictures.constants_table(fitted)),
+    ]
+    if fitted.skipped:
+        rows = [(str(row.line), row.reason) for row in fitted.skipped]
+        cards.append(
+            Card("Rows left out", "The fit does not use these.", table=Table(("Line", "Why"), rows, 2))
+        )
+    return reply({"law": fitted.law.to_file(), "runs": len(fitted.runs), "cards": cards})
