@@ -159,7 +159,7 @@ def _rank(
     if report:
         from meshplan.charts.plan import plan_report
 
-        write_text(report, plan_report(ranking, run, profile), force=force)
+        write_text(report, plan_report(ranking, run, profile, request=request), force=force)
         warn(f"Wrote {report}.")
     return ranking.plans[0].job
 
