@@ -16,6 +16,7 @@ CASES = (
     "--hardware b200 --money 10M --days 45",
     "--hardware h100 --chips 512 --days 30 --moe",
     "--hardware gb200 --chips 4608 --days 60 --moe --experts 256",
+    "--hardware h100 --chips 15360 --days 60 --moe --experts 384 --seq-len 32768",
 )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from meshplan.budget.hf_config import to_hf_config
@@ -27,9 +28,7 @@ _FIRST_GUESS_MFU = 0.35  # places the first trial only
 _LADDER = (1, 0.7, 1.4, 0.5, 2, 0.25)  # sizes to try, over the law's best at the speed of the first trial
 _STEPS_PAST_AN_END = 4
 _TOKENS_TO_FILL_A_CHIP = 16_384
-# Experts multiply the layouts, so shapes are screened with as many of these pins as keep a search small.
-_SCREENING_LAYOUTS = 800_000
-_PINS: tuple[dict[str, int], ...] = ({}, {"micro_batch": 1}, {"micro_batch": 1, "etp": 1})
+_SCREENING_LAYOUTS, _FINAL_LAYOUTS = 700_000, 4_000_000  # for each shape, and again for the winner
 
 
 def choose_batch(low: float, high: float, chips: int, seq_len: int) -> int:
@@ -40,6 +39,13 @@ def choose_batch(low: float, high: float, chips: int, seq_len: int) -> int:
     options += [chips * multiple for multiple in (3, 5, 6, 12) if chips * multiple <= 2**24]
     inside = [batch for batch in options if low <= batch * seq_len <= high]
     return min(inside or options, key=lambda batch: abs(math.log(batch / wanted)))
+
+
+def _narrowings(request: BudgetRequest, chips: int) -> list[Layout]:
+    """Experts multiply the layouts. Each of these pins one more key, at its usual value."""
+    pins = [("micro_batch", 1), ("etp", 1), ("cp", math.gcd(chips, max(request.seq_len // 8192, 1)))]
+    pins += [("ep", math.gcd(chips, request.experts, 64))] * request.moe
+    return [Layout.parse(dict(pins[:number])) for number in range(len(pins) + 1)]
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class _ShapeSearch:
         self.trials: dict[Outline, _Trial] = {}
         self.misses: dict[Outline, PlanRequest] = {}
         self.flops = self._first_guess()
-        self.pins = list(_PINS)
+        self.pins = _narrowings(request, self.cluster.chips)
 
     def _first_guess(self) -> float:
         if self.request.target_loss:
@@ -92,7 +98,7 @@ class _ShapeSearch:
 
     def _screen(self, asked: PlanRequest) -> Plan | None:
         while self.pins:
-            narrowed = asked.model_copy(update={"layout": Layout.parse(self.pins[0])})
+            narrowed = asked.model_copy(update={"layout": self.pins[0]})
             try:
                 return fastest(narrowed, self.profile, limit=_SCREENING_LAYOUTS)
             except InputError:  # too many layouts; any other cause is met again below
@@ -179,10 +185,14 @@ class _ShapeSearch:
                 self.attempt(nearest(best.size, others))
 
     def settle(self) -> _Trial:
-        """The best shape after a search of all its layouts, as `plan` would make."""
+        """The best shape, after a wider search of its layouts."""
         best = self.best()
         asked = self.trials[best].request
-        self._record(best, asked, fastest(asked, self.profile) or self.trials[best].plan)
+        for pins in _narrowings(self.request, self.cluster.chips):
+            with suppress(InputError):  # too many layouts
+                plan = fastest(asked.model_copy(update={"layout": pins}), self.profile, limit=_FINAL_LAYOUTS)
+                self._record(best, asked, plan or self.trials[best].plan)
+                break
         self.misses.pop(best, None)
         return self.trials[self.best()]
 

@@ -17,14 +17,13 @@ from meshplan.laws.surface import Surface, tokens_at
 
 _FINE = (1, 2, 3, 5, 7)  # ticks for an axis that spans about one decade
 _OTHER_LAWS = {DEFAULT_LAW: GREEN, "chinchilla": ORANGE, "kaplan": PURPLE}
-# The 2020 to 2022 models crowd together, so their names go to different sides.
+# Some models crowd together, so their names go to different sides.
 _NAME_SIDES = {
     "GPT-3": "middle left",
     "Gopher": "middle left",
-    "MT-NLG": "top left",
-    "Chinchilla": "bottom left",
+    "MT-NLG": "top center",
     "PaLM": "top right",
-    "Llama 3 405B": "top left",
+    "Llama 3 405B": "bottom center",
 }
 
 
@@ -125,6 +124,8 @@ def facts(budget: Budget) -> list[Fact]:
         return f"95%: {span(bounds, digits)}" if bounds else ""
 
     tuning = budget.hyperparameters
+    rates = np.geomspace(*tuning.learning_rate, 3)
+    low, middle, high = (f"{rate:.1e}".replace("e-0", "e-") for rate in rates)
     ratio = f"{count(budget.tokens_per_param)} a parameter"
     repeats = f", {significant(budget.epochs, 2)} epochs" if budget.epochs else ""
     served = f"and {count(budget.inference_flops)} for inference" if budget.inference_flops else ""
@@ -134,7 +135,7 @@ def facts(budget: Budget) -> list[Fact]:
         Fact("Loss", f"{budget.loss:.4f}", within(budget.loss_range, 4)),
         Fact("Training FLOPs", count(budget.flops), served),
         Fact("Batch, tokens", span(tuning.batch_tokens), f"critical: {count(tuning.critical_batch_tokens)}"),
-        Fact("Learning rate", "–".join(f"{rate:.1e}".replace("e-0", "e-") for rate in tuning.learning_rate)),
+        Fact("Learning rate", f"about {middle}", f"{low} to {high}"),
     ]
 
 

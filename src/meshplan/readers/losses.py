@@ -20,6 +20,7 @@ _PLAUSIBLE = {
     "flops": (1e7, 1e32),
     "loss": (1e-4, 1e3),
 }
+_HEADER_CELLS = 4000  # searched for a header before giving up
 _UNFINISHED = {"crashed", "failed", "killed", "running", "preempted", "diverged", "pending"}
 _SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "average", "mean", "median"}
 _USUAL = {"params": "params, N or model size", "tokens": "tokens, D or FLOPs", "loss": "loss"}
@@ -112,11 +113,13 @@ def _locate(data: bytes, name: str, named: dict[str, str]) -> tuple[list[str], l
     options = []
     for sheet in sheets(data, name):
         top = list(islice(sheet.rows, TITLE_ROWS + 1))
+        looked_at = 0
         for place, row in enumerate(top):
+            looked_at += len(row.cells) - row.cells.count("")
             found = candidates(_texts(row), named)
             absent = len(_missing(found)) + len(named.keys() - found.keys())
             options.append(((absent, -len(row.cells) if absent else 0), sheet, top[place:]))
-            if not absent:
+            if not absent or looked_at > _HEADER_CELLS:
                 break
         if options and options[-1][0][0] == 0 and sheet.title is None:
             break
@@ -132,7 +135,8 @@ def _locate(data: bytes, name: str, named: dict[str, str]) -> tuple[list[str], l
 
 
 def _has_numbers(rows: list[Row], index: int) -> bool:
-    return any(cell_number(_at(row, index), mark=".") is not None for row in rows)
+    filled = (cell for row in rows if (cell := _at(row, index)) != "")
+    return any(cell_number(cell, mark=".") is not None for cell in islice(filled, 500))
 
 
 def _flag(role: str) -> str:

@@ -22,6 +22,7 @@ _MAX_CELLS = 4_000_000
 _MAX_UNPACKED = 32 * MIB
 _MAX_SHEETS = 50
 _MOST_LINES = 3 * MAX_ROWS + TITLE_ROWS  # blank ones too
+_JSON_START = re.compile(r"\s*+(?:(?:#|//|```).*\n\s*+){0,100}+(\[\s*+[{\]]|\{)")
 
 Cell = str | float  # a float where the file itself says that the cell is a number
 
@@ -50,9 +51,10 @@ def sheets(data: bytes, name: str) -> list[Sheet]:
     if data.startswith((b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
         raise InputError(f"{name} is .xls, Parquet, gzip or locked by a password. Save it as CSV or .xlsx.")
     text = decode(data, name).lstrip("\ufeff").rstrip("\x1a")
-    if text.count("\n") > _MOST_LINES and not text.lstrip().startswith("["):
+    is_json = _JSON_START.match(text)
+    if text.count("\n") > _MOST_LINES * (16 if is_json else 1):  # indented JSON spends many lines on a row
         raise too_many_rows(name)
-    if re.match(r"\s*+(?:(?:#|//|```).*\n\s*+){0,100}+(\[\s*+[{\]]|\{)", text):
+    if is_json:
         return [Sheet(_kept(_json_rows(text, name), name))]
     splits = [_delimited(text, delimiter, name) for delimiter in ",;\t|"] + [_aligned(text)]
     return [Sheet(_kept(rows, name)) for rows in splits]
@@ -169,6 +171,9 @@ def _workbook(data: bytes, name: str) -> list[Sheet]:
                 raise InputError(
                     f"{name} unpacks to over the limit of {_MAX_UNPACKED // MIB} MiB. Save the runs as CSV."
                 )
+            # Rows with values, counted in the raw XML, because parsing that many takes seconds.
+            if any(archive.read(m).count(b"</c></row>") > MAX_ROWS + TITLE_ROWS for m in archive.infolist()):
+                raise too_many_rows(name)
         with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
     except InputError:
