@@ -12,7 +12,7 @@ from meshplan.errors import InputError
 from meshplan.handoff.dialect import Dialect, Given, Invocation, Reading
 from meshplan.handoff.dialects import DIALECTS
 from meshplan.handoff.launchers import launch_size, slurm_environment
-from meshplan.handoff.meaning import shape_of
+from meshplan.handoff.meaning import preset_like, shape_of
 from meshplan.handoff.note import Note, find_note, with_hints
 from meshplan.handoff.options import Options, ask_for, text_of
 from meshplan.handoff.shell.script import Call, Script, read_script
@@ -179,6 +179,8 @@ def _job(
         raise InputError("it does not give the model's shape. Pass --model, with a preset or a config.json.")
     if reading.model and shape_of(model) != shape_of(reading.model):
         notes.append("--model differs from the shape in the file, and is priced in its place.")
+    if model.name == "model" and not note and (preset := preset_like(model)):
+        model = model.model_copy(update={"name": preset.name, "family": preset.family})
     if given.vocab:
         model = Model.parse(model.to_dict() | {"vocab": given.vocab}, at="model")
     workload = reading.workload | ({"precision": given.precision} if given.precision else {})

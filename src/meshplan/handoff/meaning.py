@@ -39,6 +39,8 @@ def meaning_of(job: Job) -> dict[str, Any]:
         spread["zero"] = 3  # in a pipeline, it keeps weights gathered either way
     if stack.framework == "maxtext":
         software["compile"] = True
+    if stack.framework == "deepspeed":
+        software["bf16_gradients"] = True
     sections = {
         "model": shape_of(job.model, job.workload.seq_len),
         "cluster": {"chips": job.cluster.chips},

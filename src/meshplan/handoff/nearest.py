@@ -97,7 +97,7 @@ def nearest_layout(job: Job, trainer: Trainer) -> Job | None:
         columns["schedule"] = list(map(SCHEDULES.index, columns["schedule"]))
         table = Layouts(**{name: np.array(values) for name, values in columns.items()})
         legal = table.dp * table.tp * table.cp * table.pp == job.cluster.chips
-        for holds, _ in trainer.rules(job.model, job.workload, chip_of(job.cluster), table):
+        for holds, _ in trainer.all_rules(job.model, job.workload, chip_of(job.cluster), job.stack, table):
             legal &= holds
         for index in np.flatnonzero(legal)[:_MOST_VALIDATED]:
             layout = layouts[index]

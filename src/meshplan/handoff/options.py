@@ -12,7 +12,7 @@ from meshplan.readers.text import naming
 from meshplan.spec.quantity import parse_count, parse_quantity
 
 Choice = TypeVar("Choice")
-# Options by name. True is a bare switch, and None an option that must be absent.
+# Options by name. True is a bare switch, a tuple several words, and None an option that must be absent.
 Settings = dict[str, Any]
 
 _FLAG = re.compile(r"--[A-Za-z]")
@@ -34,6 +34,8 @@ def key_of(name: str) -> str:
 
 
 def text_of(value: object) -> str:
+    if isinstance(value, tuple):
+        return " ".join(value)
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
@@ -193,6 +195,7 @@ class Options:
             is_switch = value is True and name.startswith("--")
             new = None if value is None else "" if is_switch else text_of(value)
             old = self.peek(name) if self.has(name) else None
+            old = old and " ".join(self.values[key_of(name)]) if isinstance(value, tuple) else old
             old = "" if old and is_switch and _TRUTH.get(known_part(old).lower()) else old
             now = self.defaults.get(key_of(name)) if old is None and new is not None else old
             if _normal(now) != _normal(new) and name not in self.optional:

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshplan.spec.columns import SCHEDULES, Array, Layouts
 from meshplan.spec.hardware import Hardware
-from meshplan.spec.job import Precision, Recompute, Schedule, Workload
+from meshplan.spec.job import Precision, Recompute, Schedule, Stack, Workload
 from meshplan.spec.model import Model
 
 # A mask that is True where the rule holds, and the words that follow "<trainer> needs".
@@ -17,7 +17,7 @@ Rules = Callable[[Model, Workload, Hardware, Layouts], Iterator[Rule]]
 
 @dataclass(frozen=True)
 class Trainer:
-    """`rules` says what is legal. The tuples say what a search should try when nothing is pinned."""
+    """The rules say what is legal. The tuples say what a search should try when nothing is pinned."""
 
     name: str
     title: str
@@ -31,6 +31,14 @@ class Trainer:
     tp_overlap: bool
     stack: Mapping[str, object]
     for_tpus: bool = False
+    stack_rules: Callable[[Stack, Layouts], Iterator[Rule]] = lambda stack, layouts: iter(())
+
+    def all_rules(
+        self, model: Model, workload: Workload, chip: Hardware, stack: Stack, layouts: Layouts
+    ) -> Iterator[Rule]:
+        """`stack.tp_overlap` is not read: each layout has its own."""
+        yield from self.rules(model, workload, chip, layouts)
+        yield from self.stack_rules(stack, layouts)
 
     def default_on(self, chip: Hardware) -> bool:
         return self.for_tpus == (chip.fabric == "torus")

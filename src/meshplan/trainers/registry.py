@@ -26,7 +26,7 @@ def refusal(job: Job, trainer_name: str) -> str | None:
     trainer, chip = trainer_named(trainer_name), chip_of(job.cluster)
     if reason := trainer.unsupported(job.model, chip, job.workload):
         return reason
-    for holds, need in trainer.rules(job.model, job.workload, chip, Layouts.of([job])):
+    for holds, need in trainer.all_rules(job.model, job.workload, chip, job.stack, Layouts.of([job])):
         if not holds.all():
             return f"{trainer.title} needs {need}."
     return None

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshplan.spec.columns import DUALPIPE, ONE_F_ONE_B, Layouts
+from meshplan.spec.columns import DUALPIPE, NO_RECOMPUTE, ONE_F_ONE_B, Array, Layouts
 from meshplan.spec.hardware import Hardware
-from meshplan.spec.job import Workload
+from meshplan.spec.job import Stack, Workload
 from meshplan.spec.model import Model
 from meshplan.trainers import base
 
@@ -50,6 +50,10 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
         (layouts.vpp <= 2) | (np.ceil(slots / np.maximum(np.ceil(slots / chunks), 1)) == chunks),
         "a number of chunks (pp × vpp) that a whole number of layers per chunk gives",
     )
+    yield (
+        _whole_backward(layouts) | (layouts.recompute == NO_RECOMPUTE),
+        "recompute none for the zero-bubble, zbv and dualpipe schedules",
+    )
     unlooped = (pp == 1) | ~base.scheduled(layouts, "interleaved", "zero-bubble")
     yield unlooped | (layouts.vpp > 1), "vpp of 2 or more for the interleaved and zero-bubble schedules"
     yield (
@@ -60,6 +64,18 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
         (pp == 1) | ~np.isin(layouts.schedule, (ONE_F_ONE_B, DUALPIPE)) | (microbatches >= pp * layouts.vpp),
         "at least as many microbatches as chunks (pp × vpp) for the 1f1b and dualpipe schedules",
     )
+
+
+def _whole_backward(layouts: Layouts) -> Array:
+    """The other schedules split the backward pass, and torch then repeats whatever is one node to autograd."""
+    return np.asarray((layouts.pp == 1) | base.scheduled(layouts, "gpipe", "1f1b", "interleaved"))
+
+
+def stack_rules(stack: Stack, layouts: Layouts) -> Iterator[base.Rule]:
+    if stack.compile:
+        yield _whole_backward(layouts), "compile off for the zero-bubble, zbv and dualpipe schedules"
+    else:
+        yield base.no_tp_overlap(layouts)[0], "compile on for tp_overlap"
 
 
 TRAINER = base.Trainer(
@@ -74,4 +90,5 @@ TRAINER = base.Trainer(
     hybrid_sharding=True,
     tp_overlap=True,
     stack={"compile": True},
+    stack_rules=stack_rules,
 )

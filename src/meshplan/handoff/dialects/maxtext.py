@@ -91,6 +91,7 @@ def write(job: Job) -> Draft:
         **spread,
         "dtype": "float32" if precision == "fp32" else "bfloat16",
         **({"quantization": "fp8_full", "use_qwix_quantization": True} if precision == "fp8" else {}),
+        "grad_dtype": "bfloat16" if job.stack.bf16_gradients else "float32",
         "hardware": "tpu" if on_tpu else "gpu",
         "attention": "dot_product"
         if job.stack.attention == "naive"
@@ -110,7 +111,7 @@ def write(job: Job) -> Draft:
         supply={
             "OUTPUT_DIR": "a folder or bucket that every host can write (default: ./output)",
             "RUN_NAME": "the run's name (default: planned)",
-            "DATASET_TYPE": "hf or grain, with their keys and tokenizer_path as arguments (default: synthetic)",
+            "DATASET_TYPE": "hf or grain; pass their keys and tokenizer_path too (default: synthetic)",
             **scripts.SUPPLY_STEPS,
         },
     )
@@ -253,7 +254,10 @@ def read(call: Invocation) -> Reading:
         "precision": precision,
     }
     options.accept(_ACCUMULATION, _STAGE_LAYERS)
-    stack = {"attention": "naive" if options.text("attention") == "dot_product" else None}
+    stack = {
+        "attention": "naive" if options.text("attention") == "dot_product" else None,
+        "bf16_gradients": options.text("grad_dtype") == "bfloat16",
+    }
     cluster = {"chips": chips} | ({"slices": slices} if slices > 1 else {})
     return Reading(stated, cluster, workload, layout, stack, options, notes)
 

@@ -26,6 +26,8 @@ _STRATEGY, _CONNECTIONS = "--data-parallel-sharding-strategy", "CUDA_DEVICE_MAX_
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _FSDP_ONLY = ("--use-megatron-fsdp", "--use-custom-fsdp", "--use-torch-fsdp2", _STRATEGY)
 _KERNELS = {"naive": "unfused", "flash2": "flash", "flash3": "fused"}
+_MODULES = "--recompute-modules"
+_AMPERE = 2020  # grouped matmuls need it
 _GPT2_VOCAB = 50257
 _DEEPEP_RANKS = {2, 4, *range(8, 161, 8)}
 _HARMLESS = re.compile(
@@ -36,9 +38,16 @@ _HARMLESS = re.compile(
     r"|exit-|(no-)?log-|tensorboard|wandb|timing|distributed-(backend|timeout)|rotary|rope|yarn|mscale"
     r"|norm-epsilon|layernorm-eps|max-position|no-position|apply-layernorm|(no-)?check-for|manual-gc|trust-remote"
     r"|(initial-|min-)?loss-scale|hysteresis|attention-softmax|no-masked-softmax|accumulate-allreduce|eod-mask"
-    r"|calculate-per-token|moe-(aux|z-loss|per-layer|router-(?!topk$))|mtp-loss|fp8-(amax|margin|interval)"
-    r"|squared-relu|openai-gelu|enable-experimental|ddp-|no-gradient-accumulation-fusion|CUDA)"
+    r"|calculate-per-token|moe-(aux|z-loss|per-layer|router-(?!topk$))|mtp-loss|fp8-(amax|margin|inter|recipe)"
+    r"|init-model|squared-relu|openai-gelu|enable-experimental|ddp-|no-gradient-accumulation-fusion|CUDA)"
 )
+
+
+def _cheap_modules(model: Model, chip: Hardware) -> tuple[str, ...] | None:
+    """What selective recomputation redoes in a model with experts. Elsewhere it is the attention core."""
+    if model.moe is None:
+        return None
+    return ("layernorm", *["moe_act"] * (chip.year >= _AMPERE), *["mla_up_proj"] * bool(model.mla))
 
 
 def layout_settings(job: Job) -> Settings:
@@ -55,6 +64,7 @@ def layout_settings(job: Job) -> Settings:
         "--recompute-granularity": layout.recompute != "none" and layout.recompute,
         "--recompute-method": full and "uniform",
         "--recompute-num-layers": full and 1,
+        _MODULES: _cheap_modules(job.model, chip_of(job.cluster)) if layout.recompute == "selective" else None,
         "--recompute-activations": None,
         "--use-distributed-optimizer": layout.zero > 0,
         _COPIES: layout.zero > 0 and layout.shard < layout.dp and layout.dp // layout.shard,
@@ -78,7 +88,7 @@ def _assumed(model: Model, chip: Hardware) -> Settings:
         "--hidden-dropout": 0.0,
     }
     if model.moe:
-        settings |= {"--moe-grouped-gemm": chip.year >= 2020 or None, "--moe-permute-fusion": True}
+        settings |= {"--moe-grouped-gemm": chip.year >= _AMPERE or None, "--moe-permute-fusion": True}
     return settings
 
 
@@ -109,6 +119,8 @@ def write(job: Job) -> Draft:
         "--bf16": precision in ("bf16", "fp8") or None,
         "--fp16": precision == "fp16" or None,
         "--fp8-format": "hybrid" if precision == "fp8" else None,
+        "--fp8-recipe": "tensorwise" if precision == "fp8" else None,
+        "--grad-reduce-in-bf16": job.stack.bf16_gradients or None,
         "--attention-backend": _KERNELS.get(job.stack.attention or ""),
         "--flash-attention-version": 2 if job.stack.attention == "flash2" else None,
         "--init-model-with-meta-device": job.layout.zero == 3 or None,
@@ -190,8 +202,6 @@ def _read_recompute(options: Options, layers_each: int, notes: list[str]) -> str
         options.choice("--recompute-granularity", {"full": "full", "selective": "selective"}) or "none"
     )
     method, layers = options.text("--recompute-method"), options.whole("--recompute-num-layers") or 1
-    if options.values.get("recompute-modules") == ["core_attn"]:
-        options.accept("--recompute-modules")
     if recompute == "full" and method == "block" and layers < layers_each:
         notes.append(
             f"It recomputes {layers} of {layers_each} layers in a chunk; all of them are priced as such."
@@ -211,6 +221,7 @@ def _read_stack(options: Options, sp: bool) -> dict[str, Any]:
         "attention": "flash2" if options.whole("--flash-attention-version") == 2 else attention,
         "tp_overlap": options.present("--tp-comm-overlap") and sp,
         "dp_overlap": options.present("--overlap-grad-reduce"),
+        "bf16_gradients": options.present("--grad-reduce-in-bf16"),
     }
 
 
@@ -232,6 +243,22 @@ def _note_assumptions(options: Options, model: Model, chip: Hardware, notes: lis
     options.accept(
         *wanted, "--moe-token-dispatcher-type", "--moe-flex-dispatcher-backend", "--moe-enable-deepep"
     )
+
+
+def _selective_meaning(options: Options, model: Model, chip: Hardware, notes: list[str]) -> str:
+    priced = _cheap_modules(model, chip) or ("core_attn",)
+    asked = set(options.values.get(key_of(_MODULES), ["core_attn"]))
+    if asked <= {"core_attn", *priced}:
+        options.accept(_MODULES)
+    if model.moe and asked == {"core_attn"} and options.peek("--attention-backend") != "unfused":
+        notes.append(
+            "It recomputes only the attention core, which a fused kernel does not keep anyway, so it is priced "
+            f"as no recomputation. To save memory, add {_MODULES} {' '.join(priced)}."
+        )
+        return "none"
+    if model.moe and set(priced) - asked:
+        notes.append(f"Its selective recomputation is priced as {_MODULES} {' '.join(priced)}.")
+    return "selective"
 
 
 def read(call: Invocation) -> Reading:
@@ -267,6 +294,8 @@ def read(call: Invocation) -> Reading:
     if options.peek("--cp-comm-type") == ("all_gather" if model.window_layers else "p2p"):
         options.accept("--cp-comm-type")
     _note_assumptions(options, model, call.chip, notes)
+    if layout["recompute"] == "selective":
+        layout["recompute"] = _selective_meaning(options, model, call.chip, notes)
     return Reading(stated, {"chips": chips}, workload, layout, _read_stack(options, sp), options, notes)
 
 

@@ -94,7 +94,7 @@ def layout_settings(job: Job) -> Settings:
         # A pipeline splits the local batch into its microbatches; without one, torchtitan accumulates.
         _LOCAL_BATCH: layout.micro_batch * (job.microbatches if piped else 1),
         **({"--training.disable_cuda_graphs": True} if piped or layout.ep > 1 else {}),
-        **_switch(_COMPILE, stack.compile or overlap),
+        **_switch(_COMPILE, stack.compile),
         **_switch(_ASYNC_TP, overlap),
         _RECOMPUTE: layout.recompute,
     }
