@@ -136,7 +136,7 @@ def command(
             plain(plan.estimate) | {"run": terms.of(plan)} if terms else plan.estimate for plan in plans
         )
         for entry in entries:
-            print_json(entry if isinstance(entry, BadJob) else next(results))
+            print_json({"id": entry.id, "error": entry.error} if isinstance(entry, BadJob) else next(results))
     elif len(entries) == 1:
         job = plans[0].job
         print_estimate(job, plans[0].estimate, terms.of(plans[0]) if terms else None)

@@ -31,6 +31,7 @@ class PartShape:
     whole_params: Column
     routed_params: Column
     norms: Column  # over the whole residual stream
+    normed: Column  # queries and keys that have norms of their own
     latent: Column  # outputs of replicated matmuls
     projected: Column  # outputs of column-split matmuls, and whatever else the part saves
     activated: Column  # inputs of row-split matmuls
@@ -77,6 +78,12 @@ class Anatomy:
         return self.mixer, self.dense, self.sparse
 
 
+def _normed(part: Part) -> int:
+    core = part.core
+    has_norms = any(tensor.name == "k_norm" for tensor in part.tensors)
+    return (core.heads + core.kv_heads) * core.qk_dim if core and has_norms else 0
+
+
 def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
     total = max(parts.total(), 1)
     tensors = [(tensor, number / total) for part, number in parts.items() for tensor in part.tensors]
@@ -102,6 +109,7 @@ def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
         whole_params=mean(lambda t: t.params * (not t.experts and t.split == "replicated")),
         routed_params=mean(lambda t: t.params * (t.experts > 0)),
         norms=mean(lambda t: t.role == "norm" and t.shape == (model.hidden,)),
+        normed=sum(_normed(part) * number for part, number in parts.items()) / total,
         latent=width("replicated", 0),
         projected=width("column", 0) + extra,
         activated=width("row", -1),

@@ -43,7 +43,7 @@ def _torus_axes(machine: Machine, span: Span) -> Column:
     return np.maximum(machine.axes * np.log(span.inside) / np.log(np.maximum(machine.domain, 2)), 1.0)
 
 
-def _inside_rate(machine: Machine, k: Constants, span: Span) -> Column:
+def inside_rate(machine: Machine, k: Constants, span: Span) -> Column:
     rate = machine.up_bandwidth * np.where(machine.pcie, k["pcie_efficiency"], k["scale_up_efficiency"])
     if np.any(machine.mesh):
         peers = np.maximum(span.inside - 1, 1) / np.maximum(machine.domain - 1, 1)
@@ -54,7 +54,7 @@ def _inside_rate(machine: Machine, k: Constants, span: Span) -> Column:
     return rate
 
 
-def _outside_rate(machine: Machine, k: Constants, span: Span) -> Column:
+def outside_rate(machine: Machine, k: Constants, span: Span) -> Column:
     """One chip's share of the network, which congests as a group spreads over more of it."""
     efficiency = np.where(machine.torus, k["dcn_efficiency"], k["scale_out_efficiency"])
     return machine.out_bandwidth * efficiency / (1 + k["congestion"] * np.log2(span.domains))
@@ -70,10 +70,10 @@ def _latency(machine: Machine, k: Constants, span: Span) -> Column:
 def gather_route(machine: Machine, k: Constants, span: Span) -> Route:
     """An all-gather or a reduce-scatter, per byte of the whole array. An all-reduce is one of each."""
     ring = (span.size - 1) / span.size
-    inside = ring * (span.inside > 1) / (_inside_rate(machine, k, span) * k["measured_inside_gather"])
+    inside = ring * (span.inside > 1) / (inside_rate(machine, k, span) * k["measured_inside_gather"])
     # A GPU ring carries every shard across each node's edge; a torus reduces within the slice first.
     crossing = np.where(machine.torus, (span.domains - 1) / span.domains, ring * (span.domains > 1))
-    outside = crossing / (span.inside * _outside_rate(machine, k, span) * k["measured_outside_gather"])
+    outside = crossing / (span.inside * outside_rate(machine, k, span) * k["measured_outside_gather"])
     return Route(np.maximum(inside, outside), _latency(machine, k, span))
 
 
@@ -82,10 +82,10 @@ def exchange_route(
 ) -> Route:
     """An all-to-all, per byte that one rank has to deliver. The last arguments are the shares really sent."""
     hops = np.where(machine.torus, np.maximum(span.inside ** (1 / _torus_axes(machine, span)) / 4, 1.0), 1.0)
-    inside_rate = _inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
-    outside_rate = _outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
-    inside = to_ranks * hops * (span.inside - 1) / span.inside / inside_rate
-    outside = to_domains * (span.domains - 1) / span.domains / outside_rate
+    fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
+    slow = outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
+    inside = to_ranks * hops * (span.inside - 1) / span.inside / fast
+    outside = to_domains * (span.domains - 1) / span.domains / slow
     return Route(
         np.maximum(inside, outside), (span.size > 1) * k["collective_latency"] * (1 + np.log2(span.size))
     )
@@ -95,8 +95,8 @@ def send_route(machine: Machine, k: Constants, stride: Column, size: Column) -> 
     """A send to the next of `size` ranks, over the slowest link on the way."""
     crosses = stride * size > machine.domain
     pair = Span(2.0, 2.0, 1.0)
-    inside = _inside_rate(machine, k, pair) * k["measured_inside_gather"]
-    outside = _outside_rate(machine, k, pair) * k["measured_outside_gather"]
+    inside = inside_rate(machine, k, pair) * k["measured_inside_gather"]
+    outside = outside_rate(machine, k, pair) * k["measured_outside_gather"]
     return Route(1 / np.where(crosses, np.minimum(inside, outside), inside), k["collective_latency"])
 
 

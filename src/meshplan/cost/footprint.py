@@ -38,7 +38,10 @@ class Footprint:
     output_params: Column
     table_params: Column  # those of either that are the embedding or the head
     working_bytes: Column  # of the layer that is in its backward pass
+    deferred_bytes: Column  # gradients of a layer's matmul outputs, kept while its weight gradients wait
     loss_bytes: Column
+    logit_bytes: Column
+    boundary_bytes: Column  # what a chip holds of the residual stream
     sent_bytes: Column  # to the next pipeline stage; tensor-parallel ranks each send a part
 
 
@@ -48,7 +51,8 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
     is_mixer = part is model.mixer
     split, stream = jobs.tokens / layout.tp, jobs.stream_tokens * model.hidden
     operand = np.where(jobs.machine.fp8 & trainer.fp8_engine, 1.0, size)  # of what only a matmul needs
-    normed = np.where(trainer.keeps_gathered_input, jobs.tokens * model.hidden, stream)
+    whole = jobs.tokens * model.hidden
+    normed = np.where(trainer.keeps_gathered_input & (part.split_params > 0), whole, stream)
     projected = split * (part.projected + part.routed_projected)
     activated = split * (part.activated + part.routed_activated)
     dispatched = jobs.routed_tokens * model.top_k * model.routed_width * (part.routed_params > 0)
@@ -58,18 +62,24 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
     plain = plain + (normed + dispatched) * operand + dispatched * size * weighs_outputs
     plain = plain + activated * (size if is_mixer else operand)
     # Eager mode also keeps what lies between its kernels: the gate's activation, and fp32 inside norms.
-    between = stream * part.norms * k["eager_norm_bytes"] + (0.0 if is_mixer else activated * size)
+    in_norms = stream * part.norms * k["eager_norm_bytes"] * np.logical_not(trainer.fuses_norms)
+    between = in_norms + (split * part.normed * size if is_mixer else activated * size)
     plain = plain + between * trainer.eager * model.gated
+    # Selective recomputation of every other matmul also keeps whatever has been exchanged.
+    scattered = stream * (layout.sp & (layout.tp > 1))
     scores = 0.0
     if is_mixer:
         mixing = model.mixing
         matrix = split * mixing.heads * jobs.seq_len * mixing.softmax_share
         scores = matrix * SCORE_BYTES * (trainer.kernel == NAIVE)
-        plain = plain + cp_bytes(jobs) * ((layout.cp > 1) & np.logical_not(trainer.overlaps_cp))
+        plain = plain + cp_bytes(jobs) * (1 - 1 / layout.cp) * np.logical_not(trainer.overlaps_cp)
         keys = split * np.minimum(mixing.kv_heads * mixing.qk_dim, part.projected / 2)
-        alternate = stream + projected - keys + activated
+        alternate = stream + projected - keys + activated + scattered
     else:
-        alternate = stream + split * part.projected * np.where(model.gated, 0.5, 1.0)
+        alternate = split * part.projected * np.where(model.gated, 0.5, 1.0)
+        alternate = alternate + (whole * model.gated + scattered) * (part.split_params > 0)
+        returned = split * model.hidden * (layout.etp > 1) * (part.routed_params > 0)
+        alternate = alternate + 2 * dispatched * (layout.ep > 1) + returned
     matmul_outputs = stream + projected + stream * is_mixer
     kept = np.where(trainer.selective == EVERY_OTHER_MATMUL, alternate, matmul_outputs) * size
     # Cheap to redo: norms, the experts' activation, and the expansion of latent attention.
@@ -79,6 +89,27 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
     )
     kept = np.where(trainer.selective == ALL_BUT_SCORES, plain, kept)
     return (plain + scores) * k["measured_activations"], kept * k["measured_activations"]
+
+
+def _backward_workspace(jobs: Jobs) -> Column:
+    """The most that gradients of activations add to a layer's saved ones, when each operator runs alone."""
+    model, size = jobs.model, jobs.machine.element_bytes
+    split, whole = jobs.tokens / jobs.layout.tp, jobs.tokens * model.hidden
+    inner = split * np.maximum(model.dense.activated, model.sparse.activated)
+    dispatched = jobs.routed_tokens * model.top_k * model.routed_width
+    routed = np.maximum(2 * dispatched, 2 * split * model.sparse.routed_activated - dispatched)
+    most = np.maximum(inner + np.maximum(inner, whole * jobs.layout.sp * (inner > 0)), routed)
+    return (jobs.stream_tokens * model.hidden + most) * size
+
+
+def _deferred(jobs: Jobs, part: PartShape) -> Column:
+    model, split = jobs.model, jobs.tokens / jobs.layout.tp
+    dispatched = jobs.routed_tokens * model.top_k * model.routed_width * (part.routed_params > 0)
+    outputs = split * (part.projected + part.routed_projected + part.normed) + dispatched
+    outputs = outputs + model.hidden * (
+        jobs.tokens * (part.split_params > 0) + jobs.stream_tokens * part.norms
+    )
+    return outputs * part.per_layer * jobs.machine.element_bytes
 
 
 def _params(jobs: Jobs, part: PartShape) -> Column:
@@ -116,15 +147,24 @@ def footprint(jobs: Jobs, k: Constants) -> Footprint:
     per_logit = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
     per_logit = np.where((loss == COPIED) | (loss == CHUNKED), k["copied_logit_bytes"], per_logit)
     per_logit = per_logit + ((loss == COPIED) & (layout.tp > 1)) * k["parallel_logit_bytes"]
+    # Torch's own cross-entropy holds three fp32 arrays in its backward pass, and four when it is split.
+    torch_eager = jobs.trainer.dtensor & (jobs.trainer.eager > 0)
+    per_logit = np.where(torch_eager & (loss == COPIED), 12 + 4 * (layout.tp > 1), per_logit)
     per_logit = per_logit / np.where(loss == CHUNKED, LOSS_CHUNKS, 1)
     logits = jobs.tokens * model.vocab / layout.tp
+    gathered = np.where(jobs.trainer.keeps_gathered_input, stream_bytes(jobs), boundary)
+    workspace = whole_layer * k["backward_workspace"] + stream_bytes(jobs)
+    workspace = np.where(torch_eager, _backward_workspace(jobs), workspace)
     return Footprint(
         leading=holding(1.0, 0.0)[0],
         body=body,
         input_params=table + model.input_params,
         output_params=table + model.output_params,
         table_params=table,
-        working_bytes=whole_layer * (1 + k["backward_workspace"]) - body.saved_bytes + stream_bytes(jobs),
-        loss_bytes=logits * per_logit * (1 + model.mtp_layers / 2) + 2 * boundary,
+        working_bytes=whole_layer - body.saved_bytes + workspace,
+        deferred_bytes=sum(_deferred(jobs, part) for part in model.parts),
+        loss_bytes=logits * per_logit * (1 + model.mtp_layers / 2) + boundary + gathered,
+        logit_bytes=logits * jobs.machine.element_bytes / np.where(loss == CHUNKED, LOSS_CHUNKS, 1),
+        boundary_bytes=boundary,
         sent_bytes=stream_bytes(jobs) / layout.tp,
     )

@@ -14,11 +14,10 @@ from meshplan.cost.operators import (
     memory_rate,
     moe_age,
     moe_lag,
-    padded,
 )
 from meshplan.cost.recompute import redone
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.traffic import cp_bytes, dispatch_bytes, stream_bytes
+from meshplan.cost.traffic import cp_bytes, dispatch_bytes, pooled_bytes, stream_bytes
 from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL
 from meshplan.trainers.behaviour import COPIED
@@ -90,7 +89,7 @@ def _expert_parallel(jobs: Jobs, k: Constants) -> Passes:
 
     route = exchange_route(machine, k, span, copies(layout.ep), copies(span.domains))
     exchange = route.time(dispatch_bytes(jobs))
-    gather = gather_route(machine, k, span_of(machine, layout.etp, 1)).time(dispatch_bytes(jobs) * layout.etp)
+    gather = gather_route(machine, k, span_of(machine, layout.etp, 1)).time(pooled_bytes(jobs))
     each_way = 2 * (exchange * moe_age(jobs, k) + gather) * model.sparse.per_layer
     return Passes(each_way, each_way)
 
@@ -144,7 +143,7 @@ def layer_work(jobs: Jobs, k: Constants) -> Work:
 
 
 def head_matmul(jobs: Jobs) -> Matmul:
-    return Matmul(padded(jobs.model.vocab, 8), jobs.model.hidden, column=True, count=1.0)
+    return Matmul(jobs.model.vocab, jobs.model.hidden, column=True, count=1.0)
 
 
 def head_work(jobs: Jobs, k: Constants) -> Work:

@@ -1,17 +1,22 @@
 """Bytes on one chip of a pipeline stage at its peak."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from meshplan.cost.bubble import chunks_in_flight
 from meshplan.cost.footprint import Footprint
+from meshplan.cost.fsdp_memory import in_pipeline, reducing_bytes, without_pipeline
 from meshplan.cost.sharding import Group, State, reduces_every_microbatch, regathers, state_of
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
+from meshplan.cost.tree import Column, combine
 
 TIGHT = 0.92  # of capacity: closer than this, the model's own error could decide
+
+_Moment = tuple[Column, Column, Column]  # absent gradients, saved activations, and all bytes beyond the state
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Storage:
 
     ordinary: State
     experts: State
+    reducing: tuple[Column, Column]  # bytes that FSDP2 needs to reduce a parameter of each kind
     fixed_buffers: Column
     head_gradient: Column
     layer_buffers: Column  # a layer's gathered weights and unreduced gradient, and the next one's weights
@@ -43,6 +49,7 @@ def storage_of(jobs: Jobs, k: Constants, held: Footprint, groups: tuple[Group, G
     return Storage(
         state_of(jobs, groups[0]),
         state_of(jobs, groups[1]),
+        (reducing_bytes(jobs, groups[0]), reducing_bytes(jobs, groups[1])),
         # Fused accumulation hands autograd a stand-in gradient for each shape of weight, and keeps them.
         fixed_buffers=trainer.bucket_bytes * (jobs.layout.zero > 0)
         + trainer.fuses_accumulation * held.body.params * size,
@@ -67,31 +74,64 @@ def _activations(jobs: Jobs, held: Footprint, stage: Stage) -> Column:
 
 
 def peak_of(jobs: Jobs, held: Footprint, storage: Storage, stage: Stage) -> Peak:
-    """The peak comes as the backward pass starts, or as it ends if gradients outweigh activations."""
-    model, trainer = jobs.model, jobs.trainer
+    model, fsdp2 = jobs.model, jobs.trainer.dtensor
     body = stage.layers - stage.leading
     ends = stage.embeds * held.input_params + stage.predicts * held.output_params
     ends = ends - (stage.embeds & stage.predicts & model.tied) * held.table_params
     params, expert_params = body * held.body.params + ends, 0.0
     if np.any(model.top_k):
         params, expert_params = params + stage.leading * held.leading.params, body * held.body.expert_params
-    state = params * storage.ordinary.total + expert_params * storage.experts.total
-    activations = _activations(jobs, held, stage)
-    in_layer = (stage.layers > 0) * (held.working_bytes + storage.layer_buffers)
-    start = activations + np.maximum(stage.predicts * (held.loss_bytes + storage.head_gradient), in_layer)
-    absent = 0.0
-    if np.any(jobs.layout.pp == 1):
-        start = start + ends * regathers(jobs) * jobs.machine.element_bytes
-        first_pass = trainer.frees_gradients & (jobs.microbatches == 1) & (jobs.layout.pp == 1)
-        absent = first_pass * (
-            params * storage.ordinary.gradients + expert_params * storage.experts.gradients
-        )
+
+    def stored(kind: str) -> Column:
+        return params * getattr(storage.ordinary, kind) + expert_params * getattr(storage.experts, kind)
+
+    def unpiped_gradients() -> Column:
+        return (jobs.trainer.frees_gradients & (jobs.microbatches == 1)) * stored("gradients")
+
+    def in_general() -> _Moment:
+        """The peak comes as the backward pass starts, or as it ends if gradients outweigh activations."""
+        activations = _activations(jobs, held, stage)
+        in_layer = (stage.layers > 0) * (held.working_bytes + storage.layer_buffers)
+        start = activations + np.maximum(stage.predicts * (held.loss_bytes + storage.head_gradient), in_layer)
+        if not np.any(jobs.layout.pp == 1):
+            return 0.0, activations, start
+        gathered = ends * regathers(jobs) * jobs.machine.element_bytes
+        absent = unpiped_gradients() * (jobs.layout.pp == 1)
         end = np.maximum(in_layer + held.body.saved_bytes, storage.table_buffers * (2 - model.tied))
-        end = (end + ends * regathers(jobs) * jobs.machine.element_bytes) * (jobs.layout.pp == 1)
-        late = end > start - absent
-        absent, start = np.where(late, 0.0, absent), np.where(late, end, start)
-        activations = np.where(late, held.body.saved_bytes, activations)
-    return Peak(params, expert_params, absent, activations, state + start + (storage.fixed_buffers - absent))
+        return fuller(
+            absent, activations, start + gathered - absent, (end + gathered) * (jobs.layout.pp == 1)
+        )
+
+    def fuller(absent: Column, activations: Column, start: Column, end: Column) -> _Moment:
+        return _either(
+            end > start, lambda: (0.0, held.body.saved_bytes, end), lambda: (absent, activations, start)
+        )
+
+    def fsdp2_alone() -> _Moment:
+        saved, states = _activations(jobs, held, stage), (storage.ordinary, storage.experts)
+        moments = without_pipeline(
+            jobs, held, states, storage.reducing, saved, stored("gradients"), stored("copies")
+        )
+        return fuller(unpiped_gradients(), saved, *moments)
+
+    def under_fsdp2() -> _Moment:
+        return _either(
+            jobs.layout.pp > 1,
+            lambda: (0.0, *in_pipeline(jobs, held, stage, storage.reducing[0])),
+            fsdp2_alone,
+        )
+
+    absent, activations, beyond = _either(fsdp2, under_fsdp2, in_general)
+    return Peak(params, expert_params, absent, activations, stored("total") + storage.fixed_buffers + beyond)
+
+
+def _either(condition: Column, chosen: Callable[[], _Moment], otherwise: Callable[[], _Moment]) -> _Moment:
+    """`np.where` that works out only the sides that some job needs."""
+    if np.all(condition):
+        return chosen()
+    if not np.any(condition):
+        return otherwise()
+    return combine(partial(np.where, condition), chosen(), otherwise())
 
 
 def capacity_of(jobs: Jobs, k: Constants) -> Column:

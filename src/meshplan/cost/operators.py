@@ -42,9 +42,7 @@ def memory_rate(jobs: Jobs, k: Constants) -> Column:
 
 
 def _clock(jobs: Jobs, k: Constants) -> Column:
-    machine = jobs.machine
-    untuned = np.where(jobs.trainer.year <= machine.year, k["first_year_speed"], 1.0)
-    return machine.power_share ** k["power_exponent"] * untuned
+    return jobs.machine.power_share ** k["power_exponent"]
 
 
 def matmul_rate(jobs: Jobs, k: Constants, *, wide: bool = False) -> Column:
@@ -52,8 +50,6 @@ def matmul_rate(jobs: Jobs, k: Constants, *, wide: bool = False) -> Column:
     machine = jobs.machine
     peak = machine.wide_flops if wide else machine.peak_flops
     best = machine.wide_efficiency if wide else machine.efficiency
-    if not wide:
-        best = best * np.where(machine.fp8, k["fp8_sustained"], 1.0)
     affordable = k["gpu_sustained"] * machine.density ** -k["throttle_exponent"]
     if not wide:
         affordable = affordable * np.where(machine.fp8, k["fp8_affordable"], 1.0)
@@ -78,11 +74,13 @@ def matmul_time(jobs: Jobs, k: Constants, matmul: Matmul, *, wide: bool = False)
     """Each pass is a roofline over whole tiles, with a part-filled last wave and a ramp along the sum."""
     machine = jobs.machine
     groups, rows, outputs, inputs = local_shape(jobs, matmul)
+    ragged = (outputs % TILE > 0) | (inputs % TILE > 0)
     rows, outputs, inputs = padded(rows, TILE), padded(outputs, TILE), padded(inputs, TILE)
     per_flop = 2 / matmul_rate(jobs, k, wide=wide)
     ramp = k["matmul_ramp"]
     if np.any(matmul.routed):
-        per_flop = per_flop / np.where(groups > 1, _grouped_efficiency(jobs, k), 1.0)
+        grouped = _grouped_efficiency(jobs, k) * np.where(ragged, k["ragged_efficiency"], 1.0)
+        per_flop = per_flop / np.where(groups > 1, grouped, 1.0)
         ramp = ramp + (groups > 1) * k["grouped_ramp"] * moe_age(jobs, k)
     idle = k["idle_wave_share"] * machine.cores * TILE_AREA
     per_byte = groups / memory_rate(jobs, k)
@@ -90,6 +88,8 @@ def matmul_time(jobs: Jobs, k: Constants, matmul: Matmul, *, wide: bool = False)
 
     def one_pass(area: Column, depth: Column, operands: Column, written: Column) -> Column:
         math = (groups * area + idle) * (depth + ramp) * per_flop
+        # Operands are read again for each block of outputs that the cache can serve.
+        operands = np.maximum(operands, 2 * area * depth / k["cache_block"])
         traffic = (operands * read + area * written) * per_byte
         return np.sqrt(math * math + traffic * traffic) * matmul.count
 
@@ -103,7 +103,8 @@ def matmul_time(jobs: Jobs, k: Constants, matmul: Matmul, *, wide: bool = False)
 
 
 def _grouped_efficiency(jobs: Jobs, k: Constants) -> Column:
-    return np.where(jobs.machine.torus, k["tpu_grouped_efficiency"], k["grouped_efficiency"])
+    on_gpu = np.where(jobs.trainer.tuned_experts, k["grouped_efficiency"], k["plain_grouped_efficiency"])
+    return np.where(jobs.machine.torus, k["tpu_grouped_efficiency"], on_gpu)
 
 
 def attention_time(jobs: Jobs, k: Constants) -> Passes:
@@ -165,8 +166,8 @@ def _naive(jobs: Jobs, k: Constants, queries: Column) -> Passes:
 
 
 def elementwise_time(jobs: Jobs, k: Constants, part: PartShape) -> Passes:
-    """Norms, residual adds, activations, rotary embeddings, fp8 casts and token permutation."""
-    model, machine, trainer = jobs.model, jobs.machine, jobs.trainer
+    """Norms, residual adds, activations, rotary embeddings, fp8 casts, routing and adding up gradients."""
+    model, machine, trainer, layout = jobs.model, jobs.machine, jobs.trainer, jobs.layout
     stream = jobs.stream_tokens * (model.hidden * np.maximum(part.norms, 1) + part.latent)
     inner = jobs.tokens * (part.projected + part.activated) / jobs.layout.tp
     permuted = 0.0
@@ -181,7 +182,10 @@ def elementwise_time(jobs: Jobs, k: Constants, part: PartShape) -> Passes:
     cast = np.where(trainer.fp8_engine, k["fp8_cast_passes"], k["unfused_cast_passes"])
     casts = machine.fp8 * cast * (stream + inner + permuted)
     forward = (passes + casts) * machine.element_bytes / memory_rate(jobs, k)
-    return Passes(forward, 1.5 * forward)
+    params = part.split_params / layout.tp + part.routed_params / (layout.ep * layout.etp)
+    apart = np.logical_not(trainer.fuses_accumulation | trainer.whole_graph)
+    accumulation = params * (apart * k["accumulation_bytes"] / memory_rate(jobs, k))
+    return Passes(forward, 1.5 * forward, accumulation)
 
 
 def _age(jobs: Jobs) -> Column:

@@ -31,9 +31,10 @@ class Redone:
             return self.full + self.alternate * np.where(
                 matmul.row, 1.0, keys / np.maximum(part.projected, keys)
             )
-        skipped = self.jobs.trainer.stops_recompute_early & matmul.row & (part is model.dense)
+        skipped = self.jobs.trainer.stops_recompute_early & matmul.row & np.logical_not(matmul.routed)
         # Of gate, up and down it is up. Grouped expert matmuls are never kept.
         alternate = np.where(matmul.routed, 1.0, matmul.column * np.where(model.gated, 0.5, 0.0))
+        alternate = np.where(matmul.column | matmul.row, alternate, 1.0)  # and neither is the router's
         return self.full * np.where(skipped, 0.0, 1.0) + self.alternate * alternate
 
 

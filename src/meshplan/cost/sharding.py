@@ -8,6 +8,8 @@ from meshplan.cost.collectives import Span, gather_route, span_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column
 
+GATHERED_CHUNKS = 3  # that torch's pipeline schedules keep at once
+
 
 @dataclass(frozen=True)
 class Group:
@@ -61,13 +63,17 @@ def state_of(jobs: Jobs, group: Group) -> State:
     trainer, zero, size = jobs.trainer, jobs.layout.zero, jobs.machine.element_bytes
     share = 1 / group.shards.size
     # Where the weights are the optimizer's master copy, they are sharded whenever gradients are.
-    sharded = (zero == 3) | ((zero == 2) & trainer.frees_gradients)
+    sharded = (zero == 3) | ((zero == 2) & trainer.frees_gradients) | ((zero == 1) & trainer.dtensor)
     copied = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (trainer.weight_bytes > size))
     accumulates = (zero >= 2) & (jobs.layout.pp > 1) & (share < 1)
+    gradients = np.where(zero >= 2, share, 1.0) + accumulates
+    # In torch's pipelines a chunk's shard is only made from its whole gradient, and few chunks stay gathered.
+    piped = trainer.dtensor & (jobs.layout.pp > 1)
+    copied = copied * np.where(piped, np.minimum(GATHERED_CHUNKS / jobs.layout.vpp, 1), 1)
     quantised = jobs.machine.fp8 & np.logical_not(trainer.frees_gradients | sharded) & (trainer.year < 2025)
     return State(
         weights=trainer.weight_bytes * np.where(sharded, share, 1.0),
-        gradients=trainer.gradient_bytes * (np.where(zero >= 2, share, 1.0) + accumulates),
+        gradients=trainer.gradient_bytes * np.where(piped, 1.0, gradients),
         optimizer=trainer.optimizer_bytes * np.where(zero >= 1, share, 1.0),
         copies=size * copied + quantised + trainer.flat_buffer_bytes * ((zero > 0) & (share < 1)),
     )
@@ -91,4 +97,8 @@ def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: C
     )
     reduce = route.time(gradient, calls)
     across = 2 * gather_route(machine, k, group.replicas).time(gradient / group.shards.size, calls)
-    return Transfer(gather * (zero > 0), reduce * np.where(zero > 0, 1, 2) + gather * regathers(jobs), across)
+    return Transfer(
+        gather * (zero > 0),
+        reduce * np.where(zero > jobs.trainer.all_reduces_up_to, 1, 2) + gather * regathers(jobs),
+        across,
+    )

@@ -87,9 +87,11 @@ def _data_parallel(
     params = layers * held.body.params + ends
     moved = transfer_of(jobs, k, groups[0], params, layers)
     forward, backward, across = moved.forward, moved.backward, moved.across
+    held_params = params
     updated = params / np.where(layout.zero > 0, groups[0].shards.size, 1.0)
     if np.any(model.top_k):
         experts = (layers - model.leading_dense / layout.pp) * held.body.expert_params
+        held_params = params + experts * (groups[1].shards.size > 1)
         moved = transfer_of(jobs, k, groups[1], experts, layers)
         forward, backward, across = forward + moved.forward, backward + moved.backward, across + moved.across
         updated = updated + experts / np.where(layout.zero > 0, groups[1].shards.size, 1.0)
@@ -106,6 +108,9 @@ def _data_parallel(
     traffic = traffic + exposed(backward, window - ahead, ability) * np.where(
         per_layer, jobs.microbatches, 1.0
     )
+    # FSDP copies each layer into and out of its communication buffers, on the computing stream.
+    copying = regathers(jobs) * trainer.dtensor * (k["gather_copy_bytes"] / memory_rate(jobs, k))
+    traffic = traffic + copying * jobs.microbatches * held_params * (groups[0].shards.size > 1)
     if np.any(across):
         traffic = traffic + exposed(across, window - ahead, ability * k["replica_overlap"])
     streamed = np.where(trainer.whole_graph, k["whole_graph_optimizer_bytes"], k["optimizer_bytes"])

@@ -22,3 +22,9 @@ def dispatch_bytes(jobs: Jobs) -> Column:
     """What one rank sends to experts, its own included."""
     model = jobs.model
     return jobs.tokens / jobs.layout.tp * model.top_k * model.routed_width * jobs.machine.element_bytes
+
+
+def pooled_bytes(jobs: Jobs) -> Column:
+    """What expert tensor parallelism gathers: torch pools tokens, and others the copies sent to experts."""
+    tokens = stream_bytes(jobs) / jobs.layout.tp
+    return np.where(jobs.trainer.dtensor, tokens, dispatch_bytes(jobs)) * jobs.layout.etp

@@ -34,11 +34,7 @@ def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> 
         cause: np.broadcast_to(s, step.shape).tolist()
         for cause, s in breakdown(table, k, priced.step).items()
     }
-    widths = half_widths(jobs)
-    if tuning.runs:
-        from meshplan.evidence.calibrate import narrowing
-
-        widths = widths * narrowing(jobs, tuning.runs)
+    widths = half_widths(jobs, tuning.runs)
     tokens_per_s = table.seq_len * table.global_batch / step
     per_flop = tokens_per_s / (table.machine.chips * table.machine.peak_flops)
     numbers = np.column_stack(
@@ -80,7 +76,7 @@ def estimate_jobs(jobs: Sequence[Job], profile: Profile | None = None) -> list[E
     groups: dict[str, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
         name = job.cluster.hardware_name
-        groups[name if profile and profile.hardware == name else ""].append(index)
+        groups[name if profile and profile.covers(name) else ""].append(index)
     done: dict[int, Estimate] = {}
     for hardware, indices in groups.items():
         for start in range(0, len(indices), _BATCH):

@@ -15,8 +15,8 @@ def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
         notes.append(
             "Routing is taken to be balanced. Unforced routing has been seen to add 9-24% to the step."
         )
-    if profile and profile.hardware != hardware:
+    if profile and not profile.covers(hardware):
         notes.append(f"The profile was measured on {profile.hardware}, so it is not applied to {hardware}.")
-    if hardware not in shipped_evidence().hardware and not (profile and profile.hardware == hardware):
+    if hardware not in shipped_evidence().hardware and not (profile and profile.covers(hardware)):
         notes.append(f"No published run used {hardware}: the estimate rests on its figures alone.")
     return tuple(notes)

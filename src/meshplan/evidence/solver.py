@@ -16,7 +16,7 @@ from meshplan.spec.columns import Array
 _TAILS = 3.0  # degrees of freedom of the Student's t distributions
 _NUDGE = 1e-4
 _ROUNDS = 30
-_SETTLED = 2e-3  # the gain in log probability below which a round is the last
+_SETTLED = 0.02  # the gain in log probability below which a round is the last
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,12 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
     point = np.concatenate(
         [np.clip(np.log([start[name] for name in names]), low, high), np.zeros(members.shape[1])]
     )
+    # With heavy tails, a source that starts far from its level would be taken for a set of outliers.
+    first = errors(point[:size])
+    for source, rows in enumerate(members.T & (problem.weights > 0)):
+        point[size + source] = (
+            -np.median(first[rows]) if rows.any() and problem.source_noise[source] > 0.01 else 0
+        )
     for _ in range(_ROUNDS):
         nudged = errors(point[:size] + _NUDGE * np.vstack([np.zeros(size), np.eye(size)]))
         nudged = np.broadcast_to(nudged, (size + 1, len(problem.sources)))

@@ -19,8 +19,8 @@ class Tuning:
 @lru_cache(maxsize=16)
 def tuning_for(profile: Profile | None, hardware: str) -> Tuning:
     """A profile says nothing of other chips than its own."""
-    if profile is None or profile.hardware != hardware:
+    if profile is None or not profile.covers(hardware):
         return Tuning(fitted_values())
     from meshplan.evidence.calibrate import tuned
 
-    return tuned(profile)
+    return tuned(profile, hardware)

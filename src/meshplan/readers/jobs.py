@@ -30,6 +30,7 @@ class BadJob:
 
     id: int | str | None
     error: str
+    source: str = "own"  # its source.key, so that a score can count it against that source
 
 
 class _Resolver:
@@ -135,7 +136,9 @@ def parse_jobs(text: str, name: str, *, base: Path | None = None, files: bool = 
                 results.append(resolver.job(data))
         except InputError as error:
             given = data.get("id") if isinstance(data, dict) else None
-            results.append(BadJob(given if type(given) in (int, str) else None, str(error)))
+            source = data.get("source") if isinstance(data, dict) else None
+            key = str(source.get("key", "own")) if isinstance(source, dict) else "own"
+            results.append(BadJob(given if type(given) in (int, str) else None, str(error), key))
     if not results:
         raise InputError(f"{name} holds no jobs. Check that it is the right file.")
     if len(results) == 1 and isinstance(results[0], BadJob):

@@ -129,6 +129,7 @@ class Choices:
         splits = [
             (first if firsts[0] is None else firsts[0], last if lasts[0] is None else lasts[0])
             for first, last in _SPLITS[: 2 if self.coarse else None]
+            + (((0, 3),) if self.request.model.mtp_layers else ())
         ]
         # More chunks are worth trying only where they make the largest chunk smaller.
         by_size = {-(-layers // (pp * vpp)): vpp for vpp in range(MAX_VPP, 1, -1)}

@@ -115,9 +115,13 @@ class Job(Value):
         if "vpp" not in given and layout.pp > 1:
             usual = {"interleaved": min(max(layers // layout.pp, 1), 4), "zbv": 2, "dualpipe": 2}
             vpp = usual.get(layout.schedule, 1)
-        chunks = layout.pp * vpp
-        uneven = layers % chunks != 0 or self.stack.framework == "torchtitan"
-        less = int(layout.pp > 1 and uneven and layers + 2 >= chunks)
+        chunks, less = layout.pp * vpp, (0, 0)
+        if layout.pp > 1 and (
+            layers % chunks or self.model.mtp_layers or self.stack.framework == "torchtitan"
+        ):
+            # Multi-token prediction adds a layer and a head to the last chunk.
+            wanted = [(0, 3), (1, 2), (1, 1)] if self.model.mtp_layers else [(1, 1)]
+            less = next((ends for ends in wanted if (layers + sum(ends)) // chunks >= ends[1]), less)
         return {
             "dp": dp,
             "shard": dp,
@@ -125,8 +129,8 @@ class Job(Value):
             "sp": layout.tp > 1,
             "vpp": vpp,
             "schedule": "interleaved" if vpp > 1 else "1f1b",
-            "first_stage_less": less,
-            "last_stage_less": less,
+            "first_stage_less": less[0],
+            "last_stage_less": less[1],
         }
 
     @property

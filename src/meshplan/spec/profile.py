@@ -24,10 +24,13 @@ class Profile(Value):
     """Holds measurements, not fitted constants, so that it stays true when the model improves."""
 
     version: Literal[1] = 1
-    hardware: str  # the name of the chip that was measured
+    hardware: str  # the chip of the figures and the links; each run names its own
     figures: dict[str, float] = Field(default_factory=dict)  # measured figures of `Hardware`, by name
     links: tuple[Link, ...] = ()
     runs: Annotated[tuple[Job, ...], Field(max_length=2000)] = ()
+
+    def covers(self, hardware: str) -> bool:
+        return hardware == self.hardware or any(run.cluster.hardware_name == hardware for run in self.runs)
 
     def __hash__(self) -> int:
         return hash((self.hardware, self.links, len(self.runs)))

@@ -28,12 +28,14 @@ class Behaviour:
     reduce_bytes: Any = 4.0  # of a gradient on the wire
     flat_buffer_bytes: Any = 0.0  # of a further copy that it makes when it shards state
     bucket_bytes: Any = 0.0  # of fixed communication buffers
+    all_reduces_up_to: Any = 0  # the last ZeRO stage at which it all-reduces whole gradients
     frees_gradients: Any = False  # between steps; its weights are then the optimizer's master copy
     fuses_accumulation: Any = True  # the weight-gradient matmul adds into the gradient in place
     # Operators.
     eager: Any = 0.0  # the share of norms, rotary embeddings and gates that run as chains of small kernels
     whole_graph: Any = False  # one compiled program, so no kernel launches and planned memory
     dtensor: Any = False
+    fuses_norms: Any = False  # even in eager mode
     fp8_engine: Any = True  # casts are fused into the kernels around a matmul, and only their result is saved
     tuned_experts: Any = True  # fused routing and permutation, and a dispatcher made for it
     loss: Any = IN_PLACE
@@ -87,7 +89,8 @@ def _pytorch(stack: Stack) -> dict[str, Any]:
         "tuned_experts": not titan,
         "loss": loss,
         "selective": EVERY_OTHER_MATMUL,
-        "stops_recompute_early": stack.year >= 2024,
+        "fuses_norms": stack.year >= 2025,
+        "stops_recompute_early": stack.year >= 2024 and not (titan and stack.year >= 2026),
         "keeps_gathered_input": True,
         "overlaps_cp": False,
     }
@@ -104,6 +107,7 @@ def _deepspeed(stack: Stack) -> dict[str, Any]:
         "tuned_experts": False,
         "loss": COPIED,
         "overlaps_dp": stack.year >= 2024,
+        "all_reduces_up_to": 1,
     }
 
 
@@ -111,6 +115,7 @@ def _nanotron() -> dict[str, Any]:
     return {
         "gradient_bytes": 6.0,  # a 16-bit gradient beside the fp32 one that it is added to
         "flat_buffer_bytes": 2.0,
+        "all_reduces_up_to": 1,
         "fuses_accumulation": False,
         "eager": 1.0,
         "tuned_experts": False,

@@ -1,0 +1,132 @@
+"""Adjust the model to a user's own measurements."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import exp
+
+import numpy as np
+
+from meshplan.catalog.constants import Constant, constants, fitted_values
+from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, with_figures
+from meshplan.cost.table import peak_of
+from meshplan.errors import InputError
+from meshplan.evidence.links import link_factors
+from meshplan.evidence.observed import Observed
+from meshplan.evidence.solver import Problem, solve
+from meshplan.evidence.tuning import Tuning
+from meshplan.spec.hardware import Hardware
+from meshplan.spec.job import Job, Measured
+from meshplan.spec.profile import Profile
+
+# Standard deviations of logarithms: of one run, of a whole cluster, and of a constant against its prior's.
+_RUN_NOISE, _CLUSTER_NOISE, _CONSTANT_NOISE = 0.02, 0.12, 0.5
+_ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
+
+
+def _name(run: Job, place: int) -> str:
+    return f"Run {place if run.id is None else run.id}"
+
+
+def check_measured(runs: Sequence[Job]) -> None:
+    for place, run in enumerate(runs, 1):
+        measured = run.measured or Measured()
+        if not (measured.step_time_s or measured.peak_memory_gib or measured.oom is not None):
+            raise InputError(
+                f"{_name(run, place)} has no measurement. Add measured.step_time_s or measured.peak_memory_gib."
+            )
+
+
+def check_possible(runs: Sequence[Job]) -> None:
+    """Refuse a run that measured more than its chips can do."""
+    for place, run in enumerate(runs, 1):
+        name, measured, chip = _name(run, place), run.measured or Measured(), chip_of(run.cluster)
+        flops = run.model.flops_per_token(run.workload.seq_len) * run.workload.tokens
+        least_s = flops / (run.cluster.chips * peak_of(chip, run.workload.precision))
+        if measured.step_time_s and measured.step_time_s < least_s:
+            raise InputError(
+                f"{name}: a step of {measured.step_time_s:g} s implies {least_s / measured.step_time_s:.0%} of the "
+                f"peak of {chip.name}, which needs at least {least_s:.3g} s. Check the batch, the chips and the unit."
+            )
+        if (measured.peak_memory_gib or 0) * 2**30 > 1.02 * chip.hbm_bytes:
+            raise InputError(
+                f"{name}: measured.peak_memory_gib is {measured.peak_memory_gib:g}, but {chip.name} has "
+                f"{chip.hbm_bytes / 2**30:.1f} GiB. Check the unit, or set cluster.hbm_gib."
+            )
+
+
+def _free(kind: str, k: Mapping[str, float]) -> dict[str, Constant]:
+    return {
+        name: replace(each, prior=k[name], spread=each.spread * _CONSTANT_NOISE)
+        for name, each in constants().items()
+        if each.fitted_to == kind and each.spread
+    }
+
+
+def adjusted(k: Mapping[str, float], observed: Observed, hardware: str) -> dict[str, float]:
+    """The constants that best explain the runs, taking `k` as the prior. Each chip has a level of its own."""
+    names, groups = np.unique([run.cluster.hardware_name for run in observed.runs], return_inverse=True)
+    values, noise = dict(k), np.full(len(groups), _RUN_NOISE)
+    if (sized := np.isfinite(observed.memory)).any():
+        free = _free("memory", k) | {"measured_activations": _ACTIVATIONS}
+        values = solve(
+            Problem(observed.memory_errors, free, groups, sized * 1.0, noise, np.full(len(names), 1e-4)), k
+        )[0]
+    if (timed := np.isfinite(observed.time)).any():
+        levels = np.full(len(names), _CLUSTER_NOISE)
+        values, offsets = solve(
+            Problem(observed.time_errors, _free("time", k), groups, timed * 1.0, noise, levels), values
+        )
+        values["measured_time"] = exp(offsets[names == hardware].sum())
+    return values
+
+
+def _measured_chip(profile: Profile) -> Hardware:
+    """A chip that the catalogue lacks is known only by its figures, and by the runs that name it."""
+    if profile.hardware in hardware_names():
+        return with_figures(hardware_named(profile.hardware), profile.figures, at="figures")
+    speed = max(link.bus_bandwidth for link in profile.links) / 0.7
+    unknown = {"name": profile.hardware, "bf16_flops": 1e12, "hbm_bytes": 1e9, "hbm_bandwidth": 1e9}
+    links = {"scale_up_bandwidth": speed, "scale_out_bandwidth": speed}
+    return Hardware.parse(unknown | links | profile.figures, at="figures")
+
+
+def tuned(profile: Profile, hardware: str) -> Tuning:
+    k, own = fitted_values(), hardware == profile.hardware
+    figures = dict(profile.figures) if own else {}
+    if own and profile.links:
+        chip = _measured_chip(profile)
+        k |= link_factors(profile.links, chip, k)
+        # The factors are against these speeds, so they replace whatever a job says of the same links.
+        if any(link.nodes == 1 for link in profile.links):
+            figures["scale_up_bandwidth"] = chip.scale_up_bandwidth
+        if any(link.nodes > 1 for link in profile.links):
+            figures["scale_out_bandwidth"] = chip.scale_out_bandwidth
+    runs = [run for run in profile.runs if not figures or run.cluster.hardware_name == hardware]
+    if runs:
+        k = adjusted(k, Observed.of(runs, figures), hardware)
+    timed = (run for run in runs if run.measured and run.measured.step_time_s)
+    return Tuning(k, figures, tuple(run for run in timed if run.cluster.hardware_name == hardware))
+
+
+@dataclass(frozen=True)
+class RunFit:
+    id: str | int | None
+    measured_s: float
+    before_s: float
+    after_s: float
+
+
+def run_fits(profile: Profile) -> list[RunFit]:
+    """Each timed run of a profile, predicted without the profile and with it."""
+    fits = []
+    timed = [run for run in profile.runs if run.measured and run.measured.step_time_s]
+    for hardware in dict.fromkeys(run.cluster.hardware_name for run in timed):
+        runs, tuning = (
+            [run for run in timed if run.cluster.hardware_name == hardware],
+            tuned(profile, hardware),
+        )
+        plain, measured = Observed.of(runs), Observed.of(runs, tuning.figures)
+        before, after = plain.time_errors(fitted_values()), measured.time_errors(tuning.constants)
+        columns = (plain.time, plain.time * np.exp(before), plain.time * np.exp(after))
+        fits += map(RunFit, [run.id for run in runs], *(column.tolist() for column in columns))
+    return fits
