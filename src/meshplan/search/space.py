@@ -83,18 +83,27 @@ def _layouts(rows: Columns, pp: int, recomputes: Array, schedules: Array) -> Lay
     return Layouts(pp=np.array(pp), recompute=recomputes[:, None], **columns)
 
 
+def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
+    usual = dict(trainer.stack)
+    if request.layout.schedule in ("zero-bubble", "zbv", "dualpipe") and not trainer.for_tpus:
+        usual["compile"] = False  # torch cannot split the backward pass of a compiled block
+    pinned = {key: getattr(request.stack, key) for key in request.stack.model_fields_set}
+    return Stack.parse(
+        usual | pinned | {"framework": "fsdp" if trainer.name == "accelerate" else trainer.name}
+    )
+
+
 def _space(choices: Choices, room: int) -> Space:
     request, trainer = choices.request, choices.trainer
     chip, meshes, recomputes = chip_of(request.cluster), choices.meshes(), choices.recomputes()
-    grids, unmet = [], None
+    stack, grids, unmet = _stack(request, trainer), [], None
     for pp in choices.pipelines():
         schedules = np.array(choices.schedules(pp))
         if not len(schedules) or not len((rows := _rows(choices, meshes, pp))["mesh"]):
             continue
         # Rules that name no schedule thin the rows first, so that few illegal layouts are ever spelt out.
-        rules = list(
-            trainer.rules(request.model, request.workload, chip, _layouts(rows, pp, recomputes, schedules))
-        )
+        layouts = _layouts(rows, pp, recomputes, schedules)
+        rules = trainer.all_rules(request.model, request.workload, chip, stack, layouts)
         alive, chosen = np.ones(len(rows["mesh"]), dtype=bool), np.ones(len(schedules), dtype=bool)
         wide = []
         for holds, need in rules:
@@ -115,9 +124,6 @@ def _space(choices: Choices, room: int) -> Space:
             if room < 0:
                 raise _TooLargeError
             grids += _grids(keep(rows, alive), pp, recomputes, schedules, legal)
-    pinned = {key: getattr(request.stack, key) for key in request.stack.model_fields_set}
-    framework = "fsdp" if trainer.name == "accelerate" else trainer.name
-    stack = Stack.parse({**trainer.stack, **pinned, "framework": framework})
     return Space(request, trainer, stack, meshes, recomputes, grids, None if grids else unmet)
 
 
