@@ -38,7 +38,7 @@ def _variables(pairs: list[str] | None) -> dict[str, str]:
 def _change_text(change: Change) -> str:
     def written(value: str) -> str:
         joiner = " " if change.option.startswith("--") else "=" if change.option.isupper() else ": "
-        return f"{change.option}{joiner}{shlex.quote(value)}" if value else change.option
+        return change.option + (joiner + shlex.join(value.split()) if value else "")
 
     if change.new is None:
         return f"remove  {written(change.old or '')}"

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from meshplan.catalog.models import model_named, model_names, preset_of_hub_id
+from meshplan.handoff.splits import split_of
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
-from meshplan.spec.stages import chunk_layers
 
 
 def shape_of(model: Model, seq_len: int | None = None) -> dict[str, Any]:
@@ -24,9 +24,9 @@ def shape_of(model: Model, seq_len: int | None = None) -> dict[str, Any]:
 def meaning_of(job: Job) -> dict[str, Any]:
     """All that a trainer must be told, by dotted key."""
     layout, stack = job.layout, job.stack
-    spread = dict(layout)
-    less = spread.pop("first_stage_less"), spread.pop("last_stage_less")
-    spread["stages"] = chunk_layers(job.model.layers, layout.pp * layout.vpp, *less)
+    spread = {key: value for key, value in layout if not key.endswith("_stage_less")} | {
+        "stages": split_of(job)
+    }
     software = {key: value for key, value in stack if key != "year"}
     software["attention"] = stack.attention if stack.attention in ("naive", "flash1") else None
     if layout.tp == 1:

@@ -31,8 +31,9 @@ def _edits(job: Job, trainer: Trainer) -> list[list[Edit]]:
     pipelines = [
         {"schedule": schedule, "vpp": vpp}
         for schedule in trainer.schedules
-        for vpp in {"interleaved": (layout.vpp, 2), "zero-bubble": (layout.vpp, 2)}.get(schedule, (1, 2))
+        for vpp in dict.fromkeys((layout.vpp, 2, 1))
     ]
+    pipelines.sort(key=lambda edit: edit["vpp"] != layout.vpp)
     aspects: list[list[Edit]] = [
         [{"zero": zero} for zero in sorted(trainer.zero_stages, key=lambda zero: abs(zero - layout.zero))],
         [{"sp": not layout.sp}],

@@ -127,6 +127,14 @@ class Options:
             raise ask_for(self.spelled(name), missing, flag)
         return value
 
+    def words(self, name: str) -> list[str]:
+        """All of an option's values."""
+        values = self.values.get(key_of(name), [])
+        self.text(name)
+        if missing := doubts(*values):
+            raise ask_for(self.spelled(name), missing)
+        return values
+
     def present(self, name: str) -> bool:
         """For switches that take no value."""
         self.accept(name)

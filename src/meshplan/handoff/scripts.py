@@ -32,7 +32,9 @@ def nodes_of(job: Job) -> tuple[int, int]:
 
 def flags(settings: Settings) -> list[str]:
     return [
-        name if value is True else shlex.join([name, *(value if isinstance(value, tuple) else [text_of(value)])])
+        name
+        if value is True
+        else shlex.join([name, *(value if isinstance(value, tuple) else [text_of(value)])])
         for name, value in settings.items()
         if value is not None and name.startswith("--")
     ]

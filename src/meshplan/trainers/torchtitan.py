@@ -45,11 +45,6 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
             f"pp 1 for a model with {'tied embeddings' if model.tied else 'multi-token prediction'}",
         )
     yield from base.filled_chunks(model, layouts)
-    slots, chunks = model.layers + layouts.first_stage_less + layouts.last_stage_less, pp * layouts.vpp
-    yield (
-        (layouts.vpp <= 2) | (np.ceil(slots / np.maximum(np.ceil(slots / chunks), 1)) == chunks),
-        "a number of chunks (pp × vpp) that a whole number of layers per chunk gives",
-    )
     yield (
         _whole_backward(layouts) | (layouts.recompute == NO_RECOMPUTE),
         "recompute none for the zero-bubble, zbv and dualpipe schedules",

@@ -22,7 +22,8 @@ _AXES = ("data", "pipeline", "fsdp", "expert", "context", "tensor")  # in the or
 _LIKE = {"fsdp_transpose": "fsdp", "tensor_sequence": "tensor", "sequence": "context"}
 _BATCH, _ACCUMULATION = "per_device_batch_size", "gradient_accumulation_steps"
 _MICROBATCHES, _STAGE_LAYERS = "num_pipeline_microbatches", "num_layers_per_pipeline_stage"
-_POLICIES = {"none": "none", "selective": "minimal", "full": "full"}
+# MaxText reads a policy of "none" as no policy, and then recomputes everything. This one keeps every matmul.
+_POLICIES = {"none": "minimal_with_context", "selective": "minimal", "full": "full"}
 _RENAMED = {
     "deepseek2-16b": "deepseek-v2-lite",
     "deepseek2-236b": "deepseek-v2",
@@ -196,8 +197,10 @@ def _read_mesh(options: Options, call: Invocation) -> tuple[dict[str, int], int,
 
 
 def _read_recompute(options: Options, notes: list[str]) -> str:
-    policy = options.text("remat_policy") or "none"
-    exact = {theirs: ours for ours, theirs in _POLICIES.items()}.get(policy.lower())
+    policy = options.text("remat_policy") or "full"
+    exact = {theirs: ours for ours, theirs in _POLICIES.items()}.get(
+        policy.replace("_flash", "_with_context")
+    )
     recompute = exact or (
         "selective" if policy.startswith(("minimal", "save_dot")) and "offl" not in policy else "full"
     )

@@ -64,7 +64,9 @@ def layout_settings(job: Job) -> Settings:
         "--recompute-granularity": layout.recompute != "none" and layout.recompute,
         "--recompute-method": full and "uniform",
         "--recompute-num-layers": full and 1,
-        _MODULES: _cheap_modules(job.model, chip_of(job.cluster)) if layout.recompute == "selective" else None,
+        _MODULES: _cheap_modules(job.model, chip_of(job.cluster))
+        if layout.recompute == "selective"
+        else None,
         "--recompute-activations": None,
         "--use-distributed-optimizer": layout.zero > 0,
         _COPIES: layout.zero > 0 and layout.shard < layout.dp and layout.dp // layout.shard,

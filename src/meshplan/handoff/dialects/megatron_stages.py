@@ -5,8 +5,8 @@ from itertools import groupby
 
 from meshplan.errors import InputError, shown
 from meshplan.handoff.options import Options, Settings
+from meshplan.handoff.splits import lighter_ends, split_of
 from meshplan.spec.job import Job
-from meshplan.spec.stages import chunk_layers
 
 _LAYOUT = "--pipeline-model-parallel-layout"
 _CHUNKS = "--num-virtual-stages-per-pipeline-rank"
@@ -18,10 +18,7 @@ _MOST_CHUNKS = 5000
 
 
 def stage_settings(job: Job) -> Settings:
-    layout = job.layout
-    split = chunk_layers(
-        job.model.layers, layout.pp * layout.vpp, layout.first_stage_less, layout.last_stage_less
-    )
+    layout, split = job.layout, split_of(job)
     settings: Settings = dict.fromkeys((_LAYOUT, _CHUNKS, _CHUNK_LAYERS, *_ENDS, *_SLOTS))
     if len(set(split)) == 1:
         return settings | {_CHUNKS: layout.vpp if layout.vpp > 1 else None}
@@ -66,7 +63,6 @@ def _split(options: Options, layers: int, pp: int) -> list[int]:
 
 
 def read_stages(options: Options, layers: int, pp: int, notes: list[str]) -> dict[str, int | str]:
-    """The keys of the job's layout. A split that they cannot describe gets the nearest, with a note."""
     split = _split(options, layers, pp)
     if sum(split) != layers or len(split) % pp or min(split) < 0:
         raise InputError(
@@ -75,18 +71,5 @@ def read_stages(options: Options, layers: int, pp: int, notes: list[str]) -> dic
         )
     if pp == 1:
         return {}
-    sizes = {size + step for size in (*split[:2], *split[-2:], max(split)) for step in (-1, 0)}
-    pairs = {(size + spare - split[0], size - split[-1]) for size in sizes for spare in (0, 1)} | {(0, 0)}
-
-    def distance(less: tuple[int, int]) -> tuple[int, bool, int]:
-        ours = chunk_layers(layers, len(split), *less)
-        moved = sum(abs(one - other) for one, other in zip(ours, split, strict=True))
-        return moved + layers * (min(ours) < 0), min(less) < 0, abs(less[0]) + abs(less[1])
-
-    less, vpp = min(sorted(pairs), key=distance), len(split) // pp
-    if distance(less)[0]:
-        notes.append(
-            f"Its chunks hold {split} layers; they are priced as {chunk_layers(layers, len(split), *less)}."
-        )
-    schedule = "interleaved" if vpp > 1 else "1f1b"
-    return {"vpp": vpp, "schedule": schedule, "first_stage_less": less[0], "last_stage_less": less[1]}
+    vpp = len(split) // pp
+    return {"vpp": vpp, "schedule": "interleaved" if vpp > 1 else "1f1b", **lighter_ends(split, notes)}

@@ -1,6 +1,8 @@
 """torchtitan's options. Its older TOML files use the same names, and are read too."""
 
 import re
+from itertools import accumulate, pairwise
+from math import ceil
 from typing import Any
 
 from meshplan.catalog.models import model_named
@@ -10,6 +12,7 @@ from meshplan.handoff.dialect import Dialect, Draft, Invocation, Reading, batch_
 from meshplan.handoff.dialects.torchtitan_model import SHIPPED, config_module, lacks, read_module
 from meshplan.handoff.options import Options, Settings
 from meshplan.handoff.shell.unknown import readable
+from meshplan.handoff.splits import lighter_ends, split_of
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 
@@ -37,6 +40,7 @@ _LOCAL_BATCH, _BATCH, _SEQ_LEN = (
 )
 _SP, _COMPILE = "--parallelism.enable_sequence_parallel", "--compile.enable"
 _ASYNC_TP, _RECOMPUTE = "--compile.enable_async_tensor_parallel", "activation-checkpoint"
+_CHUNKS = "--parallelism.module_fqns_per_model_part"
 _SCHEDULES = {
     "gpipe": "GPipe",
     "1f1b": "1F1B",
@@ -68,6 +72,27 @@ def _switch(flag: str, on: bool) -> Settings:
     return {flag: on or None, _negation(flag): (not on) or None}
 
 
+def _chunk_settings(job: Job) -> Settings:
+    """torchtitan makes one or two chunks a rank by itself, and more from a chunk's size or a list of them."""
+    layout, split = job.layout, split_of(job)
+    slots = job.model.layers + layout.first_stage_less + layout.last_stage_less
+    each = ceil(slots / len(split))
+    settings = {
+        _CHUNK_LAYERS: None,
+        _CHUNKS: None,
+        _FIRST_LESS: layout.first_stage_less,
+        _LAST_LESS: layout.last_stage_less,
+    }
+    if layout.vpp <= 2:
+        return settings
+    if ceil(slots / each) == len(split):
+        return settings | {_CHUNK_LAYERS: each}
+    chunks = [[f"layers.{at}" for at in range(*ends)] for ends in pairwise([0, *accumulate(split)])]
+    chunks[0].insert(0, "tok_embeddings")
+    chunks[-1] += ["norm", "lm_head"]
+    return settings | {_CHUNKS: tuple(map(",".join, chunks))}
+
+
 def layout_settings(job: Job) -> Settings:
     layout, stack = job.layout, job.stack
     shard, piped, overlap = (
@@ -75,13 +100,10 @@ def layout_settings(job: Job) -> Settings:
         layout.pp > 1,
         stack.tp_overlap and layout.tp > 1,
     )
-    slots = job.model.layers + layout.first_stage_less + layout.last_stage_less
     pipeline = {
         _SCHEDULE: _SCHEDULES[layout.schedule],
         _MICRO_BATCH: layout.micro_batch,
-        _CHUNK_LAYERS: -(-slots // (layout.pp * layout.vpp)) if layout.vpp > 2 else None,
-        _FIRST_LESS: layout.first_stage_less,
-        _LAST_LESS: layout.last_stage_less,
+        **_chunk_settings(job),
     }
     return {
         _REPLICATE: layout.dp // shard,
@@ -179,15 +201,22 @@ def _read_base(options: Options, call: Invocation, notes: list[str]) -> tuple[Mo
     return model, converted or options.peek("float8") is not None
 
 
-def _read_pipeline(options: Options, layers: int, pp: int) -> dict[str, Any]:
-    options.accept(_SCHEDULE, _CHUNK_LAYERS, _FIRST_LESS, _LAST_LESS, _MICRO_BATCH)
+def _read_pipeline(options: Options, layers: int, pp: int, notes: list[str]) -> dict[str, Any]:
+    options.accept(_SCHEDULE, _CHUNKS, _CHUNK_LAYERS, _FIRST_LESS, _LAST_LESS, _MICRO_BATCH)
     if pp == 1:
         return {}
     schedule = options.choice(_SCHEDULE, {theirs: ours for ours, theirs in _SCHEDULES.items()})
+    if chunks := options.words(_CHUNKS):
+        split = [chunk.count("layers.") for chunk in " ".join(chunks).replace('", "', ",").split()]
+        if sum(split) != layers or len(split) % pp:
+            raise InputError(
+                f"{_CHUNKS} should spread {layers} layers over a multiple of {pp} chunks. Correct it."
+            )
+        return {"schedule": schedule, "vpp": len(split) // pp, **lighter_ends(split, notes)}
     first, last = (options.count(flag, least=-1024) for flag in (_FIRST_LESS, _LAST_LESS))
     vpp = 1 if schedule in ("gpipe", "1f1b") else 2
     if each := options.whole(_CHUNK_LAYERS):
-        vpp, spare = divmod(-(-(layers + first + last) // each), pp)
+        vpp, spare = divmod(ceil((layers + first + last) / each), pp)
         if spare:
             raise InputError(
                 f"{_CHUNK_LAYERS} {each} makes {vpp * pp + spare} chunks, which pp {pp} does not divide. "
@@ -231,7 +260,7 @@ def read(call: Invocation) -> Reading:
     recomputes = {name: name for name in ("none", "selective", "full")}
     layout = {
         **degrees,
-        **_read_pipeline(options, model.layers, degrees["pp"]),
+        **_read_pipeline(options, model.layers, degrees["pp"], notes),
         "dp": copies * shard,
         "shard": shard,
         "zero": options.choice(_RESHARD, {"default": 3, "always": 3, "never": 2}),

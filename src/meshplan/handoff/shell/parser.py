@@ -31,12 +31,11 @@ class _Parser(Scanner):
     def __init__(self, text: str, name: str, depth: int) -> None:
         super().__init__(text, name, depth)
         self._documents: list[tuple[Command, Word]] = []
-        self._closer = ""
 
     def substitution(self, closer: str) -> Block:
-        outer, self._closer = self._closer, closer
+        outer, self.closer = self.closer, closer
         body, _ = self.block(closer)
-        self._closer = outer
+        self.closer = outer
         return body
 
     def block(self, *closers: str) -> tuple[Block, str]:
@@ -205,14 +204,14 @@ class _Parser(Scanner):
                 command.words.append((syntax.Substitution(self.substitution(")"), quoted=True),))
             elif assignable and (assignment := self.match(_ASSIGNMENT)):
                 command.assignments.append(self._assignment(*assignment.groups()))
-            elif word := self.word(self._closer):
+            elif word := self.word():
                 command.words.append(word)
             else:
                 return command
 
     def _redirect(self, command: Command, operator: str) -> None:
         self.skip_blanks()
-        target = self.word(self._closer)
+        target = self.word()
         if operator in ("<<", "<<-"):
             self._documents.append((command, target))
         elif operator == "<<<":
@@ -223,7 +222,7 @@ class _Parser(Scanner):
     def _assignment(self, name: str, index: str | None, plus: str) -> syntax.Assignment:
         start = self.at
         if not self.take("("):
-            return syntax.Assignment(name + (index or ""), bool(plus), False, (self.word(self._closer),))
+            return syntax.Assignment(name + (index or ""), bool(plus), False, (self.word(),))
         words: list[Word] = []
         while self._closing((")",)) is None:
             if not (more := self._words()):

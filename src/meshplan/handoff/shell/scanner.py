@@ -12,7 +12,8 @@ from meshplan.handoff.shell.syntax import Arithmetic, Block, Part, Substitution,
 MAX_NESTING = 40
 # Spaces after a backslash, and no-break spaces, come from pasting; nobody means them.
 _CONTINUATION = r"\\[ \t]*\n"
-_BLANKS = re.compile(rf"(?:[ \t\xa0]+|{_CONTINUATION}|\\[ \t]*\Z)*(?:#[^\n]*)?")
+_SPACES = rf"(?:[ \t\xa0]+|{_CONTINUATION}|\\[ \t]*\Z)*"
+_BLANKS, _BLANKS_IN_BACKTICKS = (re.compile(rf"{_SPACES}(?:#[^{ends}]*)?") for ends in ("\n", "\n`"))
 _CONTINUED = re.compile(_CONTINUATION)
 _BARE = re.compile(r"[^ \t\xa0\n;&|<>()'\"\\$`]+")
 _INSIDE = re.compile(r"[^'\"\\$`(){}\]]+")
@@ -26,6 +27,7 @@ _ESCAPED_STRING = re.compile(r"\$'((?:[^'\\]|\\.)*+)'", re.DOTALL)
 class Scanner(ABC):
     def __init__(self, text: str, name: str, depth: int = 0) -> None:
         self.text, self.name, self.depth, self.at = text, name, depth, 0
+        self.closer = ""  # of the command substitution that is open
         self._line_starts = [0, *(found.end() for found in re.finditer("\n", text))]
 
     @abstractmethod
@@ -61,12 +63,12 @@ class Scanner(ABC):
         return self.text[self.at : self.at + 1]
 
     def skip_blanks(self) -> None:
-        self.match(_BLANKS)
+        self.match(_BLANKS_IN_BACKTICKS if self.closer == "`" else _BLANKS)
 
-    def word(self, closer: str = "") -> Word:
-        """The word here, which is empty at an operator. Inside backticks, `closer` ends it."""
+    def word(self) -> Word:
+        """The word here, which is empty at an operator."""
         parts: list[Part] = []
-        while (char := self.peek()) and char != closer:
+        while (char := self.peek()) and char != self.closer:
             if found := self.match(_BARE):
                 parts.append(Text(found[0], quoted=False))
             elif char in "'\"\\$`":

@@ -41,6 +41,7 @@ class Script:
     calls: list[Call] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     consulted: set[str] = field(default_factory=set)
+    assumed_unset: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # what it writes from here-documents
     unread: list[str] = field(default_factory=list)  # files that it sources, and that were not found
 
@@ -63,7 +64,7 @@ def read_script(
     reader.script.variables = {key: " ".join(values) for key, values in reader.values.items()} | dict(
         reader.pinned
     )
-    reader.script.consulted = reader.consulted
+    reader.script.consulted, reader.script.assumed_unset = reader.consulted, list(reader.assumed_unset)
     return reader.script
 
 
@@ -87,7 +88,7 @@ class _Reader(Variables):
         outer, self.testing = self.testing, False
         self._in_subshell(lambda: self.follow(body))
         self.testing = outer
-        return self._printed.rstrip("\n") if len(body.nodes) == 1 else unknown()
+        return {0: "", 1: self._printed.rstrip("\n")}.get(len(body.nodes), unknown())
 
     def _in_subshell(self, action: Callable[[], object]) -> Values:
         self.spend(len(self.values) // 4)

@@ -36,6 +36,7 @@ class Variables(ABC):
         numbered = max((int(key) for key in pinned if re.fullmatch(r"[1-9]\d?", key, re.ASCII)), default=0)
         self.values: Values = {"@": tuple(pinned.get(str(at + 1), "") for at in range(numbered))}
         self.consulted: set[str] = set()
+        self.assumed_unset: dict[str, None] = {}  # the environment might set these, and so change the run
         self.testing = False  # a test sees an unset variable as empty, as it would in a clean environment
         self._work = 0
 
@@ -124,6 +125,12 @@ class Variables(ABC):
     def _variable(self, variable: Variable) -> list[str]:
         name, operator, values = variable.name, variable.operator, self._selected(variable)
         absent = values is None or (operator.startswith(":") and not any(values))
+        if (
+            values is None
+            and name not in self.values
+            and (self.testing or operator.endswith(("-", "=", "+")))
+        ):
+            self.assumed_unset[name] = None
         match operator.removeprefix(":"):
             case "-" | "=" if absent:
                 return self._default(variable)
