@@ -1,5 +1,3 @@
-import sys
+from meshplan.cli.main import start
 
-from meshplan.cli.main import main
-
-sys.exit(main())
+start()

@@ -49,3 +49,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     return {key: plain(each) for key, each in (value if isinstance(value, dict) else unpacked(value)).items()}
+
+
+class Result:
+    """The base of the dataclasses that the API returns."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command line prints with --json."""
+        data: dict[str, Any] = plain(self)
+        return data

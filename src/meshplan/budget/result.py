@@ -5,6 +5,7 @@ from typing import Any
 
 from meshplan.cost.calendar import TrainingRun
 from meshplan.estimator.result import Estimate
+from meshplan.formatting import Result
 from meshplan.laws.hyperparameters import Hyperparameters
 from meshplan.laws.result import Range
 from meshplan.spec.job import Job
@@ -84,7 +85,7 @@ class ClusterPlan:
 
 
 @dataclass(frozen=True)
-class Budget:
+class Budget(Result):
     params: float
     active_params: float
     tokens: float

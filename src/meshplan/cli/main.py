@@ -1,11 +1,15 @@
 """The entry point. Only the module of the command that is asked for is imported."""
 
+import gc
+import io
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from meshplan import __version__
 from meshplan.errors import InputError, NoAnswerError
 
 COMMANDS = (
@@ -26,7 +30,17 @@ COMMANDS = (
 )
 
 
-def _root() -> None:
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"meshplan {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Decide what transformer to train, and how to spread it over a cluster."""
 
 
@@ -36,6 +50,12 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     for name in names:
         app.command(name)(import_module(f"meshplan.cli.{name}").command)
     return app
+
+
+def _closed_pipe() -> int:
+    """Send what is still buffered nowhere, or Python would complain of it on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 141
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -52,6 +72,21 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _closed_pipe()
     return 0
+
+
+def start() -> None:
+    """The process's entry point, with the settings that suit a short life."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and our matrices are small
+    gc.set_threshold(200_000)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a console that lacks × or █ should not stop the command
+    status = main()
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = _closed_pipe()
+    gc.freeze()  # spares a last collection over all that was imported
+    sys.exit(status)

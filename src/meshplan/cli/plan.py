@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -34,6 +34,7 @@ from meshplan.readers.models import load_model
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
 from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, ScalingRow, scaling_table, smallest_for_deadline
+from meshplan.search.space import trainers_for
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 
@@ -103,7 +104,7 @@ def command(
     terms, measured = run.terms(), profile_of(profile)
     if days and terms is None:
         raise InputError("--days needs the length of the run. Add --tokens.")
-    common = {
+    common: dict[str, Any] = {
         "model": load_model(model),
         "workload": workload_of(**vars(work)),
         "trainers": tuple(_items(trainer)),
@@ -122,6 +123,8 @@ def command(
         for name in names
         for number in counts
     ]
+    if export and not trainer:
+        requests = [_exportable(request) for request in requests]
     if len(requests) == 1 and not days:
         winner = _rank(requests[0], measured, terms, report, force, as_json)
     else:
@@ -138,6 +141,15 @@ def command(
         from meshplan.handoff.export import export_files, write_export
 
         warn(f"Wrote {', '.join(map(str, write_export(export_files(winner), export, force=force)))}.")
+
+
+def _exportable(request: PlanRequest) -> PlanRequest:
+    """Keep to the trainers that can build the model, if any can."""
+    from meshplan.handoff.export import unexportable
+
+    usual, seq_len = trainers_for(request)[0], request.workload.seq_len
+    able = tuple(each.name for each in usual if not unexportable(request.model, each.name, seq_len))
+    return request.model_copy(update={"trainers": able})
 
 
 def _rank(

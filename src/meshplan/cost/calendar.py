@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from meshplan.catalog.hardware import chip_of, hardware_named
 from meshplan.errors import NoAnswerError
-from meshplan.formatting import seconds
+from meshplan.formatting import Result, seconds
 from meshplan.spec.base import Value
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.quantity import parse_quantity
@@ -35,7 +35,7 @@ class Reliability(Value):
 
 
 @dataclass(frozen=True)
-class TrainingRun:
+class TrainingRun(Result):
     tokens: float
     ideal_days: float  # with no failure and no checkpoint
     days: float

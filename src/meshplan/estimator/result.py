@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from meshplan.formatting import Result, count, seconds
+
 
 @dataclass(frozen=True)
 class Breakdown:
@@ -81,7 +83,7 @@ class NearbyRun:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Result):
     id: str | int | None
     step_time_s: float
     step_time_range_s: tuple[float, float]  # the 80% interval
@@ -94,3 +96,13 @@ class Estimate:
     memory: Memory
     nearest_runs: tuple[NearbyRun, ...]  # empty when no published run is near
     notes: tuple[str, ...]
+
+    def summary(self) -> str:
+        memory = self.memory
+        return (
+            f"{seconds(self.step_time_s)} a step, {count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}, "
+            f"{memory.reserved_gib:.1f} of {memory.capacity_gib:.1f} GiB ({memory.verdict})"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Estimate {self.summary()}>"

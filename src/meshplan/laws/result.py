@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from meshplan.formatting import Result
 from meshplan.readers.losses import SkippedRow
 from meshplan.spec.law import Law
 
@@ -60,7 +61,7 @@ class IsoFlop:
 
 
 @dataclass(frozen=True)
-class Fit:
+class Fit(Result):
     """The first six fields are the plain form's. All others follow `law`, which counts repeats if any."""
 
     E: float

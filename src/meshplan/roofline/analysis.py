@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from meshplan.formatting import count
+from meshplan.formatting import Result, count
 from meshplan.roofline import dense, experts, memory, mixed, pipeline, pods, training
 from meshplan.roofline.clocks import Clocks
 from meshplan.roofline.explanation import Explanation, explain, finite, with_their_terms
@@ -67,7 +67,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Roofline:
+class Roofline(Result):
     inputs: dict[str, float]
     chips: int  # dp × tp; EP and PP are each taken on their own
     schemes: dict[str, Scheme]

@@ -1,10 +1,5 @@
-"""Layouts, and the reasons for their order, in words."""
+"""Layouts in words."""
 
-from dataclasses import asdict
-
-from meshplan.estimator.result import BREAKDOWN_LABELS
-from meshplan.formatting import seconds
-from meshplan.search.request import Plan
 from meshplan.spec.job import Job
 
 
@@ -35,24 +30,3 @@ def details_text(job: Job) -> str:
 
 def layout_text(job: Job) -> str:
     return f"{degrees_text(job)}, {details_text(job)}"
-
-
-def why_it_wins(plans: list[Plan]) -> str:
-    winner = plans[0]
-    name = f"{winner.job.stack.framework} {degrees_text(winner.job)}"
-    if len(plans) == 1:
-        useful = winner.estimate.breakdown_s.matmul + winner.estimate.breakdown_s.attention
-        return (
-            f"{name} wins: {useful / winner.estimate.step_time_s:.0%} of its step is matmuls and attention."
-        )
-    ours, theirs = asdict(winner.estimate.breakdown_s), asdict(plans[1].estimate.breakdown_s)
-    saved = {cause: theirs[cause] - ours[cause] for cause in ours}
-    order = sorted(saved, key=saved.__getitem__, reverse=True)
-    gains = [cause for cause in order[:2] if saved[cause] > saved[order[0]] / 4]
-    if not gains:
-        return f"{name} ties with the next, and needs no more memory."
-    less = " and ".join(f"{seconds(saved[cause])} less on {BREAKDOWN_LABELS[cause]}" for cause in gains)
-    reason = f"{name} wins: against the next, each step spends {less}"
-    if -saved[order[-1]] > saved[order[0]] / 4:
-        reason += f", though {seconds(-saved[order[-1]])} more on {BREAKDOWN_LABELS[order[-1]]}"
-    return reason + "."

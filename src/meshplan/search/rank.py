@@ -1,7 +1,7 @@
 """The search: from a request to its best few layouts."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import numpy as np
 from meshplan.cost.memory import TIGHT, reserved
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_jobs
+from meshplan.estimator.result import BREAKDOWN_LABELS
 from meshplan.evidence.tuning import tuning_for
-from meshplan.formatting import GIB
-from meshplan.search.describe import layout_text, why_it_wins
+from meshplan.formatting import GIB, seconds
+from meshplan.search.describe import degrees_text, layout_text
 from meshplan.search.remedies import no_layout, remedies
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.space import spaces_of
@@ -63,6 +64,27 @@ def _nothing_fits(
     )
 
 
+def _why_it_wins(plans: list[Plan]) -> str:
+    winner = plans[0]
+    name = f"{winner.job.stack.framework} {degrees_text(winner.job)}"
+    if len(plans) == 1:
+        useful = winner.estimate.breakdown_s.matmul + winner.estimate.breakdown_s.attention
+        return (
+            f"{name} wins: {useful / winner.estimate.step_time_s:.0%} of its step is matmuls and attention."
+        )
+    ours, theirs = asdict(winner.estimate.breakdown_s), asdict(plans[1].estimate.breakdown_s)
+    saved = {cause: theirs[cause] - ours[cause] for cause in ours}
+    order = sorted(saved, key=saved.__getitem__, reverse=True)
+    gains = [cause for cause in order[:2] if saved[cause] > saved[order[0]] / 4]
+    if not gains:
+        return f"{name} ties with the next, and needs no more memory."
+    less = " and ".join(f"{seconds(saved[cause])} less on {BREAKDOWN_LABELS[cause]}" for cause in gains)
+    reason = f"{name} wins: against the next, each step spends {less}"
+    if -saved[order[-1]] > saved[order[0]] / 4:
+        reason += f", though {seconds(-saved[order[-1]])} more on {BREAKDOWN_LABELS[order[-1]]}"
+    return reason + "."
+
+
 def _margin_note(found: Finalists) -> list[str]:
     if not found.roomy:
         return [f"Every layout that fits is tight: over {TIGHT:.0%} of memory. Try one before you book."]
@@ -94,7 +116,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
     close = sum(plan.estimate.step_time_s <= bar for plan in shown[1:])
     return Ranking(
-        searched, cpu_s, tuple(shown), why_it_wins(plans), close, None, (), (*notes, *_margin_note(found))
+        searched, cpu_s, tuple(shown), _why_it_wins(plans), close, None, (), (*notes, *_margin_note(found))
     )
 
 

@@ -1,11 +1,13 @@
 """What to search for, and what a search returns. Field names are the JSON keys."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from meshplan.estimator.result import Estimate
+from meshplan.formatting import Result
+from meshplan.search.describe import layout_text
 from meshplan.spec.base import Count, Value
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job, Layout, Stack, Workload
@@ -23,13 +25,35 @@ class PlanRequest(Value):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Result):
     job: Job
     estimate: Estimate
 
+    def row(self) -> dict[str, Any]:
+        """One flat record, for a data frame."""
+        job, estimate = self.job, self.estimate
+        return {
+            "model": job.model.name,
+            "hardware": job.cluster.hardware_name,
+            "chips": job.cluster.chips,
+            **dict(job.workload),
+            "trainer": job.stack.framework,
+            **dict(job.layout),
+            "tp_overlap": job.stack.tp_overlap,
+            **{
+                key: getattr(estimate, key)
+                for key in ("step_time_s", "tokens_per_s", "mfu", "fits", "bottleneck")
+            },
+            "allocated_gib": estimate.memory.allocated_gib,
+            "reserved_gib": estimate.memory.reserved_gib,
+        }
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.job.stack.framework} {layout_text(self.job)}: {self.estimate.summary()}>"
+
 
 @dataclass(frozen=True)
-class Ranking:
+class Ranking(Result):
     searched: int  # distinct legal layouts
     search_cpu_s: float
     plans: tuple[Plan, ...]  # best first; empty if nothing fits
@@ -38,3 +62,9 @@ class Ranking:
     nearest_miss: Plan | None  # when nothing fits, the layout that needs least memory
     fixes: tuple[str, ...]  # and what would make one fit
     notes: tuple[str, ...]  # trainers left out, and why
+
+    def __repr__(self) -> str:
+        lines = [f"{place}. {plan!r}" for place, plan in enumerate(self.plans, 1)]
+        return "\n".join(
+            [f"Ranking of {self.searched:,} layouts", *lines, self.why, *self.fixes, *self.notes]
+        )

@@ -1,0 +1,54 @@
+"""How much three runs of an unseen source teach: python benchmarks/calibration.py
+
+For each source with enough runs on one chip, start from the constants that the other sources give,
+calibrate on three of those runs drawn at random, and score the rest.
+"""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+
+from meshplan.evidence.calibrate import adjusted
+from meshplan.evidence.fit import left_out_constants
+from meshplan.evidence.interval import half_widths
+from meshplan.evidence.observed import Observed, source_of
+from meshplan.evidence.published import published_runs
+from meshplan.evidence.scores import source_weights, weighted_quantile
+
+DRAWS = 5
+
+
+def trials(fits, size):
+    clusters = defaultdict(list)
+    for run in published_runs():
+        if run.measured.step_time_s:
+            clusters[source_of(run), run.cluster.hardware_name].append(run)
+    for (source, hardware), runs in clusters.items():
+        if len(runs) < 4:
+            continue
+        observed = Observed.of(runs)
+        for seed in range(DRAWS):
+            known = random.Random(seed).sample(range(len(runs)), size)
+            given = [runs[row] for row in known]
+            after = observed.time_errors(adjusted(fits[source], Observed.of(given), hardware))
+            columns = observed.time_errors(fits[source]), after, half_widths(runs, given)
+            yield from (
+                (source, *row) for at, row in enumerate(zip(*columns, strict=True)) if at not in known
+            )
+
+
+def report(fits, size):
+    sources, before, after, widths = map(np.array, zip(*trials(fits, size), strict=True))
+    was, now = (weighted_quantile(np.abs(np.expm1(errors)), sources, 0.5) for errors in (before, after))
+    covered = np.average(np.abs(after) <= widths, weights=source_weights(sources))
+    print(
+        f"{size} run(s), {len(set(sources))} sources: median error {was:.1%} before, {now:.1%} after; "
+        f"the narrowed interval covers {covered:.0%}"
+    )
+
+
+if __name__ == "__main__":
+    left_out = left_out_constants(published_runs())
+    for runs_given in (1, 3):
+        report(left_out, runs_given)
