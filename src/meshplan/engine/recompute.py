@@ -30,7 +30,7 @@ def recompute_layers(chunk: Chunk, model: Model, mode: Recompute) -> None:
     router = (model.hidden, model.moe.experts) if model.moe else None
     options: dict[str, Any] = {"context_fn": partial(_selective, router)} if mode == "selective" else {}
     for name, layer in chunk.layers.items():
-        chunk.layers[name] = checkpoint_wrapper(layer, preserve_rng_state=False, early_stop=False, **options)
+        chunk.layers[name] = checkpoint_wrapper(layer, preserve_rng_state=False, **options)
 
 
 def _selective(router: tuple[int, int] | None) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools import fake_collectives  # noqa: F401  (lets fake tensors into collectives)
 from torch.distributed.pipelining import schedules
 from torch.distributed.pipelining._utils import InferenceMode
+from torch.distributed.tensor._redistribute import clear_redistribute_planner_cache
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from meshplan.engine.meter import Meter
@@ -64,7 +67,9 @@ class Rehearsal(Tally):
 
 def layer_passes(job: Job) -> int:
     """About how many times a rehearsal takes a microbatch through a layer."""
-    microbatches = job.microbatches if job.layout.pp > 1 else min(job.microbatches, 2)
+    microbatches = (
+        job.microbatches if job.layout.pp > 1 else min(job.microbatches, 2 + _typical_microbatch(job))
+    )
     return -(-job.model.layers // job.layout.pp) * microbatches
 
 
@@ -95,6 +100,8 @@ def tally_fake_step(job: Job, stage: int, on_layer: Callable[[], None] = lambda:
             return tally_step(trainer, *trainer.our_share(batch), meter)
     finally:
         dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]  # it holds meshes of the dead groups
+        clear_redistribute_planner_cache()
 
 
 def tally_step(trainer: Trainer, inputs: Tensor, targets: Tensor, meter: Meter) -> Tally:
@@ -105,15 +112,19 @@ def tally_step(trainer: Trainer, inputs: Tensor, targets: Tensor, meter: Meter) 
     return Tally(meter.peak_bytes, meter.matmul_flops, meter.attention_flops, tuple(traffic))
 
 
+def _typical_microbatch(job: Job) -> int:
+    """The first gathers weights that the rest may keep, and the last reduces what the rest put off."""
+    return 0 if job.layout.zero == 3 else 1
+
+
 def _abridge(trainer: Trainer, meter: Meter) -> None:
-    """Without a pipeline, the first microbatch can stand for all but the last."""
-    run, done = trainer.microbatch, 0
+    """Without a pipeline, one microbatch can stand for all those like it."""
+    run, typical, indices = trainer.microbatch, _typical_microbatch(trainer.job), count()
 
     def microbatch(inputs: Tensor, targets: Tensor, *, last: bool) -> Tensor:
-        nonlocal done
-        done += 1
-        meter.repeats = 1 if last else trainer.job.microbatches - 1
-        return run(inputs, targets, last=last) if last or done == 1 else torch.zeros(())
+        index = next(indices)
+        meter.repeats = trainer.job.microbatches - 1 - typical if index == typical and not last else 1
+        return run(inputs, targets, last=last) if last or index <= typical else torch.zeros(())
 
     trainer.microbatch = microbatch  # type: ignore[method-assign]
 

@@ -8,7 +8,7 @@ from meshplan.spec.job import Job, Stack
 from meshplan.spec.model import Model
 
 # The engine is built the way that torchtitan works without compilation, so estimates for that apply to it.
-MATCHING_STACK = Stack(framework="torchtitan", compile=False)
+MATCHING_STACK = Stack(framework="torchtitan", year=2025, compile=False)
 
 TRAINED = "bf16", "fp32"
 REHEARSED = *TRAINED, "fp16"  # training in fp16 would need loss scaling

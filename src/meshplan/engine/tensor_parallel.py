@@ -3,26 +3,27 @@
 Between those parts each rank holds its own tokens under sequence parallelism, and else all of them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
-    PrepareModuleInputOutput,
     RowwiseParallel,
     SequenceParallel,
     loss_parallel,
     parallelize_module,
 )
+from torch.nn.functional import embedding
 
-from meshplan.engine.experts import MixtureOfExperts, Routed
+from meshplan.engine.experts import MixtureOfExperts, Routed, local
 from meshplan.engine.layers import Attention, FeedForward
-from meshplan.engine.model import Chunk, Layer, Output
+from meshplan.engine.model import Layer, Output
 
 TOKENS = Shard(0)
 
@@ -30,10 +31,33 @@ TOKENS = Shard(0)
 def split_tensors(model: nn.Module, mesh: DeviceMesh, *, sp: bool) -> None:
     if mesh.size() == 1:
         return
+    between = TOKENS if sp else Replicate()
     for module in list(model.modules()):
-        for name, style in _plan(module, TOKENS if sp else Replicate()).items():
+        for name, style in _plan(module, between).items():
             if part := (getattr(module, name) if name else module):
                 parallelize_module(part, mesh, style, src_data_rank=None)
+        if isinstance(module, nn.Embedding):
+            module.weight = nn.Parameter(
+                distribute_tensor(module.weight, mesh, [Shard(0)], src_data_rank=None)
+            )
+            module.forward = partial(_embed, module, mesh, between)  # type: ignore[method-assign]
+        if isinstance(module, Routed) and not sp:
+            module.visit = partial(_visit_in_shares, module.visit, mesh)
+
+
+def _embed(table: nn.Embedding, mesh: DeviceMesh, between: Placement, tokens: Tensor) -> Tensor:
+    """Torch's own sharded embedding would build the gradient of the whole table on every rank."""
+    rows = local(table.weight)
+    index = tokens - mesh.get_local_rank() * -(-table.num_embeddings // mesh.size())
+    ours = (index >= 0) & (index < len(rows))
+    found = embedding(index * ours, rows) * ours[:, None]
+    return DTensor.from_local(found, mesh, [Partial()]).redistribute(mesh, [between]).to_local()
+
+
+def _visit_in_shares(visit: Callable[..., Tensor], mesh: DeviceMesh, *tokens: Tensor) -> Tensor:
+    """Where every rank has every token, each sends only its share of them to the experts."""
+    shares = (DTensor.from_local(each, mesh, [Replicate()]).redistribute(mesh, [TOKENS]) for each in tokens)
+    return DTensor.from_local(visit(*map(local, shares)), mesh, [TOKENS]).full_tensor()
 
 
 def _plan(module: nn.Module, between: Placement) -> dict[str, ParallelStyle]:
@@ -46,8 +70,6 @@ def _plan(module: nn.Module, between: Placement) -> dict[str, ParallelStyle]:
         return dict.fromkeys(names if between == TOKENS else (), own_tokens)
 
     match module:
-        case Chunk():
-            return {"embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=between)}
         case Layer():
             return replicated("attention_norm", "feed_forward_norm")
         case Attention():
@@ -59,14 +81,7 @@ def _plan(module: nn.Module, between: Placement) -> dict[str, ParallelStyle]:
         case MixtureOfExperts():
             return replicated("shared_gate")
         case Routed():
-            share = PrepareModuleInputOutput(
-                input_layouts=between,
-                desired_input_layouts=TOKENS,
-                use_local_input=True,
-                output_layouts=TOKENS,
-                desired_output_layouts=between,
-            )
-            return {"": share, "router": own_tokens}
+            return replicated("router")
         case Output():
             return replicated("norm") | {"head": ColwiseParallel(input_layouts=between)}
     return {}

@@ -36,8 +36,8 @@ class Trainer:
             ends = {"first": index == 0, "last": index == layout.pp * layout.vpp - 1}
             with torch.device("meta"):
                 chunks[index] = chunk = Chunk(job.model, layers, self.span, balanced=balanced, **ends)
-            split_tensors(chunk, self.tp, sp=layout.sp)
             spread_experts(chunk, meshes.sparse)
+            split_tensors(chunk, self.tp, sp=layout.sp)
             recompute_layers(chunk, job.model, layout.recompute)
             share_weights(chunk, meshes, job, precision)
         self.chunks = list(chunks.values())
