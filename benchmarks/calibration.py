@@ -12,6 +12,7 @@ import numpy as np
 from meshplan.evidence.calibrate import adjusted
 from meshplan.evidence.fit import left_out_constants
 from meshplan.evidence.interval import half_widths
+from meshplan.evidence.likeness import work_traits_of
 from meshplan.evidence.observed import Observed, source_of
 from meshplan.evidence.published import published_runs
 from meshplan.evidence.scores import source_weights, weighted_quantile
@@ -31,7 +32,8 @@ def trials(fits, size):
         for seed in range(DRAWS):
             known = random.Random(seed).sample(range(len(runs)), size)
             given = [runs[row] for row in known]
-            after = observed.time_errors(adjusted(fits[source], Observed.of(given), hardware))
+            tuning = adjusted(fits[source], given, hardware, {})
+            after = observed.time_errors(tuning.constants_for(work_traits_of(runs)))
             columns = observed.time_errors(fits[source]), after, half_widths(runs, given)
             yield from (
                 (source, *row) for at, row in enumerate(zip(*columns, strict=True)) if at not in known

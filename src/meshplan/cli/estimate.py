@@ -114,7 +114,7 @@ def command(
         parts = {"cluster": machine, "layout": layout.keys(), "stack": software}
         entries = [_checked(entry, work, parts) for entry in read_jobs(Path(target))]
     else:
-        data = {
+        data: dict[str, Any] = {
             "model": load_model(target),
             "cluster": (machines := cluster_of(hardware, chips, **cluster.keys())),
         }

@@ -57,7 +57,9 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
     activated = split * (part.activated + part.routed_activated)
     dispatched = jobs.routed_tokens * model.top_k * model.routed_width * (part.routed_params > 0)
     # Tuned stacks apply the router's weights inside the experts, and so need not keep their outputs.
-    weighs_outputs = np.logical_not(trainer.tuned_experts & (trainer.year >= 2025))
+    weighs_outputs = np.logical_not(
+        trainer.tuned_experts & trainer.fuses_accumulation & (trainer.year >= 2025)
+    )
     plain = (stream * part.norms + 2 * jobs.stream_tokens * part.latent + projected) * size
     plain = plain + (normed + dispatched) * operand + dispatched * size * weighs_outputs
     plain = plain + activated * (size if is_mixer else operand)

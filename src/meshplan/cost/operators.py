@@ -61,7 +61,8 @@ def local_shape(jobs: Jobs, matmul: Matmul) -> tuple[Column, Column, Column, Col
     """Groups, rows in each, outputs and inputs of a matmul on one chip."""
     layout = jobs.layout
     rows = np.where(matmul.column | matmul.row, jobs.tokens, jobs.stream_tokens) * matmul.uses
-    groups, ways = 1.0, layout.tp
+    groups: Column = 1.0
+    ways = layout.tp
     if np.any(matmul.routed):
         groups = np.where(matmul.routed, jobs.model.experts / layout.ep, 1.0)
         rows = np.where(matmul.routed, jobs.routed_tokens * matmul.uses / groups, rows)
@@ -115,7 +116,7 @@ def attention_time(jobs: Jobs, k: Constants) -> Passes:
     if np.any(kernel == NAIVE):
         softmax = softmax * (kernel != NAIVE) + _naive(jobs, k, queries) * (kernel == NAIVE)
     scan = jobs.tokens * mixing.scan_flops / jobs.layout.tp / (machine.wide_flops * k["scan_efficiency"])
-    return softmax * mixing.softmax_share + Passes(scan, 2 * scan)
+    return Passes(scan, 2 * scan) + softmax * mixing.softmax_share
 
 
 def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
@@ -127,7 +128,7 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
     )
     # On a later chip a kernel gains less than the peak does: softmax and old instructions hold it back.
     newer = np.maximum(machine.wide_flops / np.where(kernel == FLASH3, HOPPER_FLOPS, AMPERE_FLOPS), 1.0)
-    lag = np.where(kernel == FLASH3, k["softmax_lag"], k["old_kernel_lag"])
+    lag: Column = np.where(kernel == FLASH3, k["softmax_lag"], k["old_kernel_lag"])
     on_gpu = (
         at_home
         * newer**-lag

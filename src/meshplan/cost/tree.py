@@ -16,7 +16,7 @@ def combine(leaf: Callable[..., Column], *tables: Table) -> Table:
     first: Any = tables[0]
     result: Any
     if isinstance(first, tuple):
-        result = tuple(combine(leaf, *members) for members in zip(*tables, strict=True))  # type: ignore[call-overload]
+        result = tuple(combine(leaf, *members) for members in zip(*tables, strict=True))
     elif hasattr(first, "__dataclass_fields__"):
         names = first.__dataclass_fields__
         result = type(first)(*(combine(leaf, *(getattr(table, name) for table in tables)) for name in names))

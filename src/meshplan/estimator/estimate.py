@@ -12,6 +12,7 @@ from meshplan.estimator.nearest import nearest_runs
 from meshplan.estimator.notes import notes_on
 from meshplan.estimator.result import Breakdown, Estimate
 from meshplan.evidence.interval import half_widths
+from meshplan.evidence.likeness import work_traits_of
 from meshplan.evidence.tuning import Tuning, tuning_for
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
@@ -27,7 +28,7 @@ def bottleneck_of(seconds: dict[str, float], step_s: float) -> str:
 
 
 def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> list[Estimate]:
-    table, k = Jobs.of(jobs, tuning.figures), tuning.constants
+    table, k = Jobs.of(jobs, tuning.figures), tuning.constants_for(work_traits_of(jobs))
     priced = price(table, k)
     step = priced.step.total
     causes = {

@@ -6,6 +6,7 @@ from meshplan.cost.price import microbatch_of
 from meshplan.cost.simulator import Timeline, simulate
 from meshplan.cost.step import hop_time, layer_time
 from meshplan.cost.table import Jobs
+from meshplan.evidence.likeness import work_traits_of
 from meshplan.evidence.tuning import tuning_for
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
@@ -15,7 +16,7 @@ from meshplan.spec.stages import chunk_layers
 def pipeline_timeline(job: Job, profile: Profile | None = None) -> Timeline:
     """The simulator's run of the job's schedule, with each chunk's own layers and the head on the last."""
     layout, tuning = job.layout, tuning_for(profile, job.cluster.hardware_name)
-    table, k = Jobs.of([job], tuning.figures), tuning.constants
+    table, k = Jobs.of([job], tuning.figures), tuning.constants_for(work_traits_of([job]))
     microbatch = microbatch_of(table, k)
     pace = microbatch.pace
     chunks = layout.pp * layout.vpp
@@ -26,6 +27,6 @@ def pipeline_timeline(job: Job, profile: Profile | None = None) -> Timeline:
         ((scale * getattr(pace.layer, name) + last * getattr(pace.head, name)) * k["measured_time"]).tolist()
         for name in ("forward", "backward", "weight")
     )
-    hop = hop_time(table, k, microbatch.held).item() * k["measured_time"]
+    hop = (hop_time(table, k, microbatch.held) * k["measured_time"]).item()
     schedule = layout.schedule if layout.pp > 1 else "1f1b"
     return simulate(schedule, layout.pp, layout.vpp, job.microbatches, forward, backward, weight, hop)

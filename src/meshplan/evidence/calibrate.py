@@ -10,6 +10,7 @@ from meshplan.catalog.constants import Constant, constants, fitted_values
 from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, with_figures
 from meshplan.cost.table import peak_of
 from meshplan.errors import InputError
+from meshplan.evidence.likeness import likeness, work_traits_of
 from meshplan.evidence.links import link_factors
 from meshplan.evidence.observed import Observed
 from meshplan.evidence.solver import Problem, solve
@@ -19,7 +20,8 @@ from meshplan.spec.job import Job, Measured
 from meshplan.spec.profile import Profile
 
 # Standard deviations of logarithms: of one run, of a whole cluster, and of a constant against its prior's.
-_RUN_NOISE, _CLUSTER_NOISE, _CONSTANT_NOISE = 0.02, 0.12, 0.5
+_RUN_NOISE, _CLUSTER_NOISE, _CONSTANT_NOISE = 0.02, 0.1, 1.0
+_UNSHARED = 0.1  # the part of a run's leftover error that not even its twin would have
 _ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
 
 
@@ -62,22 +64,31 @@ def _free(kind: str, k: Mapping[str, float]) -> dict[str, Constant]:
     }
 
 
-def adjusted(k: Mapping[str, float], observed: Observed, hardware: str) -> dict[str, float]:
-    """The constants that best explain the runs, taking `k` as the prior. Each chip has a level of its own."""
-    names, groups = np.unique([run.cluster.hardware_name for run in observed.runs], return_inverse=True)
-    values, noise = dict(k), np.full(len(groups), _RUN_NOISE)
+def adjusted(
+    k: Mapping[str, float], runs: Sequence[Job], hardware: str, figures: Mapping[str, float]
+) -> Tuning:
+    """Taking `k` as the prior: the constants that best explain the runs, a level for each chip, and what
+    is then left of each run's error, which passes on to the jobs that are like it."""
+    observed, values = Observed.of(runs, figures), dict(k)
+    names, groups = np.unique([run.cluster.hardware_name for run in runs], return_inverse=True)
+    noise, levels = np.full(len(runs), _RUN_NOISE), np.ones(len(names))
     if (sized := np.isfinite(observed.memory)).any():
         free = _free("memory", k) | {"measured_activations": _ACTIVATIONS}
-        values = solve(
-            Problem(observed.memory_errors, free, groups, sized * 1.0, noise, np.full(len(names), 1e-4)), k
-        )[0]
-    if (timed := np.isfinite(observed.time)).any():
-        levels = np.full(len(names), _CLUSTER_NOISE)
-        values, offsets = solve(
-            Problem(observed.time_errors, _free("time", k), groups, timed * 1.0, noise, levels), values
-        )
-        values["measured_time"] = exp(offsets[names == hardware].sum())
-    return values
+        values = solve(Problem(observed.memory_errors, free, groups, sized * 1.0, noise, levels * 1e-4), k)[0]
+    timed = np.isfinite(observed.time)
+    own = np.flatnonzero(timed & (names == hardware)[groups]).tolist()
+    if not own:
+        return Tuning(values, figures)
+    problem = Problem(
+        observed.time_errors, _free("time", k), groups, timed * 1.0, noise * 3, levels * _CLUSTER_NOISE
+    )
+    values, offsets = solve(problem, values)
+    values["measured_time"] = exp(offsets[names == hardware].item())
+    known = [runs[row] for row in own]
+    traits = list(work_traits_of(known))
+    covariance = likeness(traits, traits) + _UNSHARED * np.eye(len(own))
+    pulls = np.linalg.solve(covariance, -observed.time_errors(values)[own])
+    return Tuning(values, figures, tuple(known), tuple(pulls.tolist()))
 
 
 def _measured_chip(profile: Profile) -> Hardware:
@@ -102,10 +113,7 @@ def tuned(profile: Profile, hardware: str) -> Tuning:
         if any(link.nodes > 1 for link in profile.links):
             figures["scale_out_bandwidth"] = chip.scale_out_bandwidth
     runs = [run for run in profile.runs if not figures or run.cluster.hardware_name == hardware]
-    if runs:
-        k = adjusted(k, Observed.of(runs, figures), hardware)
-    timed = (run for run in runs if run.measured and run.measured.step_time_s)
-    return Tuning(k, figures, tuple(run for run in timed if run.cluster.hardware_name == hardware))
+    return adjusted(k, runs, hardware, figures) if runs else Tuning(k, figures)
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ class RunFit:
 
 def run_fits(profile: Profile) -> list[RunFit]:
     """Each timed run of a profile, predicted without the profile and with it."""
-    fits = []
+    fits: list[RunFit] = []
     timed = [run for run in profile.runs if run.measured and run.measured.step_time_s]
     for hardware in dict.fromkeys(run.cluster.hardware_name for run in timed):
         runs, tuning = (
@@ -126,7 +134,10 @@ def run_fits(profile: Profile) -> list[RunFit]:
             tuned(profile, hardware),
         )
         plain, measured = Observed.of(runs), Observed.of(runs, tuning.figures)
-        before, after = plain.time_errors(fitted_values()), measured.time_errors(tuning.constants)
+        before, after = (
+            plain.time_errors(fitted_values()),
+            measured.time_errors(tuning.constants_for(work_traits_of(runs))),
+        )
         columns = (plain.time, plain.time * np.exp(before), plain.time * np.exp(after))
         fits += map(RunFit, [run.id for run in runs], *(column.tolist() for column in columns))
     return fits

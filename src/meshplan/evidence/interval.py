@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 
 from meshplan.catalog.constants import constants_file
-from meshplan.evidence.likeness import squared_distances, traits_of
+from meshplan.evidence.likeness import likeness, traits_of
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 
 COVERAGE = 0.8
 # Shares of a job's error that all jobs on a cluster have, and that jobs within reach of each other have.
-_COMMON, _LOCAL, _REACH = 0.55, 0.4, 1.5
+_COMMON, _LOCAL = 0.3, 0.62
 _SCARCITY = 0.5  # how much wider the interval is where no source at all covers the hardware, or the trainer
 
 
@@ -49,8 +49,9 @@ def _narrowing(jobs: Sequence[Job], runs: Sequence[Job]) -> Array:
     """The share of each job's interval that is left once the runs are known, as in a Gaussian process."""
 
     def shared(these: Sequence[Job]) -> Array:
-        distances = squared_distances([traits_of(job) for job in these], [traits_of(run) for run in runs])
-        return np.asarray(_COMMON + _LOCAL * np.exp(-np.sqrt(distances) / _REACH))
+        return _COMMON + _LOCAL * likeness(
+            [traits_of(job) for job in these], [traits_of(run) for run in runs]
+        )
 
     across = shared(jobs)
     explained = np.linalg.solve(shared(runs) + (1 - _COMMON - _LOCAL) * np.eye(len(runs)), across.T)

@@ -1,18 +1,23 @@
 """How alike two jobs are, for finding near runs and for judging what a calibration says of a job."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import log2
 from typing import Any
 
 import numpy as np
 
+from meshplan.spec.cluster import Cluster
 from meshplan.spec.columns import Array
-from meshplan.spec.job import Job
+from meshplan.spec.job import Job, Stack, Workload
+from meshplan.spec.model import Model
 
 # A job as its numbers and its labels. A distance of 1 is about one doubling of the model's width.
 Traits = tuple[list[float], tuple[str, ...]]
 _WEIGHTS = np.array([1.0, 0.5, 0.3, 0.2, 0.4, 0.25, 0.25, 0.2, 0.2, 0.1])
 _LABEL_WEIGHTS = (1.5, 1.0, 0.6, 1.5, 0.4)
+
+
+_REACH = 1.5  # the distance over which two jobs' errors stay alike
 
 
 def _traits(model: Any, cluster: Any, workload: Any, layout: Any, framework: str, experts: int) -> Traits:
@@ -34,6 +39,21 @@ def traits_of(job: Job) -> Traits:
     return _traits(
         vars(job.model), vars(job.cluster), vars(job.workload), vars(job.layout), job.stack.framework, experts
     )
+
+
+def work_traits(model: Model, cluster: Cluster, workload: Workload, stack: Stack) -> Traits:
+    """Without the layout, and so the same for all layouts of a search."""
+    experts = model.moe.experts if model.moe else 1
+    return _traits(vars(model), vars(cluster), vars(workload), {}, stack.framework, experts)
+
+
+def work_traits_of(jobs: Sequence[Job]) -> Iterator[Traits]:
+    return (work_traits(job.model, job.cluster, job.workload, job.stack) for job in jobs)
+
+
+def likeness(these: Sequence[Traits], those: Sequence[Traits]) -> Array:
+    """1 for equal jobs, falling towards 0."""
+    return np.asarray(np.exp(-np.sqrt(squared_distances(these, those).round(9)) / _REACH))
 
 
 def squared_distances(these: Sequence[Traits], those: Sequence[Traits]) -> Array:

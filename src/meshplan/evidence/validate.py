@@ -8,6 +8,7 @@ import numpy as np
 from meshplan.cost.price import price
 from meshplan.evidence.fit import left_out_constants
 from meshplan.evidence.interval import COVERAGE, Evidence, half_widths
+from meshplan.evidence.likeness import work_traits_of
 from meshplan.evidence.observed import Observed, source_of
 from meshplan.evidence.published import published_rows, published_runs
 from meshplan.evidence.scores import Basis, Predictions, Scores, score, weighted_quantile
@@ -24,8 +25,8 @@ def _predict(runs: Sequence[Job], labels: Array, tuning_of: Callable[[str], Tuni
     columns = np.empty((5, len(runs)))
     for label in np.unique(labels).tolist():
         rows, tuning = np.flatnonzero(labels == label), tuning_of(label)
-        some = [runs[row] for row in rows]
-        observed, k = Observed.of(some, tuning.figures), tuning.constants
+        some = [runs[row] for row in rows.tolist()]
+        observed, k = Observed.of(some, tuning.figures), tuning.constants_for(work_traits_of(some))
         priced = price(observed.table, k)
         errors = np.log(priced.step.total / observed.time), observed.memory_errors(k)
         columns[:, rows] = priced.step.total, *errors, priced.fullness, half_widths(some, tuning.runs)

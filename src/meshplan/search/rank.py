@@ -150,12 +150,12 @@ def cloud(
             chosen.flat[fitting.argmin()] |= bool(np.isfinite(fitting.min()))
             found += [
                 CloudPoint(
-                    float(step[at]),
-                    float(memory[at]) / GIB,
-                    bool(fullness[at] <= 1),
+                    step.item(at),
+                    memory.item(at) / GIB,
+                    fullness.item(at) <= 1,
                     space.stack.framework,
                     grid.values(at),
                 )
-                for at in map(tuple, np.argwhere(chosen).tolist())
+                for at in np.flatnonzero(chosen).tolist()
             ]
     return found

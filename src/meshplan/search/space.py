@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,30 @@ _SCHEDULE_KEYS = ("schedule", "vpp", "first_stage_less", "last_stage_less")
 
 @dataclass(frozen=True)
 class Grid:
-    layouts: Layouts
-    legal: Array
-    mesh: Array  # for each row, its place in the space's meshes
+    """Rows are kept small, as places in the meshes, and spelt out only to be priced."""
 
-    def values(self, index: tuple[int, ...]) -> dict[str, Any]:
-        """The keys of one layout."""
-        row = {}
-        for key, column in vars(self.layouts).items():
-            own = zip(index[len(index) - column.ndim :], column.shape, strict=True)
-            row[key] = column.item(tuple(at if size > 1 else 0 for at, size in own))
-        return row | {"recompute": RECOMPUTES[row["recompute"]], "schedule": SCHEDULES[row["schedule"]]}
+    meshes: Columns
+    rows: Columns  # mesh, dp, zero and shard
+    pp: int
+    recomputes: Array
+    schedules: Array
+    legal: Array
+
+    def layouts(self) -> Layouts:
+        rows = {key: column.astype(int) for key, column in self.rows.items()}
+        return _layouts(keep(self.meshes, rows["mesh"]) | rows, self.pp, self.recomputes, self.schedules)
+
+    def values(self, place: int) -> dict[str, Any]:
+        """The keys of one layout, by its place in the flattened grid."""
+        schedule, recompute, row = np.unravel_index(place, self.legal.shape)
+        own = {key: column[row].item() for key, column in self.rows.items()}
+        mesh = own.pop("mesh")
+        values = own | {key: column[mesh].item() for key, column in self.meshes.items()} | {"pp": self.pp}
+        values |= zip(_SCHEDULE_KEYS, self.schedules[schedule].tolist(), strict=True)
+        return values | {
+            "recompute": RECOMPUTES[self.recomputes[recompute]],
+            "schedule": SCHEDULES[values["schedule"]],
+        }
 
 
 @dataclass(frozen=True)
@@ -96,7 +109,8 @@ def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
 def _space(choices: Choices, room: int) -> Space:
     request, trainer = choices.request, choices.trainer
     chip, meshes, recomputes = chip_of(request.cluster), choices.meshes(), choices.recomputes()
-    stack, grids, unmet = _stack(request, trainer), [], None
+    stack, unmet = _stack(request, trainer), None
+    grids: list[Grid] = []
     for pp in choices.pipelines():
         schedules = np.array(choices.schedules(pp))
         if not len(schedules) or not len((rows := _rows(choices, meshes, pp))["mesh"]):
@@ -123,23 +137,25 @@ def _space(choices: Choices, room: int) -> Space:
             room -= int(np.count_nonzero(legal))
             if room < 0:
                 raise _TooLargeError
-            grids += _grids(keep(rows, alive), pp, recomputes, schedules, legal)
+            kept = {key: rows[key][alive].astype(np.int32) for key in ("mesh", "dp", "zero", "shard")}
+            grids += _split(Grid(meshes, kept, pp, recomputes, schedules, legal))
     return Space(request, trainer, stack, meshes, recomputes, grids, None if grids else unmet)
 
 
-def _grids(rows: Columns, pp: int, recomputes: Array, schedules: Array, legal: Array) -> Iterator[Grid]:
+def _split(whole: Grid) -> Iterator[Grid]:
     """Schedules that are legal for the same rows share grids, so that hardly any illegal layout is priced."""
     kinds: dict[bytes, list[int]] = {}
-    used = legal.any(axis=1)
+    used = np.asarray(whole.legal.any(axis=1))
     for index in np.flatnonzero(used.any(axis=1)).tolist():
-        kinds.setdefault(used[index].tobytes() if legal.size > _GRID_SIZE else b"", []).append(index)
+        kinds.setdefault(used[index].tobytes() if whole.legal.size > _GRID_SIZE else b"", []).append(index)
     for members in kinds.values():
-        places = np.flatnonzero(used[members].any(axis=0))
-        step = max(_GRID_SIZE // (len(members) * max(len(recomputes), 4)), 1)
+        places, legal = np.flatnonzero(used[members].any(axis=0)), whole.legal[members]
+        step = max(_GRID_SIZE // (len(members) * max(len(whole.recomputes), 4)), 1)
         for start in range(0, len(places), step):
-            some = keep(rows, places[start : start + step])
-            mask = legal[members][..., places[start : start + step]]
-            yield Grid(_layouts(some, pp, recomputes, schedules[members]), mask, some["mesh"])
+            some = places[start : start + step]
+            yield replace(
+                whole, rows=keep(whole.rows, some), schedules=whole.schedules[members], legal=legal[..., some]
+            )
 
 
 def trainers_for(request: PlanRequest) -> tuple[list[Trainer], list[str]]:
@@ -194,6 +210,5 @@ def sample_jobs(request: PlanRequest, count: int, seed: int) -> list[Job]:
     for drawn in random.Random(seed).sample(range(ends[-1]), min(count, ends[-1])):
         which = int(np.searchsorted(ends, drawn, side="right")) - 1
         space, grid = grids[which]
-        index = np.unravel_index(np.flatnonzero(grid.legal)[drawn - ends[which]], grid.legal.shape)
-        jobs.append(space.job(grid.values(tuple(map(int, index)))))
+        jobs.append(space.job(grid.values(int(np.flatnonzero(grid.legal)[drawn - ends[which]]))))
     return jobs

@@ -9,7 +9,9 @@ from meshplan.cost.memory import TIGHT
 from meshplan.cost.price import Price, microbatch_of, price
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import take
+from meshplan.evidence.likeness import work_traits
 from meshplan.evidence.tuning import Tuning
+from meshplan.search.choices import keep
 from meshplan.search.space import Grid, Space
 from meshplan.spec.columns import Array, Layouts
 from meshplan.spec.job import Job
@@ -18,20 +20,20 @@ from meshplan.spec.job import Job
 def priced_grids(space: Space, tuning: Tuning) -> Iterator[tuple[Grid, Jobs, Price]]:
     if not space.grids:
         return
-    request, k, one = space.request, tuning.constants, np.array(1)
-    used = np.unique(np.concatenate([grid.mesh for grid in space.grids]))
+    request, one = space.request, np.array(1)
+    k = tuning.constants_for([work_traits(request.model, request.cluster, request.workload, space.stack)])
+    used = np.zeros(len(space.meshes["tp"]), dtype=bool)
+    for grid in space.grids:
+        used[grid.rows["mesh"]] = True
+    unused = ("dp", "pp", "zero", "shard", "vpp", "schedule", "first_stage_less", "last_stage_less")
     meshes = Layouts(
-        **{key: column[used] for key, column in space.meshes.items()},
-        recompute=space.recomputes[:, None],
-        **dict.fromkeys(
-            ("dp", "pp", "zero", "shard", "vpp", "schedule", "first_stage_less", "last_stage_less"), one
-        ),
+        **keep(space.meshes, used), recompute=space.recomputes[:, None], **dict.fromkeys(unused, one)
     )
     table = Jobs.over(meshes, request.model, request.cluster, request.workload, space.stack, tuning.figures)
-    microbatch = microbatch_of(table, k)
+    microbatch, places = microbatch_of(table, k), np.cumsum(used) - 1
     for grid in space.grids:
-        jobs = replace(table, layout=grid.layouts)
-        yield grid, jobs, price(jobs, k, take(microbatch, np.searchsorted(used, grid.mesh)))
+        jobs = replace(table, layout=grid.layouts())
+        yield grid, jobs, price(jobs, k, take(microbatch, places[grid.rows["mesh"]]))
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,7 @@ class Candidate:
     place: int
 
     def job(self) -> Job:
-        index = np.unravel_index(self.place, self.grid.legal.shape)
-        return self.space.job(self.grid.values(tuple(map(int, index))))
+        return self.space.job(self.grid.values(self.place))
 
 
 @dataclass
@@ -56,13 +57,17 @@ class Finalists:
 
 
 def _keep_fastest(
-    best: dict[tuple[object, ...], Candidate], space: Space, grid: Grid, scores: Array, top: int
+    best: dict[tuple[object, ...], Candidate],
+    space: Space,
+    grid: Grid,
+    layouts: Layouts,
+    scores: Array,
+    top: int,
 ) -> None:
     rows = scores.shape[-1]
     scores = scores.reshape(-1, rows)
     by_row = scores.min(axis=0)
     bar = sorted(each.score for each in best.values())[top - 1] if len(best) >= top else np.inf
-    layouts = grid.layouts
     for _ in range(top):
         row = int(by_row.argmin())
         if not by_row[row] < bar:
@@ -77,7 +82,7 @@ def _keep_fastest(
 def finalists(spaces: list[Space], tuning: Tuning, top: int) -> Finalists:
     found = Finalists()
     for space in spaces:
-        for grid, _, priced in priced_grids(space, tuning):
+        for grid, jobs, priced in priced_grids(space, tuning):
             fullness = np.where(grid.legal, priced.fullness, np.inf)
             place = int(fullness.argmin())
             least = float(fullness.flat[place])
@@ -85,6 +90,10 @@ def finalists(spaces: list[Space], tuning: Tuning, top: int) -> Finalists:
                 found.leanest = Candidate(least, space, grid, place)
             if least <= 1:
                 scores = priced.step.total * (1 + 1e-9 * fullness)  # of two as fast, the leaner
-                _keep_fastest(found.roomy, space, grid, np.where(fullness <= TIGHT, scores, np.inf), top)
-                _keep_fastest(found.tight, space, grid, np.where(fullness <= 1, scores, np.inf), top)
+                _keep_fastest(
+                    found.roomy, space, grid, jobs.layout, np.where(fullness <= TIGHT, scores, np.inf), top
+                )
+                _keep_fastest(
+                    found.tight, space, grid, jobs.layout, np.where(fullness <= 1, scores, np.inf), top
+                )
     return found

@@ -35,6 +35,7 @@ class Behaviour:
     eager: Any = 0.0  # the share of norms, rotary embeddings and gates that run as chains of small kernels
     whole_graph: Any = False  # one compiled program, so no kernel launches and planned memory
     dtensor: Any = False
+    keeps_embedding: Any = False  # gathered for the whole step, as it is in the outermost FSDP unit
     fuses_norms: Any = False  # even in eager mode
     fp8_engine: Any = True  # casts are fused into the kernels around a matmul, and only their result is saved
     tuned_experts: Any = True  # fused routing and permutation, and a dispatcher made for it
@@ -89,7 +90,8 @@ def _pytorch(stack: Stack) -> dict[str, Any]:
         "tuned_experts": not titan,
         "loss": loss,
         "selective": EVERY_OTHER_MATMUL,
-        "fuses_norms": stack.year >= 2025,
+        "fuses_norms": stack.year >= 2026,
+        "keeps_embedding": stack.year <= 2024,
         "stops_recompute_early": stack.year >= 2024 and not (titan and stack.year >= 2026),
         "keeps_gathered_input": True,
         "overlaps_cp": False,
