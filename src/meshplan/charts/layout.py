@@ -18,7 +18,6 @@ _MEMORY_KINDS = {
     "activations": theme.ORANGE,
     "buffers": theme.GOLD,
 }
-_ROW_HEIGHT = 25
 
 
 def _visible_parts(*estimates: Estimate) -> list[str]:
@@ -56,8 +55,8 @@ def breakdown_chart(estimate: Estimate) -> Chart:
     drawn = figure(
         [steps, whole],
         x=axis(ticksuffix=" s", range=[0, max(high * 1.02, step * 1.18)]),
-        y=axis(autorange="reversed", showgrid=False, ticklabelstandoff=6, dtick=1),
-        height=_ROW_HEIGHT * len(parts) + 64,
+        y=axis(autorange="reversed", showgrid=False, dtick=1),
+        height=min(38 * len(parts) + 64, 396),
         showlegend=False,
         barmode="overlay",
         bargap=0.3,
@@ -80,8 +79,8 @@ def versus_chart(estimates: dict[str, Estimate]) -> Chart:
         }
         for name, estimate in estimates.items()
     ]
-    y = axis(autorange="reversed", showgrid=False, ticklabelstandoff=6, dtick=1)
-    drawn = figure(traces, x=axis(ticksuffix=" s"), y=y, height=30 * len(parts) + 64, bargap=0.3)
+    y = axis(autorange="reversed", showgrid=False, dtick=1)
+    drawn = figure(traces, x=axis(ticksuffix=" s"), y=y, height=26 * len(parts) + 64, bargap=0.3)
     return Chart("Where each spends a step", drawn)
 
 
@@ -96,7 +95,7 @@ def capacity_line(capacity_gib: float, along: str) -> dict[str, Any]:
 def memory_chart(memory: Memory) -> Chart:
     stages = memory.stages
     sizes = {kind: [getattr(stage, f"{kind}_gib") for stage in stages] for kind in _MEMORY_KINDS}
-    sizes["allocator slack"] = [stage.reserved_gib - stage.allocated_gib for stage in stages]
+    sizes["slack"] = [stage.reserved_gib - stage.allocated_gib for stage in stages]
     traces = [
         {
             "type": "bar",

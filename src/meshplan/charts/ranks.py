@@ -83,8 +83,8 @@ def ranks_chart(job: Job) -> Chart:
         "zmax": len(names) - 1,
         "colorscale": [[index / (len(names) - 1), colour] for index, colour in enumerate(colours)],
         "showscale": False,
-        "xgap": 2,
-        "ygap": 2,
+        "xgap": 1.5,
+        "ygap": 1.5,
     }
     present = {role for column in roles for role in column}
     legend = [
@@ -98,18 +98,21 @@ def ranks_chart(job: Job) -> Chart:
         for name in ("rank 0", *axes)
         if name in present
     ]
-    ticks = range(0, len(columns), -(-len(columns) // 8))
+    width = max(len(columns), _COLUMNS // 2)
+    ticks = {at: columns[at][0] for at in range(0, len(columns), width // 4)}
+    labels = [f"node {top.node}" if unit == "node" else f"rank {top.rank}" for top in ticks.values()]
     x = axis(
-        unit,
         showgrid=False,
+        showline=False,
         tickvals=list(ticks),
-        ticktext=[str(columns[each][0].node) for each in ticks],
-        range=[-0.5, max(len(columns), 16) - 0.5],
+        ticktext=labels,
+        range=[-0.5, width - 0.5],
+        ticklabelposition="outside right",
     )
     y = axis(visible=False, range=[rows - 0.5, -0.5])
     drawn = sum(map(len, columns))
     part = f" Drawn: {drawn} of {chips:,} chips, the first of each stage." if drawn < chips else ""
     caption = f"A cell is a chip; colours show whom rank 0 talks to.{_reach(job, unit)}{part}"
     return Chart(
-        "Ranks on nodes", figure([cells, *legend], x=x, y=y, height=90 + 17 * rows, showlegend=True), caption
+        "Ranks on nodes", figure([cells, *legend], x=x, y=y, height=66 + 19 * rows, showlegend=True), caption
     )

@@ -64,7 +64,9 @@ def cloud_chart(points: Sequence[CloudPoint], chosen: Plan) -> Chart:
     y = axis("tokens/s", rangemode="tozero", tickformat="~s")
     drawn = figure(traces, x=x, y=y, shapes=[capacity_line(memory.capacity_gib, "x")])
     return Chart(
-        "Speed against memory", drawn, f"{len(points):,} layouts; those right of the line run out of memory."
+        "Speed against memory",
+        drawn,
+        f"{len(points):,} of the layouts. Those right of the line run out of memory.",
     )
 
 
@@ -110,7 +112,7 @@ def scaling_chart(rows: Sequence[ScalingRow]) -> Chart:
                 "textposition": "bottom right",
                 "cliponaxis": False,
                 "hovertext": [_degrees(dict(plan.job.layout)) for _, plan in pairs],
-                "hovertemplate": "%{x:,} chips: %{y:.3s} tokens/s, %{text} MFU<br>%{hovertext}<extra></extra>",
+                "hovertemplate": "%{x:,} chips: %{y:.3s} tokens/s<br>%{hovertext}<extra></extra>",
                 "line": {"color": colour, "width": 2},
                 "marker": {"size": 8},
             }
@@ -122,7 +124,8 @@ def scaling_chart(rows: Sequence[ScalingRow]) -> Chart:
     )
     if unfit := [f"{row.chips:,} {row.hardware}" for row in rows if not row.plan]:
         caption += f" Nothing runs on {', '.join(unfit)}."
-    return Chart("Scaling with chips", figure(traces, x=x, y=y, showlegend=len(series) > 1), caption)
+    drawn = figure(traces, x=x, y=y, showlegend=len(series) > 1) if series else theme.blank()
+    return Chart("Scaling with chips", drawn, caption)
 
 
 def cost_chart(rows: Sequence[ScalingRow]) -> Chart:

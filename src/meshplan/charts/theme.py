@@ -36,11 +36,12 @@ def label(text: str) -> str:
 
 def axis(title: str = "", *, log: bool = False, **settings: Any) -> dict[str, Any]:
     return {
-        "title": {"text": title, "standoff": 8},
+        "title": {"text": title, "standoff": 8, "font": {"size": 12}},
         "gridcolor": GRID,
         "linecolor": GRID,
         "zeroline": False,
         "automargin": True,
+        "ticklabelstandoff": 4,
         **({"type": "log"} if log else {}),
         **settings,
     }
@@ -69,3 +70,8 @@ def figure(
         "yaxis": y or axis(),
     }
     return {"data": traces, "layout": base | layout}
+
+
+def blank() -> Figure:
+    """In place of a figure, under a caption that says why there is none."""
+    return figure([], x=axis(visible=False), y=axis(visible=False), height=20)

@@ -18,7 +18,7 @@ _KINDS = {
     "B": ("backward", theme.ORANGE),
     "W": ("weight gradient", theme.GREEN),
 }
-_LANE_EVENTS = 160  # more than this in a row cannot be told apart
+_LANE_EVENTS = 110  # more than this in a row cannot be told apart
 _GAP = 0.05
 _MOST_PASSES = 20_000
 _TITLE = "Pipeline timeline"
@@ -45,7 +45,7 @@ def _paths(timeline: Timeline, windows: list[tuple[float, float, float]]) -> lis
             **path,
             "mode": "none",
             "fill": "toself",
-            "fillcolor": faded(_KINDS[kind][1], 0.65 if shade else 1),
+            "fillcolor": faded(_KINDS[kind][1], 0.75 if shade else 1),
             "name": _KINDS[kind][0],
             "legendgroup": kind,
             "showlegend": not shade,
@@ -58,9 +58,10 @@ def _paths(timeline: Timeline, windows: list[tuple[float, float, float]]) -> lis
 def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
     passes = job.layout.pp * job.layout.vpp * job.microbatches
     if passes > _MOST_PASSES:
-        blank = figure([], x=axis(visible=False), y=axis(visible=False), height=40)
         return Chart(
-            _TITLE, blank, f"Not drawn: {passes:,} forward passes, over the limit of {_MOST_PASSES:,}."
+            _TITLE,
+            theme.blank(),
+            f"Not drawn: {passes:,} forward passes, over the limit of {_MOST_PASSES:,}.",
         )
     timeline = pipeline_timeline(job, profile)
     stages, whole = job.layout.pp, timeline.duration_s
@@ -68,22 +69,16 @@ def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
     windows, x, notes = [(0.0, whole, 0.0)], axis(ticksuffix=" s", showgrid=False, range=[0, whole]), []
     caption = f"{job.microbatches:,} microbatch{'es' * (job.microbatches > 1)}"
     caption += (
-        f", {job.layout.schedule}; stages idle {timeline.bubble_share:.1%} of the time."
+        f", {job.layout.schedule}; the average stage idles {timeline.bubble_share:.1%}."
         if stages > 1
         else " on every chip, with no pipeline."
     )
     if edge < 0.4 * whole:
         shift = whole - edge * (2 + 2 * _GAP)
         windows = [(0, edge, 0), (whole - edge, whole, shift)]
-        marks = {
-            time - shift: seconds(time)
-            for start, end, shift in windows
-            for time in (start, (start + end) / 2, end)
-        }
-        del marks[edge], marks[whole - edge - shift]
-        x = axis(
-            tickvals=list(marks), ticktext=list(marks.values()), showgrid=False, range=[0, whole - shift]
-        )
+        times = {0: 0, 0.7 * edge: 0, whole - 0.7 * edge: shift, whole: shift}
+        ticks = {"tickvals": [time - by for time, by in times.items()], "ticktext": list(map(seconds, times))}
+        x = axis(**ticks, showgrid=False, range=[0, whole - shift], ticklabeloverflow="allow")
         notes = [{"x": edge * (1 + _GAP), "y": 0.5, "yref": "paper", "text": "⋯", "showarrow": False}]
         caption += f" The middle {seconds(whole - 2 * edge)} is left out."
     middle, half = (stages - 1) / 2, max(stages, 3) / 2

@@ -115,7 +115,7 @@ def _cards(budget: Budget) -> list[Card]:
             "Models below a line were trained for longer than it advises.",
             figures["allocation"],
         ),
-        Card("The laws side by side", pictures.laws_caption(budget), table=pictures.laws_table(budget)),
+        Card("What each law advises", pictures.laws_caption(budget), table=pictures.laws_table(budget)),
         Card(
             "Loss against size", "The valley is flat: a near miss in size costs little.", figures["iso_flop"]
         ),

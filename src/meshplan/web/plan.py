@@ -23,7 +23,7 @@ from meshplan.search.request import Plan, Ranking
 from meshplan.search.scaling import scaling_table
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
-from meshplan.web.plan_question import Question, Search, pins_of
+from meshplan.web.plan_question import Pins, Question, Search, pins_of
 from meshplan.web.replies import reply
 from meshplan.web.scene import Body
 from meshplan.web.turns import MAX_LAYOUTS, SEARCH_SLOT
@@ -73,8 +73,8 @@ def _plans(ranking: Ranking) -> tuple[Plan, ...]:
     return ranking.plans or tuple(filter(None, [ranking.nearest_miss]))
 
 
-def _chosen(question: Question) -> Plan:
-    return _plans(_ranking(question.search()))[: question.pick][-1]
+def _chosen(ranking: Ranking, question: Question) -> Plan:
+    return _plans(ranking)[: question.pick][-1]
 
 
 def _run(question: Question, plan: Plan) -> tuple[TrainingRun | None, tuple[str, ...]]:
@@ -83,6 +83,14 @@ def _run(question: Question, plan: Plan) -> tuple[TrainingRun | None, tuple[str,
     except NoAnswerError as error:
         return None, (str(error),)
     return run, run.assumptions
+
+
+def _why(ranking: Ranking, chosen: Plan) -> str:
+    first = _plans(ranking)[0]
+    if chosen is first:
+        return ranking.why
+    slower = chosen.estimate.step_time_s / first.estimate.step_time_s - 1
+    return f"Shown: {degrees_text(chosen.job)}, {slower:.1%} slower than the first. {ranking.why}"
 
 
 def _versus(question: Question, chosen: Plan) -> Versus | None:
@@ -111,7 +119,8 @@ def _versus(question: Question, chosen: Plan) -> Versus | None:
 
 @router.post("/plan", dependencies=[SEARCH_SLOT])
 def plan(question: Question) -> Response:
-    ranking, chosen = _ranking(question.search()), _chosen(question)
+    ranking = _ranking(question.search())
+    chosen = _chosen(ranking, question)
     plans, job, estimate = _plans(ranking), chosen.job, chosen.estimate
     run, assumptions = _run(question, chosen)
     charts = {
@@ -119,14 +128,17 @@ def plan(question: Question) -> Response:
         "memory": memory_chart(estimate.memory),
         "ranks": ranks_chart(job),
     }
+    pinned = [
+        f"{key} {value}".lower() for key, value in question if key in Pins.model_fields and value is not None
+    ]
     answer = Answer(
         title=f"{job.model.name} on {words.cluster_text(job)}",
         subtitle=words.work_text(job),
         verdict=estimate.memory.verdict,
         facts=words.plan_facts(estimate, run),
-        why=ranking.why,
+        why=_why(ranking, chosen),
         fixes=ranking.fixes,
-        searched=words.searched_text(ranking),
+        searched=words.searched_text(ranking) + f" Pinned: {', '.join(pinned)}." * bool(pinned),
         ranking=words.ranking_table(plans),
         pins=[pins_of(each.job) for each in plans],
         verdicts=[each.estimate.memory.verdict for each in plans],
@@ -143,8 +155,9 @@ def plan(question: Question) -> Response:
 @router.post("/plan/cloud", dependencies=[SEARCH_SLOT])
 def every_layout(question: Question) -> Response:
     points = _cloud(question.search().unpinned())
+    chosen = _chosen(_ranking(question.search()), question)
     pins = [{"trainer": point.framework, **point.layout} for point in points]
-    return reply({"chart": cloud_chart(points, _chosen(question)), "pins": pins})
+    return reply({"chart": cloud_chart(points, chosen), "pins": pins})
 
 
 @router.post("/plan/scaling", dependencies=[SEARCH_SLOT])

@@ -5,7 +5,7 @@ import { fill, h } from "../shell/dom.js";
 import { card } from "../shell/parts.js";
 import { patient } from "./patient.js";
 
-/** @typedef {{ trainer: string, version: string, files: Record<string, string>, supply: string[], notes: string[] }} Export */
+/** @typedef {{ trainer: string, version: string, files: Record<string, string>, notes: string[] }} Export */
 
 /** @param {string[]} trainers */
 export function exporter(trainers) {
@@ -43,11 +43,11 @@ export function exporter(trainers) {
   const ask = patient(
     element,
     "/page/plan/export",
-    (/** @type {Export} */ { trainer, version, files, supply, notes }) =>
+    (/** @type {Export} */ { trainer, version, files, notes }) =>
       show(
         `For ${trainer} ${version}. Exports are checked by the trainers’ own parsers, and have not been launched on accelerators.`,
         files,
-        [...supply.map((line) => `You supply ${line}`), ...notes],
+        notes,
       ),
     (message) => show(message, {}, []),
   );

@@ -4,6 +4,14 @@ import { busy, live } from "../shell/api.js";
 
 const REST_MS = 250;
 
+/** @type {(() => void)[]} */
+const interruptions = [];
+
+/** Drop all slow work, which a new question has made useless. */
+export function interrupt() {
+  for (const each of interruptions) each();
+}
+
 /**
  * @template T
  * @param {HTMLElement} element Dimmed while what it shows is out of date.
@@ -51,6 +59,12 @@ export function patient(element, path, show, refused) {
     schedule();
   });
   sight.observe(element);
+  interruptions.push(() => {
+    hold();
+    ask.cancel();
+    wanted = undefined;
+    asked = answered;
+  });
   return (body) => {
     wanted = body;
     dim();

@@ -8,7 +8,7 @@ import { card, factList, listItems } from "../shell/parts.js";
 import { current, decoded, scene, section, set, watch } from "../shell/store.js";
 import { editor, held } from "./editor.js";
 import { exporter } from "./export.js";
-import { patient } from "./patient.js";
+import { interrupt, patient } from "./patient.js";
 import { ranking, verdictClass } from "./ranking.js";
 
 /** @typedef {import("../shell/parts.js").Content} Content */
@@ -194,7 +194,7 @@ export async function mount(root) {
 
   return () => {
     const { export: to, versus: other, ...own } = section("plan");
-    ask({ ...scene(), ...own, versus: decoded(other) });
-    if (shown) launch.want(shown.job, to);
+    if (ask({ ...scene(), ...own, versus: decoded(other) })) interrupt();
+    else if (shown) launch.want(shown.job, to);
   };
 }

@@ -49,7 +49,7 @@ export async function call(path, body, signal) {
  * @param {string} path
  * @param {(answer: T, body: any) => void} show
  * @param {(refusal: Refusal) => void} [refused] Replaces the marking.
- * @returns {(body: unknown) => void}
+ * @returns {((body: unknown) => boolean) & { cancel(): void }} Asks, and says whether the question was new.
  */
 export function live(view, path, show, refused) {
   /** @type {{ body: unknown } | undefined} */
@@ -83,7 +83,7 @@ export function live(view, path, show, refused) {
         show(answer, body);
       } catch (error) {
         if (!(error instanceof Refusal)) reportError(error);
-        else if (!waiting) (refused ?? mark)(error);
+        else if (!waiting && !out.signal.aborted) (refused ?? mark)(error);
         if (error instanceof Unanswered && !waiting) lastAsked = "";
       }
       clearTimeout(impatience);
@@ -93,9 +93,10 @@ export function live(view, path, show, refused) {
     busy(-1);
   }
 
-  return (body) => {
+  /** @param {unknown} body */
+  function ask(body) {
     const asked = JSON.stringify(body);
-    if (asked === lastAsked) return;
+    if (asked === lastAsked) return false;
     lastAsked = asked;
     waiting = { body };
     if (out) impatience ||= window.setTimeout(() => out?.abort(), PATIENCE_MS);
@@ -103,7 +104,16 @@ export function live(view, path, show, refused) {
       busy(1);
       work();
     }
-  };
+    return true;
+  }
+
+  function cancel() {
+    waiting = undefined;
+    lastAsked = "";
+    out?.abort();
+  }
+
+  return Object.assign(ask, { cancel });
 }
 
 let working = 0;

@@ -17,7 +17,8 @@ export function field(caption, control) {
 /** The name of a value that is not among the choices, such as a pasted model. @param {string} value */
 function strayName(value) {
   try {
-    return `${JSON.parse(value).name ?? "unnamed"} (yours)`;
+    const { name } = JSON.parse(value);
+    return name ? `${name} (yours)` : "your own";
   } catch {
     return value.slice(0, 60);
   }

@@ -60,6 +60,7 @@ export function numberInput(options) {
     role: "spinbutton",
     "aria-label": label,
     "data-field": key,
+    title: "Drag sideways, type, or use the arrow keys",
     autocomplete: "off",
     spellcheck: "false",
   });

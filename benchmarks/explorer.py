@@ -1,0 +1,153 @@
+"""The explorer's speed and memory, in real Chromium: python benchmarks/explorer.py [LOAD_SECONDS]
+
+Targets: first useful paint within 1.5 s; from a drag to painted numbers, at the 95th percentile, 50 ms in
+Why and 300 ms in Plan; a server under 300 MB; and 32 clients at once for a minute with no error.
+"""
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+from playwright.sync_api import sync_playwright
+
+CLIENTS = 32
+FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
+SCENE = {"model": "llama-3-70b", "hardware": "h100", "chips": 512, "seq_len": 8192, "batch": 512}
+WHY_NUMBER = '#why [data-ref="tokens_per_chip"]'
+LARGE = {"model": "deepseek-v3", "hardware": "h800", "chips": 2048, "seq_len": 4096, "batch": 15360}
+
+# Resolves with the time at which the frame that follows a change to `selector` has been painted.
+PAINTED = """selector => new Promise(resolve => {
+  const text = () => document.querySelector(selector)?.textContent, before = text();
+  const watcher = new MutationObserver(() => {
+    if (text() === before) return;
+    watcher.disconnect();
+    requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
+  });
+  watcher.observe(document, { childList: true, characterData: true, subtree: true });
+})"""
+ARM = f"""selector => {{
+  addEventListener("pointermove", move => (window.moved = move.timeStamp), {{ once: true, capture: true }});
+  window.painted = ({PAINTED})(selector);
+}}"""
+
+
+def spread(times_ms):
+    median, high = np.percentile(times_ms, [50, 95])
+    return f"median {median:.0f} ms, 95th percentile {high:.0f} ms, of {len(times_ms):,}"
+
+
+def first_paint_ms(browser, url):
+    """From navigation, with an empty browser cache, to the ranked layouts."""
+    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+        page = context.new_page()
+        page.add_init_script(f"window.painted = ({PAINTED})('#plan tbody')")
+        page.goto(url)
+        return page.evaluate("window.painted")
+
+
+def drag_ms(browser, url, key, selector, moves):
+    """Each move of the pointer, in pixels from the press, changes the number and so the result."""
+    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+        page, times = context.new_page(), []
+        page.goto(url)
+        control = page.locator(f'[data-field="{key}"]:visible').first
+        control.hover()
+        page.wait_for_timeout(1500)
+        page.wait_for_selector("main[aria-busy=false]")
+        box = control.bounding_box()
+        page.mouse.down()
+        for pixels in moves:
+            page.evaluate(ARM, selector)
+            page.mouse.move(box["x"] + box["width"] / 2 + pixels, box["y"] + box["height"] / 2)
+            times.append(page.evaluate("window.painted.then(at => at - window.moved)"))
+        return times
+
+
+def timed_post(client, path, body):
+    start = time.perf_counter()
+    response = client.post(path, json=body)
+    return (time.perf_counter() - start) * 1e3, response.status_code == 200 and "error" not in response.json()
+
+
+def during_a_long_search_ms(url):
+    with httpx.Client(base_url=url, timeout=120) as client, ThreadPoolExecutor(1) as pool:
+        search, times = pool.submit(timed_post, client, "/page/plan", LARGE), []
+        while not search.done():
+            times.append(timed_post(client, "/page/why", SCENE)[0])
+            time.sleep(0.05)
+        return search.result()[0], times
+
+
+def one_client(url, number, until):
+    job = {
+        "model": "llama-3-8b",
+        "cluster": {"hardware": "h100", "chips": 64},
+        "workload": {"seq_len": 8192, "global_batch": 64 * (1 + number % 4)},
+    }
+    mix = [
+        ("/api/v1/estimate", job),
+        ("/page/why", SCENE),
+        ("/api/v1/plan", job),
+        ("/api/v1/budget", {"flops": (number + 1) * 1e22}),
+        ("/page/plan", SCENE | {"scale_out_gbit_per_chip": 100 + number}),
+    ]
+    requests = itertools.islice(itertools.cycle(mix), number, None)
+    with httpx.Client(base_url=url, timeout=60) as client:
+        return [
+            timed_post(client, *each) for each in itertools.takewhile(lambda _: time.time() < until, requests)
+        ]
+
+
+def peak_mb(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+def measure(server, url, load_s):
+    with sync_playwright() as playwright:
+        path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+        print(f"First useful paint, on a server just started: {first_paint_ms(browser, url):.0f} ms")
+        later = [first_paint_ms(browser, f"{url}#batch={batch}") for batch in (256, 768, 1024, 1536, 2048)]
+        print(f"First useful paint, later, each with a new search: {spread(later)}")
+        sweep = [24 * step for step in (1, 2, 3, 2, 1, 0, -1, -2, -1, 0)] * 10
+        print("Drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, sweep)))
+        # Twenty values in turn, which is more than the server remembers: every move is a whole search.
+        sweep = [-6 * step for step in range(1, 21)] * 3
+        key = "plan.scale_out_gbit_per_chip"
+        print(
+            "Drag in Plan:", spread(drag_ms(browser, f"{url}#{key}=100", key, "#plan .summary .facts", sweep))
+        )
+    print(f"Server's peak memory: {peak_mb(server):.0f} MB")
+    search_ms, others = during_a_long_search_ms(url)
+    print(f"Why, during a search of {search_ms / 1e3:.1f} s for DeepSeek-V3: {spread(others)}")
+    until = time.time() + load_s
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = pool.map(lambda number: one_client(url, number, until), range(CLIENTS))
+        times, good = zip(*itertools.chain.from_iterable(clients), strict=True)
+    print(f"{CLIENTS} clients for {load_s:g} s: {good.count(False)} errors; {spread(times)}")
+    print(f"Server's peak memory after both: {peak_mb(server):.0f} MB")
+    return all(good)
+
+
+def main():
+    command = [sys.executable, "-m", "meshplan", "serve", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://\S+", server.stdout.readline())[0]
+            return 0 if measure(server, url, float(sys.argv[1]) if sys.argv[1:] else 60) else 1
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
