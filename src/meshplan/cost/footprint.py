@@ -79,7 +79,8 @@ def _saved(jobs: Jobs, k: Constants, part: PartShape) -> tuple[Column, Column]:
         alternate = stream + projected - keys + activated + scattered
     else:
         alternate = split * part.projected * np.where(model.gated, 0.5, 1.0)
-        alternate = alternate + (whole * model.gated + scattered) * (part.split_params > 0)
+        # Nothing needs the last matmul's output, so a compiler drops it.
+        alternate = alternate + (whole * model.gated + scattered) * (part.split_params > 0) * trainer.eager
         returned = split * model.hidden * (layout.etp > 1) * (part.routed_params > 0)
         alternate = alternate + 2 * dispatched * (layout.ep > 1) + returned
     matmul_outputs = stream + projected + stream * is_mixer

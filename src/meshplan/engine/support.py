@@ -7,8 +7,8 @@ from meshplan.errors import InputError
 from meshplan.spec.job import Job, Stack
 from meshplan.spec.model import Model
 
-# The engine is built the way that torchtitan works without compilation, so estimates for that apply to it.
-MATCHING_STACK = Stack(framework="torchtitan", year=2025, compile=False)
+# Eager FSDP2 with a plain cross-entropy. torchtitan differs by chunking its loss and recomputing to the end.
+MATCHING_STACK = Stack(framework="fsdp", year=2026, compile=False)
 
 TRAINED = "bf16", "fp32"
 REHEARSED = *TRAINED, "fp16"  # training in fp16 would need loss scaling
@@ -49,7 +49,7 @@ def differences(job: Job) -> list[str]:
     """Where the engine does not do as the job says."""
     notes = []
     if job.stack != MATCHING_STACK and job.stack.model_fields_set:
-        notes.append("The job's stack is not used: the engine works like torchtitan without compilation.")
+        notes.append("The job's stack is not used: the engine is plain PyTorch FSDP2, not compiled.")
     if whole_backward(job):
         notes.append(
             "With recomputation, weight gradients are computed at once, not put off by the schedule."
