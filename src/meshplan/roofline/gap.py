@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import gcd
 
 from meshplan.roofline.expression import Scope
 from meshplan.roofline.mixed import STEP, STEP_MATH
+from meshplan.roofline.sweeps import MAX_SEQUENCES
 from meshplan.roofline.symbols import DP, TP, B, C, N
 from meshplan.spec.base import divisors
 from meshplan.spec.cluster import Cluster
@@ -14,6 +14,8 @@ from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job, Workload
 from meshplan.spec.model import PASSES, Model
 
+_TILE = 128
+_LARGEST_MICROBATCH = 1024
 _TRAFFIC = ("tp", "cp", "ep", "pp", "dp")
 
 
@@ -24,14 +26,19 @@ class Gap:
     causes_s: dict[str, float]  # these and the two above sum to the estimate; one may be negative
 
 
-def jobs_like(scope: Scope, model: Model, hardware: Hardware, workload: Workload) -> list[Job]:
-    """The scope's FSDP × TP layout, at each recomputation and a few microbatch sizes.
+def runnable(workload: Workload, replicas: int) -> Workload:
+    """The nearest batch that gives each replica whole sequences. The roofline itself sees only tokens."""
+    if workload.global_batch >= replicas:
+        each = min(round(workload.global_batch / replicas), MAX_SEQUENCES // replicas)
+        return Workload(seq_len=workload.seq_len, global_batch=each * replicas)
+    tiles = max(round(workload.tokens / replicas / _TILE), 1)
+    return Workload(seq_len=tiles * _TILE, global_batch=replicas)
 
-    The roofline sees only tokens. With too few sequences to go round, context parallelism cuts them.
-    """
-    replicas, chips, torus = round(scope[DP]), round(scope[N]), hardware.fabric == "torus"
-    dp = gcd(replicas, workload.global_batch)
-    sizes = divisors(workload.global_batch // dp)
+
+def jobs_like(scope: Scope, model: Model, hardware: Hardware, workload: Workload) -> list[Job]:
+    """The scope's FSDP × TP layout, at each recomputation and a few microbatch sizes."""
+    dp, chips, torus = round(scope[DP]), round(scope[N]), hardware.fabric == "torus"
+    sizes = [size for size in divisors(workload.global_batch // dp) if size <= _LARGEST_MICROBATCH]
     slices = (
         next(each for each in divisors(chips) if chips <= each * hardware.scale_up_domain) if torus else None
     )
@@ -41,7 +48,7 @@ def jobs_like(scope: Scope, model: Model, hardware: Hardware, workload: Workload
         "workload": dict(workload) | {"precision": "bf16" if hardware.bf16_flops else "fp16"},
         "stack": {"framework": "maxtext" if torus else "torchtitan", "compile": True},
     }
-    layout = {"dp": dp, "cp": replicas // dp, "tp": round(scope[TP]), "zero": 3}
+    layout = {"dp": dp, "tp": round(scope[TP]), "zero": 3}
     return [
         Job.parse(common | {"layout": layout | {"micro_batch": size, "recompute": recompute}})
         for size in sorted({*sizes[:4], sizes[-1]})

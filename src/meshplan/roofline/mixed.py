@@ -79,14 +79,14 @@ def _real_splits(scope: Scope) -> Scope:
 DP_CROSSING = Symbol(
     "dp_crossing",
     "DP_cross",
-    "where weights and activations take equally long",
+    "the FSDP degree at which weights and activations take equally long",
     "",
     sqrt(B * N * DP_AXES / (E * F * TP_AXES)),
 )
 DP_OPT = Symbol(
     "dp_opt",
     "DP_opt",
-    "the FSDP degree with least communication, were degrees real numbers",
+    "the FSDP degree with least communication, allowing fractions",
     "",
     when(TORUS, smaller(larger(DP_CROSSING, 1), N), ArgMin(MIXED.comms, DP, _real_splits)),
 )

@@ -128,6 +128,8 @@ def gap(question: Edited) -> Response:
 
 
 class Pipeline(Value):
+    model_config = Scene.model_config
+
     pp: Annotated[Count, Field(le=1024)]
     microbatches: Count
 

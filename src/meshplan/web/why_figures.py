@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 from meshplan.cost.simulator import simulate
 from meshplan.errors import InputError
 from meshplan.formatting import seconds
-from meshplan.roofline.gap import gap, jobs_like
+from meshplan.roofline.gap import gap, jobs_like, runnable
 from meshplan.roofline.mixed import STEP
 from meshplan.roofline.notation import in_symbols, quantity
 from meshplan.roofline.sharding import SHARDINGS, Sharding, Step
+from meshplan.roofline.symbols import DP
 from meshplan.roofline.walk import Walk
 from meshplan.spec.job import Job, Schedule, Workload
 from meshplan.spec.model import Model
@@ -91,7 +92,7 @@ def gantt_charts(pp: int, microbatches: int) -> dict[str, Gantt]:
 
 @dataclass(frozen=True)
 class GapFigure:
-    layout: str
+    notes: list[str]
     fits: bool
     ideal: str
     estimate: str
@@ -110,13 +111,24 @@ def gap_figure(walk: Walk, model: Model, workload: Workload, profile: Profile | 
         _, estimate = pair
         return not estimate.fits, estimate.step_time_s if estimate.fits else estimate.memory.reserved_gib
 
-    scope = walk.scopes["split"]
-    jobs = jobs_like(scope, model, walk.hardware, workload)
+    priced = runnable(workload, round(walk.scopes["split"][DP]))
+    scope = walk.scopes["split"].but(batch_tokens=float(priced.tokens))
+    jobs = jobs_like(scope, model, walk.hardware, priced)
     job, estimate = min(zip(jobs, estimate_jobs(jobs, profile), strict=True), key=merit)
     found = gap(scope, model, asdict(estimate.breakdown_s))
     times = {"ideal_math": found.ideal_math_s, "ideal_wait": found.ideal_wait_s, **found.causes_s}
+    notes = [f"Priced as {job.stack.framework}, {layout_text(job)}."]
+    if priced != workload:
+        notes.append(
+            f"Each group needs whole sequences, so both sides use {priced.global_batch:,} of "
+            f"{priced.seq_len:,} tokens."
+        )
+    if job.microbatches > 1:
+        notes.append(
+            f"The batch is taken in {job.microbatches:,} microbatches, and each gathers the weights anew."
+        )
     return GapFigure(
-        layout=f"{job.stack.framework}, {layout_text(job)}",
+        notes=notes,
         fits=estimate.fits,
         ideal=seconds(scope[STEP]),
         estimate=seconds(estimate.step_time_s),

@@ -56,6 +56,7 @@ const outOfSight = new Set();
 /** @type {Answer | undefined} */
 let newest;
 let catchUp = 0;
+let asked = "";
 
 /**
  * Call `render` with each answer that holds what it needs.
@@ -88,6 +89,7 @@ function show(answer) {
   const ready = [...followers].filter((each) => served(each, answer));
   const whole = ready.length === followers.size;
   for (const each of ready) if (whole || inSight(each)) each.render(answer);
+  if (!whole) catchUpSoon();
   const [key, message] = Object.entries(answer.clamped)[0] ?? [];
   if (message) report("why", message, `why.${key}`);
 }
@@ -97,20 +99,31 @@ const ask = live("why", "/page/why", show);
 /** @param {Follower[]} those */
 function askFor(those) {
   const needs = KINDS.map((kind) => [kind, [...new Set(those.flatMap((each) => each.needs[kind] ?? []))]]);
-  ask({ ...scene(), ...section("why"), ...Object.fromEntries(needs) });
+  const question = { ...scene(), ...section("why"), ...Object.fromEntries(needs) };
+  if (JSON.stringify(question) === asked) return;
+  asked = JSON.stringify(question);
+  ask(question);
+  cancelCatchUp();
+}
+
+function cancelCatchUp() {
+  if (catchUp) busy(-1);
+  clearTimeout(catchUp);
+  catchUp = 0;
+}
+
+function catchUpSoon() {
+  busy(1);
+  cancelCatchUp();
+  catchUp = window.setTimeout(() => {
+    askFor([...followers]);
+    cancelCatchUp();
+  }, CATCH_UP_MS);
 }
 
 /** Ask again, since the state has changed or a new follower has come. */
 export function refresh() {
-  if (!newest) return askFor([...followers]);
-  askFor([...followers].filter(inSight));
-  if (!catchUp) busy(1);
-  clearTimeout(catchUp);
-  catchUp = window.setTimeout(() => {
-    catchUp = 0;
-    askFor([...followers]);
-    busy(-1);
-  }, CATCH_UP_MS);
+  askFor([...followers].filter((each) => !newest || inSight(each)));
 }
 
 /** @param {Element} root */

@@ -2,13 +2,13 @@
 
 import { h } from "../shell/dom.js";
 import { link, set } from "../shell/store.js";
-import { rooflineFigure } from "./dense.js";
+import { rooflineFigure } from "./data.js";
 import { equation } from "./formulas.js";
 import { ganttFigure } from "./gantt.js";
 import { gapFigure } from "./gap.js";
 import { clockBars, meter, outcome } from "./meters.js";
 import { podDiagram } from "./pods.js";
-import { beat, chapter, fold, input, moral, only, p, panel, t, value, verdict } from "./prose.js";
+import { beat, chapter, fold, input, moral, only, p, panel, value, verdict } from "./prose.js";
 import { scenarios } from "./scenarios.js";
 
 function denseAgainstSparse() {
@@ -69,10 +69,12 @@ export function experts() {
             p`The way out is to leave the experts where they are, and move the tokens. In **expert parallelism** ${input("ep")} {chip}s
               share out the ${value("routed_experts")} routed experts. One AllToAll takes each token to its ${value("chosen_experts")},
               and another brings it back. Shared experts add no traffic.`,
-            equation("ep_comms"),
+            equation("ep_inside"),
+            equation("ep_across"),
             p`As with TP, the batch cancels and width decides: $F$ must exceed ${value("ep_min_ffn")}, and is ${input("ffn")}. ${verdict("ep")}`,
-            p`Past one {domain} there are two ways to live. Stay narrow, so that each copy of a token serves several experts
-              ($F$ above ${value("ep_narrow_min_ffn")} at this degree). Or have experts wider than ${value("ep_wide_min_ffn")}, and spread as far as you like.`,
+            p`Across {domain}s there are two ways to stay compute-bound. Keep to a few, so that one copy of a token serves several
+              experts; at this degree that takes $F$ above ${value("ep_narrow_min_ffn")}. Or make experts wider than
+              ${value("ep_wide_min_ffn")}, and spread as far as you like.`,
           ],
           meter(
             "EP: one layer, forward, whole batch",
@@ -175,7 +177,11 @@ export function reality() {
         p`The full estimate prices the same layout as a real trainer runs it, and is fitted to published runs. It adds the matmuls
           that we dropped, and attention, which grows with the ${input("seq_len")} tokens of a sequence. Its kernels miss the peak, and
           its links overlap only in part.`,
-        p`It needs a whole model, so the figure leaves out any edits of the shape. ${toPlan} runs it on every legal layout.`,
+        only(
+          "moe",
+          p`This layout moves every expert, which is why real MoE runs add EP and pipelines to it.`,
+        ),
+        p`The estimate needs a whole model, so the figure leaves out any edits of the shape. ${toPlan} runs it on every legal layout.`,
         moral(p`Use the roofline to rule layouts out, and the estimate to book the cluster.`),
         fold(
           "Bytes that a {chip} sends in a real step",

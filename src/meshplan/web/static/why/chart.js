@@ -46,7 +46,6 @@ function ticks(low, high, base, most) {
 
 /** @param {Curves} curves @param {Look} look @returns {[number, number]} */
 function range(curves, { unit, lines }) {
-  if (unit === "share") return [0.01, 1.5];
   const values = Object.keys(lines).flatMap((name) => curves.lines[name].filter((each) => each !== null));
   if (unit === "ratio") values.push(1);
   return [10 ** Math.floor(Math.log10(Math.min(...values) / 1.2)), Math.max(...values) * 1.6];
@@ -58,7 +57,7 @@ function drawing(curves, look, width) {
   const [first, last] = [curves.x[0], curves.x[curves.x.length - 1]];
   const [low, high] = range(curves, look);
   const x = logScale(first, last, left, right);
-  const y = (/** @type {number} */ value) => Math.min(logScale(low, high, bottom, top)(value), bottom);
+  const y = logScale(low, high, bottom, top);
   const path = (/** @type {(number | null)[]} */ line) =>
     line
       .map((value, index) =>
@@ -85,6 +84,10 @@ function drawing(curves, look, width) {
     ]),
     svg("line", { class: "axis", x1: left, x2: right, y1: bottom, y2: bottom }),
     svg("text", { x: (left + right) / 2, y: HEIGHT - 5 }, look.xTitle),
+    Object.entries(look.lines).map(([name, tone]) =>
+      svg("path", { class: `line ${tone}`, d: path(curves.lines[name]) }),
+    ),
+    svg("line", { class: "marker", x1: at, x2: at, y1: top - 8, y2: bottom }),
     marks.map(([name, label], index) => {
       const rule = x(curves.marks[name]);
       const leftward = marks.length > 1 && index === 0 ? rule > left + 90 : rule > right - 110;
@@ -94,10 +97,6 @@ function drawing(curves, look, width) {
         svg("text", { class: leftward ? "note end" : "note start", ...place }, label),
       ];
     }),
-    Object.entries(look.lines).map(([name, tone]) =>
-      svg("path", { class: `line ${tone}`, d: path(curves.lines[name]) }),
-    ),
-    svg("line", { class: "marker", x1: at, x2: at, y1: top - 8, y2: bottom }),
     Object.entries(look.lines).map(([name, tone]) => {
       const here = curves.here[name];
       return here !== null && svg("circle", { class: `dot ${tone}`, cx: at, cy: y(here), r: 5 });

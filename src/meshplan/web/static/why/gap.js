@@ -8,7 +8,7 @@ import { facts, panel } from "./prose.js";
 
 /**
  * @typedef {object} Gap
- * @property {string} layout
+ * @property {string[]} notes
  * @property {boolean} fits
  * @property {string} ideal
  * @property {string} estimate
@@ -88,7 +88,7 @@ export function gapFigure() {
         "p",
         { class: "muted" },
         !gap.fits && [h("span", { class: "badge bad" }, "does not fit in memory"), " "],
-        `Priced as ${gap.layout}.`,
+        gap.notes.join(" "),
       ),
     );
   }

@@ -41,7 +41,7 @@ export function layerDiagram() {
       x = left + w + gap;
       const layers = Array.from(
         { length: tone === "weights" ? copies : 1 },
-        (_, depth) => depth * 3,
+        (_, depth) => (depth * gap) / 9,
       ).reverse();
       return svg(
         "g",

@@ -95,7 +95,15 @@ export function marked(text) {
 
 /** A run of text, as a template tag. @param {TemplateStringsArray} texts @param {Leaf[]} parts */
 export function t(texts, ...parts) {
-  return h("span", {}, ...texts.map((text, index) => [...marked(text), parts[index]]));
+  // A line may break on either side of a button, so each is tied to the punctuation that follows it.
+  const pieces = texts.map((text, index) => {
+    const part = parts[index - 1];
+    const atomic = part instanceof Element && part.matches(".value, .number-input");
+    const stop = (atomic && /^[.,;:)]+/.exec(text)?.[0]) || "";
+    const rest = marked(text.slice(stop.length).replaceAll(" = ", "\u00a0=\u00a0"));
+    return [stop ? h("span", { class: "tied" }, part, stop) : part, ...rest];
+  });
+  return h("span", {}, ...pieces);
 }
 
 /** A paragraph, likewise. @param {TemplateStringsArray} texts @param {Leaf[]} parts */

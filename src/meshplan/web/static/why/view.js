@@ -7,13 +7,14 @@ import { set, watch } from "../shell/store.js";
 import { follow, refresh, trackSight } from "./answer.js";
 import { collectives, layer, opening, twoClocks } from "./basics.js";
 import { acrossDomains, experts, pipelines, reality } from "./beyond.js";
-import { dataParallel, fullySharded, mixture, tensorParallel } from "./dense.js";
+import { dataParallel, fullySharded } from "./data.js";
 import { exercises } from "./exercises.js";
 import { offerFormulas } from "./formulas.js";
 import { beat, chapter, marked, p } from "./prose.js";
 import { HARDWARE_EDITS, MODEL_EDITS, restored } from "./scenarios.js";
 import { shardFigure } from "./shards.js";
 import { referenceTables } from "./tables.js";
+import { mixture, tensorParallel } from "./tensor.js";
 
 const BOOK = "https://jax-ml.github.io/scaling-book/training/";
 
@@ -70,7 +71,7 @@ function contents(chapters) {
 /** @param {HTMLElement} root */
 export async function mount(root) {
   const listings = await call("/page/why/schemes");
-  /** @type {import("./dense.js").Shards} */
+  /** @type {import("./data.js").Shards} */
   const shards = (scheme) => shardFigure(listings, scheme, refresh);
   follow(root, {}, ({ torus, inputs }) => {
     root.classList.add("ready");
