@@ -15,8 +15,10 @@ from meshplan.spec.stages import chunk_layers
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QWEN = EXAMPLES / "megatron-qwen3-30b-a3b.sh"
-GPT = "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --max-position-embeddings 2048"
-GPT += " --vocab-size 50304 --micro-batch-size 2 --global-batch-size 64 --fp16"
+GPT = (
+    "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --vocab-size 50304 "
+    "--max-position-embeddings 2048 --micro-batch-size 2 --global-batch-size 64 --fp16"
+)
 LLAMA = {"model": model_named("llama-3-8b"), "seq_len": 4096}
 
 
@@ -60,13 +62,14 @@ def test_the_qwen_script_runs_out_of_memory_and_gets_a_fix(cli):
     "command",
     [
         f"torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py {GPT} --tensor-model-parallel-size 8 "
-        "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3 --recompute-activations",
+        "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3 "
+        "--recompute-activations",
         f"torchrun --nproc_per_node 8 pretrain_gpt.py {GPT} --num-experts 16 --tensor-model-parallel-size 2 "
         "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
         "torchrun --nnodes 8 --nproc_per_node 8 -m torchtitan.train --module llama3 --config llama3_70b "
         "--parallelism.no-enable-sequence-parallel --training.global_batch_size 128",
-        "python -m MaxText.train base.yml model_name=llama2-7b ici_tensor_parallelism=8 ici_fsdp_parallelism=4 "
-        "per_device_batch_size=1",
+        "python -m MaxText.train base.yml model_name=llama2-7b ici_tensor_parallelism=8 "
+        "ici_fsdp_parallelism=4 per_device_batch_size=1",
     ],
 )
 def test_making_the_changes_gives_the_better_job(command, tmp_path):
@@ -200,7 +203,8 @@ def test_torchtitans_run_script_and_its_older_toml():
     assert has(job.layout, dp=8, zero=3, recompute="selective")
     assert job.stack.compile
     toml = """[model]\nname = "llama3"\nflavor = "70B"\n[training]\nlocal_batch_size = 2\nseq_len = 8192
-        [parallelism]\ntensor_parallel_degree = 4\n[compile]\nenable = false\n[activation_checkpoint]\nmode = "full"\n"""
+        [parallelism]\ntensor_parallel_degree = 4\n[compile]\nenable = false
+        [activation_checkpoint]\nmode = "full"\n"""
     job = launch(toml, "llama3_70b.toml", chips=64).job
     assert has(job.layout, dp=16, tp=4, micro_batch=2, recompute="full")
     assert (job.model.layers, job.stack.compile) == (80, False)
@@ -212,10 +216,12 @@ def test_deepspeed_json_alone_and_from_a_here_document():
     assert read.unmodelled == ("zero_optimization.offload_optimizer.device cpu",)
     script = """STAGE=2
     cat > ds.json <<EOT
-    {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": $STAGE}, "bf16": {"enabled": "auto"}}
+    {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": $STAGE},
+     "bf16": {"enabled": "auto"}}
     EOT
-    deepspeed --num_gpus 8 train.py --deepspeed ds.json --model_name_or_path meta-llama/Llama-2-7b-hf --bf16 True \\
-      --per_device_train_batch_size 4 --gradient_accumulation_steps 2 --model_max_length 2048 --gradient_checkpointing
+    deepspeed --num_gpus 8 train.py --deepspeed ds.json --model_name_or_path meta-llama/Llama-2-7b-hf \\
+      --bf16 True --per_device_train_batch_size 4 --gradient_accumulation_steps 2 \\
+      --model_max_length 2048 --gradient_checkpointing
     """
     job = launch(script).job
     assert has(job.layout, zero=2, micro_batch=4, recompute="full")
@@ -225,7 +231,8 @@ def test_deepspeed_json_alone_and_from_a_here_document():
 
 def test_accelerate_yaml_with_fsdp_or_deepspeed():
     start = "compute_environment: LOCAL_MACHINE\nmixed_precision: bf16\nnum_machines: 4\nnum_processes: 32\n"
-    fsdp = "distributed_type: FSDP\nfsdp_config:\n  fsdp_sharding_strategy: HYBRID_SHARD\n  fsdp_offload_params: true"
+    fsdp = "distributed_type: FSDP\n"
+    fsdp += "fsdp_config: {fsdp_sharding_strategy: HYBRID_SHARD, fsdp_offload_params: true}"
     read = launch(start + fsdp, "a.yaml", micro_batch=1, batch=64, **LLAMA)
     assert has(read.job.layout, dp=32, zero=3, shard=8)
     assert read.unmodelled == ("fsdp_offload_params true",)
@@ -245,6 +252,14 @@ def test_maxtext_fills_its_open_axes():
     assert has(job.cluster, chips=128, slices=2)
     assert has(job.layout, dp=32, shard=16, tp=4, micro_batch=16, recompute="selective")
     assert has(job.model, layers=32, hidden=8192, heads=64, ffn=28672)
+
+
+def test_a_named_maxtext_model_wins_over_yaml_but_not_over_arguments():
+    files = {"my.yml": "base_emb_dim: 2048\nbase_num_decoder_layers: 16\nper_device_batch_size: 1"}
+    command = "python -m MaxText.train my.yml model_name=llama3-8b"
+    assert launch(command, files=files, hardware="tpu-v5p", chips=8).job.model.name == "llama-3-8b"
+    cut = launch(f"{command} base_num_decoder_layers=4", files=files, hardware="tpu-v5p", chips=8).job
+    assert has(cut.model, layers=4, hidden=4096)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,5 +1,6 @@
 """Bash itself says what each script means."""
 
+import re
 import subprocess
 from contextlib import suppress
 
@@ -13,23 +14,32 @@ from meshplan.handoff.shell.unknown import readable
 
 SCRIPTS = [
     'A=1; B=\'x  y\'; show $A "$B" $B \'$A\' \\$A a\\ b "" x$A"$A"y',
-    'A=(one "two words" # a comment\n three); A+=(four); show "${A[@]}" ${A[@]} "${A[*]}" ${#A[@]} ${A[1]} $A',
+    'A=(one "two words" # a comment\n three); A+=(four); '
+    'show "${A[@]}" ${A[@]} "${A[*]}" ${#A[@]} ${A[1]} $A',
     "A=(a b c); I=1; show ${A[$I]} ${A[I+1]} ${A[-1]} pre${A[@]}post",
     'ARGS="--a 1 \\\n  --b 2\n  --c 3"; ARGS+=\' --d\'; ARGS="$ARGS --e"; show $ARGS \\\n last # --not-this',
     'E=; show ${U:-d} ${E:-d} "${E-d}" ${U:=set} $U ${U:+alt} ${E:+alt} ${V:-${U}x} "${W:-"a b"}"',
-    "N=4; G=8; show $((N*G)) $(( ($N + 1) * 2 ** 3 / 7 )) $((-7 / 2)) $((-7 % 2)) $[N-1] $(expr $N \\* $G) `expr 9 / 2`",
+    "N=4; G=8; show $((N*G)) $(( ($N + 1) * 2 ** 3 / 7 )) $((-7 / 2)) $((-7 % 2)) $[N-1] $(expr $N "
+    "\\* $G) `expr 9 / 2`",
     "let A=3*4; ((B = A + 1)); ((B += 2)); show $A $B $((A > B)) $((A < B && B > 0))",
     'S=8B; if [ "$S" = 70B ]; then L=80; elif [[ $S == 8* ]]; then L=32; else L=1; fi; show $L',
-    'T=2; [ $T -gt 1 ] && SP=on || SP=off; [ $T -eq 1 ] && X=one; if (( T >= 2 )) && ! false; then show $SP "${X:-}"; fi',
+    "T=2; [ $T -gt 1 ] && SP=on || SP=off; [ $T -eq 1 ] && X=one; if (( T >= 2 )) && ! false; "
+    'then show $SP "${X:-}"; fi',
     'if [ -z "$U" ] && [ ! -n "$V" ]; then show unset; fi; [[ -n "${U:-}" || 1 -lt 2 ]] && show either',
-    "case 13b in 7b) H=1;; 13b|14b) H=2 ;; *) H=3;; esac; show $H\ncase z in\n (a) show a;;\n *) show other\nesac",
-    'add() { local n=$1; R="$R --$n $2"; }\nfunction go { show $R "$@" $#; }\nR=; add a 1; add b 2; go x "y z"',
+    "case 13b in 7b) H=1;; 13b|14b) H=2 ;; *) H=3;; esac; "
+    "show $H\ncase z in\n (a) show a;;\n *) show other\nesac",
+    'add() { local n=$1; R="$R --$n $2"; }\nfunction go { show $R "$@" $#; }\nR=; add a 1; add b 2; '
+    'go x "y z"',
     "P=/a/b/model.tar.gz; show ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${#P} ${P^^}",
     'CMD="show --x \\"a b\\" --y $((1+1))"; eval $CMD; CMD2="show plain"; $CMD2',
-    "read -r -d '' X <<EOF\n--a 1\n--b $((2*2))\nEOF\nshow $X\nY=$(cat <<'END'\n$literal\nEND\n)\nshow \"$Y\"",
+    "read -r -d '' X <<EOF\n--a 1\n--b $((2*2))\nEOF\nshow $X\nY=$(cat "
+    "<<'END'\n$literal\nEND\n)\nshow \"$Y\"",
     "export A=1 B=2; declare -a C=(3 4); unset B; show $A ${B:-gone} ${C[@]} 2>/dev/null",
+    'declare -A L=([s]=12 ["b"]=70); L[m]=30; K=b; A[0]=x; A[1]=y; show ${L[$K]} ${L["s"]} ${L[m]} "${A[@]}"',
+    "f() { while [ $# -gt 0 ]; do case $1 in -a) A=$2; shift 2;; *) R+=$1; shift;; esac; done; }\n"
+    "R=; f x -a 1 y; show $A $R",
     "for n in only; do show $n; done; while false; do show never; done; show a#b '#' $(echo  inner  words)",
-    'show one `# an aside` two $\'tab\\there\' "a\\"b\\\\c\\d"; { show grouped; }',
+    'show one `# an aside` two $\'tab\\there\' "a\\"b\\\\c\\d"; { $(echo show) grouped; }',
 ]
 
 
@@ -117,7 +127,12 @@ def test_broken_and_oversized_scripts_are_refused(script, message):
         read_script(script, "test.sh")
 
 
-TOKENS = ["if", "then", "elif", "else", "fi", "case", "in", "esac", "for", "do", "done", "while", "function", "let", "eval", "source", "read", "unset", "shift", "expr", "echo", "bash", "-c", "[", "]", "[[", "]]", "(", ")", "((", "))", "{", "}", "${", "$(", "$((", "`", "'", '"', "\\", ";", ";;", "&", "&&", "||", "|", "<", "<<", ">", "EOF", "#", "!", "=", "+=", "A", "$A", "${A[@]}", ":-", "%", "##", "@", "*", "0", "7", "-eq", "/", "**", "-", "²"]
+TOKENS = re.split(
+    r"\s+",
+    r"""if then elif else fi case in esac for do done while function let eval source read unset shift expr
+    echo bash -c [ ] [[ ]] ( ) (( )) { } ${ $( $(( ` ' " \ ; ;; & && || | < << > EOF # ! = += A $A ${A[@]}
+    :- % ## @ * 0 7 -eq / ** - ²""",
+)
 
 
 @settings(max_examples=300)

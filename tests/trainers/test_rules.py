@@ -44,6 +44,7 @@ def job(trainer, model="llama-3-8b", chips=32, seq_len=8192, batch=128, hardware
         ("torchtitan", {"pp": 2, "schedule": "zbv"}, {"recompute": "full"}, "recompute none"),
         ("torchtitan", {"pp": 2, "schedule": "zbv"}, {"stack": {"compile": True}}, "compile off"),
         ("torchtitan", {"tp": 2}, {"stack": {"tp_overlap": True}}, "compile on"),
+        ("torchtitan", {"pp": 16, "vpp": 2}, {"cp": 2}, "a layer in every chunk"),
         ("deepspeed", {"zero": 3}, {"shard": 8}, "shard = dp"),
         ("deepspeed", {"recompute": "full"}, {"recompute": "selective"}, "none or full"),
         ("accelerate", {"cp": 2}, {"shard": 1}, "shard above 1"),

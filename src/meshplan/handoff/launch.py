@@ -26,6 +26,7 @@ from meshplan.spec.model import Model
 MAX_BYTES = MIB // 2
 _DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 _DOCUMENT_START = re.compile(r"""\s*(?:\{\s*"|\[\s*"[^$]|\[[a-z_.]+\]\s|---\s|[A-Za-z_][\w.-]*:\s)""")
+_INCIDENTAL = re.compile(r"PATH|DIR|ADDR|PORT|RANK|CUDA|NCCL|WANDB")
 _KINDS = (
     "a Megatron script or argument list, a torchtitan command, a DeepSpeed JSON, an Accelerate YAML, "
     "or a MaxText command or YAML"
@@ -84,9 +85,11 @@ def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda 
         dialect, at = _training_call(calls, document if isinstance(document, dict) else {}, notes)
         commands = [call.words for call in calls[: at + 1] if call.line == calls[at].line or at == 0]
         note = next(filter(None, map(find_note, texts)), {})
-        if script.assumed_unset and not note:
-            unset = ", ".join(f"${variable[:40]}" for variable in script.assumed_unset[:12])
-            notes.append(f"It was read with these unset, so their defaults apply: {unset}. See --set.")
+        unset = [f"${each[:40]}" for each in script.assumed_unset if not _INCIDENTAL.search(each[:100])]
+        if unset and not note:
+            notes.append(
+                f"It was read with these unset, so their defaults apply: {', '.join(unset[:12])}. See --set."
+            )
         chips, each = launch_size(text, commands, script.variables)
         cluster = _cluster(given, note, chips, each, notes)
         known = Cluster.parse({"chips": 1} | cluster, at="cluster")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -66,7 +66,7 @@ class Options:
     def __init__(self, defaults: Mapping[str, object] | None = None) -> None:
         self.values: dict[str, list[str]] = {}
         self.spellings: dict[str, str] = {}
-        self.defaults: dict[str, str] = {}
+        self.defaults: dict[str, str | None] = {}
         self.optional: list[str] = []  # settings that need not be added, because another says the same
         self.unresolved: list[str] = []  # words that may hold further options
         self._asked: set[str] = set()
@@ -74,7 +74,9 @@ class Options:
         self.set_defaults(defaults or {})
 
     def set_defaults(self, defaults: Mapping[str, object]) -> None:
-        self.defaults |= {key_of(name): text_of(value) for name, value in defaults.items()}
+        self.defaults |= {
+            key_of(name): None if value is None else text_of(value) for name, value in defaults.items()
+        }
 
     def absorb(self, other: "Options") -> None:
         """The other's values win."""
@@ -111,6 +113,10 @@ class Options:
     def accept(self, *names: str) -> None:
         """Count options as understood."""
         self._asked.update(map(key_of, names))
+
+    def drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.values.pop(key_of(name), None)
 
     def peek(self, name: str) -> str | None:
         """The first value, unknown parts included, without counting the option as understood."""
@@ -202,9 +208,18 @@ class Options:
         for name, value in settings.items():
             is_switch = value is True and name.startswith("--")
             new = None if value is None else "" if is_switch else text_of(value)
-            old = self.peek(name) if self.has(name) else None
-            old = old and " ".join(self.values[key_of(name)]) if isinstance(value, tuple) else old
-            old = "" if old and is_switch and _TRUTH.get(known_part(old).lower()) else old
-            now = self.defaults.get(key_of(name)) if old is None and new is not None else old
-            if _normal(now) != _normal(new) and name not in self.optional:
+            words, default = self.values.get(key_of(name)), self.defaults.get(key_of(name))
+            old = None if words is None else " ".join(filter(known_part, words))
+            now = (
+                default
+                if old is None or old == "-1"
+                else ""
+                if is_switch and _TRUTH.get(old.lower())
+                else old
+            )
+            if new is None:
+                needed = old is not None and (old == "" or now != default)
+            else:
+                needed = _normal(now) != _normal(new)
+            if needed and name not in self.optional:
                 yield Change(self.spelled(name), old and readable(old), new)

@@ -45,6 +45,12 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
             f"pp 1 for a model with {'tied embeddings' if model.tied else 'multi-token prediction'}",
         )
     yield from base.filled_chunks(model, layouts)
+    first, last = layouts.first_stage_less, layouts.last_stage_less
+    each, spare = np.divmod(model.layers + first + last, pp * layouts.vpp)
+    yield (
+        (layouts.cp == 1) | ((each + (spare > 0) > first) & (each > last)),
+        "a layer in every chunk under cp",
+    )
     yield (
         _whole_backward(layouts) | (layouts.recompute == NO_RECOMPUTE),
         "recompute none for the zero-bubble, zbv and dualpipe schedules",
@@ -62,7 +68,7 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
 
 
 def _whole_backward(layouts: Layouts) -> Array:
-    """The other schedules split the backward pass, and torch then repeats whatever is one node to autograd."""
+    """The others split the backward pass, and torch then repeats whatever is one node to autograd."""
     return np.asarray((layouts.pp == 1) | base.scheduled(layouts, "gpipe", "1f1b", "interleaved"))
 
 

@@ -21,6 +21,11 @@ arguments._print_args = lambda *_: None
 _NEED_ENGINE_KERNELS = ("apply_rope_fusion", "moe_permute_fusion")
 
 
+def layers_of(config, lap, rank):
+    parallel_state.set_pipeline_model_parallel_rank(rank)
+    return get_num_layers_to_build(config, lap, rank)
+
+
 def probe(launch):
     world, sys.argv[1:] = torchrun(launch)
     os.environ.update(WORLD_SIZE=str(world), RANK="0")
@@ -45,7 +50,7 @@ def probe(launch):
             )
             dp = parallel_state.get_data_parallel_world_size()
             laps = range(vpp) if vpp else [None]
-            stages = [get_num_layers_to_build(config, lap, rank) for lap in laps for rank in range(pp)]
+            stages = [layers_of(config, lap, rank) for lap in laps for rank in range(pp)]
         finally:
             parallel_state.destroy_model_parallel()
     sharding = ["no_shard", "optim", "optim_grads", "optim_grads_params"].index(

@@ -1,4 +1,5 @@
 import importlib
+import itertools
 import os
 import sys
 
@@ -9,6 +10,7 @@ from torchtitan.config import ConfigManager
 from torchtitan.distributed import ParallelDims, parallel_dims, pipeline_parallel
 
 parallel_dims.device_type = "cpu"
+ENDS = itertools.cycle((0, -1))  # the first rank and the last, in turn
 float8.has_cuda_capability = lambda *_: True
 
 
@@ -23,7 +25,7 @@ def parse(arguments):
 
 
 def spread(model, config, dims):
-    """Split, shard and schedule the first rank's part, as the trainer does."""
+    """Split, shard and schedule this rank's part, as the trainer does."""
     spec = config.model_spec
     common = {
         "parallel_dims": dims,
@@ -69,7 +71,7 @@ def probe(launch):
     is_float8 = any("Float8" in type(module).__name__ for module in model.modules())
     placed = {"micro_batch": training.local_batch_size}
     if "PROBE_PARSE_ONLY" not in os.environ:
-        with fake_world(world):
+        with fake_world(world, next(ENDS) % world):
             dims.build_mesh()
             placed = spread(model, config, dims)
     dp = dims.dp_replicate * dims.dp_shard

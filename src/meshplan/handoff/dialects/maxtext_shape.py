@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from meshplan.errors import InputError
-from meshplan.handoff.meaning import lost_in
+from meshplan.errors import InputError, shown
+from meshplan.handoff.dialect import Given
+from meshplan.handoff.meaning import lost_in, preset_called
 from meshplan.handoff.options import Options, Settings
 from meshplan.spec.model import Model
 
@@ -45,6 +46,24 @@ _TRAIT_KEYS = {
     "sinks": ("attention_sink",),
     "expert_bias": ("mlp_bias",),
     "router_bias": ("routed_bias",),
+}
+SHAPE_KEYS = (
+    *_SIZES,
+    *_MLA,
+    *("decoder_block", "base_num_decoder_layers", "mlp_activations", "logits_via_embedding"),
+    *("sliding_window_size", "num_experts", "num_experts_per_tok", "base_moe_mlp_dim"),
+    *("first_num_dense_layers", "shared_experts"),
+)
+_RENAMED = {
+    "deepseek2-16b": "deepseek-v2-lite",
+    "deepseek2-236b": "deepseek-v2",
+    "deepseek3-671b": "deepseek-v3",
+    "deepseek3.2-671b": "deepseek-v3.2",
+    "kimi-k2-1t": "kimi-k2",
+    "llama3-405b": "llama-3.1-405b",
+    "llama3.3-70b": "llama-3.1-70b",
+    "llama4-17b-16e": "llama-4-scout",
+    "llama4-17b-128e": "llama-4-maverick",
 }
 
 
@@ -107,7 +126,7 @@ def shape_settings(model: Model) -> Settings:
 def lacks(model: Model, seq_len: int | None) -> list[str]:
     options = Options()
     options.add_document(shape_settings(model))
-    return lost_in(model, read_shape(options), seq_len)
+    return lost_in(model, _read_shape(options), seq_len)
 
 
 def _read_experts(options: Options, block: str, ffn: int) -> dict[str, Any]:
@@ -128,11 +147,11 @@ def _read_experts(options: Options, block: str, ffn: int) -> dict[str, Any]:
     return {"moe": moe, "mla": options.numbers(_MLA)}
 
 
-def read_shape(options: Options) -> Model:
+def _read_shape(options: Options) -> Model:
     block = options.text("decoder_block") or "llama2"
     if block not in _BLOCKS:
         raise InputError(
-            f"the decoder_block {block[:60]!r} is not read from keys. Pass --model, with its config.json."
+            f"the decoder_block {shown(block)} is not read from keys. Pass --model, with its config.json."
         )
     traits, cycle = _BLOCKS[block]
     options.accept(
@@ -157,3 +176,20 @@ def read_shape(options: Options) -> Model:
         },
         at="model",
     )
+
+
+def read_model(options: Options, given: Given) -> Model | None:
+    """None where only the user's --model tells."""
+    options.accept("model_name")
+    name = options.peek("model_name") if given.model else options.text("model_name", flag="--model")
+    preset = preset_called(_RENAMED.get(name or "", name or ""))
+    if preset:  # MaxText's own have no multi-token prediction unless it is asked for
+        preset = preset.model_copy(update={"mtp_layers": options.whole("mtp_num_layers", least=0) or 0})
+        if not any(map(options.has, SHAPE_KEYS)) or lacks(preset, None):
+            return preset
+        options.set_defaults(shape_settings(preset))
+    elif given.model and not options.has("base_emb_dim"):
+        return None
+    elif name not in (None, "default") and not options.has("base_emb_dim"):
+        raise InputError(f"model_name {shown(name)} is not a preset. Pass --model, with its config.json.")
+    return _read_shape(options)

@@ -7,9 +7,8 @@ from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.handoff import scripts
 from meshplan.handoff.dialect import Dialect, Draft, Invocation, Reading, batch_of, data_parallel
-from meshplan.handoff.dialects.megatron_shape import lacks, read_shape, shape_settings
+from meshplan.handoff.dialects.megatron_shape import lacks, read_model, shape_settings
 from meshplan.handoff.dialects.megatron_stages import read_stages, stage_settings
-from meshplan.handoff.meaning import preset_called, preset_like
 from meshplan.handoff.options import Options, Settings, key_of
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job
@@ -28,7 +27,6 @@ _FSDP_ONLY = ("--use-megatron-fsdp", "--use-custom-fsdp", "--use-torch-fsdp2", _
 _KERNELS = {"naive": "unfused", "flash2": "flash", "flash3": "fused"}
 _MODULES = "--recompute-modules"
 _AMPERE = 2020  # grouped matmuls need it
-_GPT2_VOCAB = 50257
 _DEEPEP_RANKS = {2, 4, *range(8, 161, 8)}
 _HARMLESS = re.compile(
     r"^(data-(path|args|cache|impl)|(train|valid|test)-(data|iters|samples)|split$|mock-data|tokenizer|tiktoken"
@@ -39,7 +37,7 @@ _HARMLESS = re.compile(
     r"|norm-epsilon|layernorm-eps|max-position|no-position|apply-layernorm|(no-)?check-for|manual-gc|trust-remote"
     r"|(initial-|min-)?loss-scale|hysteresis|attention-softmax|no-masked-softmax|accumulate-allreduce|eod-mask"
     r"|calculate-per-token|moe-(aux|z-loss|per-layer|router-(?!topk$))|mtp-loss|fp8-(amax|margin|inter|recipe)"
-    r"|init-model|squared-relu|openai-gelu|enable-experimental|ddp-|no-gradient-accumulation-fusion|CUDA)"
+    r"|init-model|squared-relu|openai-gelu|enable-experimental|ddp-|profile|no-gradient-accumulation-fusion|CUDA)"
 )
 
 
@@ -67,7 +65,7 @@ def layout_settings(job: Job) -> Settings:
         _MODULES: _cheap_modules(job.model, chip_of(job.cluster))
         if layout.recompute == "selective"
         else None,
-        "--recompute-activations": None,
+        **dict.fromkeys(("--recompute-activations", "--checkpoint-activations")),
         "--use-distributed-optimizer": layout.zero > 0,
         _COPIES: layout.zero > 0 and layout.shard < layout.dp and layout.dp // layout.shard,
         **dict.fromkeys(_FSDP_ONLY),
@@ -160,32 +158,6 @@ def write(job: Job) -> Draft:
     )
 
 
-def _read_model(options: Options, call: Invocation, notes: list[str]) -> Model | None:
-    given = call.given
-    options.accept("--vocab-size", "--padded-vocab-size")
-    if given.model and not (options.has("--num-layers") and options.has("--hidden-size")):
-        return None
-    vocab = given.vocab or (given.model and given.model.vocab)
-    vocab = vocab or options.whole("--vocab-size", flag="--vocab") or options.whole("--padded-vocab-size")
-    try:
-        model = read_shape(options, vocab or 1)
-    except InputError:
-        if given.model:
-            return None
-        raise
-    if vocab:
-        return model
-    like = preset_called(options.peek("--tokenizer-model") or "") or preset_like(model, any_vocab=True)
-    is_gpt2 = options.peek("--tokenizer-type") in (None, "GPT2BPETokenizer") and options.has("--merge-file")
-    if not (like or is_gpt2):
-        raise InputError(
-            "only the tokenizer knows the size of its vocabulary. Pass --vocab, as in --vocab 32000."
-        )
-    vocab, source = (like.vocab, like.name) if like and not is_gpt2 else (_GPT2_VOCAB, "GPT-2")
-    notes.append(f"The vocabulary is taken to be {source}'s, of {vocab:,} tokens. Pass --vocab if it is not.")
-    return model.model_copy(update={"vocab": vocab})
-
-
 def _read_sharding(options: Options, dp: int) -> dict[str, int]:
     zero = int(options.present("--use-distributed-optimizer"))
     strategy = options.choice(_STRATEGY, _STRATEGIES)
@@ -208,6 +180,8 @@ def _read_recompute(options: Options, layers_each: int, notes: list[str]) -> str
         notes.append(
             f"It recomputes {layers} of {layers_each} layers in a chunk; all of them are priced as such."
         )
+    if options.present("--checkpoint-activations"):  # older releases' name for full recomputation
+        return "full"
     return "selective" if options.present("--recompute-activations") else recompute
 
 
@@ -249,12 +223,12 @@ def _note_assumptions(options: Options, model: Model, chip: Hardware, notes: lis
 
 def _selective_meaning(options: Options, model: Model, chip: Hardware, notes: list[str]) -> str:
     priced = _cheap_modules(model, chip) or ("core_attn",)
-    asked = set(options.values.get(key_of(_MODULES), ["core_attn"]))
+    asked = set(options.values.get(key_of(_MODULES)) or ["core_attn"])
     if asked <= {"core_attn", *priced}:
         options.accept(_MODULES)
     if model.moe and asked == {"core_attn"} and options.peek("--attention-backend") != "unfused":
         notes.append(
-            "It recomputes only the attention core, which a fused kernel does not keep anyway, so it is priced "
+            "It recomputes only the attention core, which a fused kernel never keeps, so it is priced "
             f"as no recomputation. To save memory, add {_MODULES} {' '.join(priced)}."
         )
         return "none"
@@ -268,7 +242,7 @@ def read(call: Invocation) -> Reading:
     options, given, notes = Options(defaults), call.given, list[str]()
     options.add_flags(call.words[call.program_at() :])
     options.add_document({_CONNECTIONS: call.variables.get(_CONNECTIONS)})
-    stated = _read_model(options, call, notes)
+    stated = read_model(options, given, notes)
     model = given.model or stated
     assert model is not None
     degrees, chips = {name: options.count(flag) for name, flag in _DEGREES.items()}, call.chip_count()
@@ -293,6 +267,8 @@ def read(call: Invocation) -> Reading:
         "global_batch": batch_of(options, "--global-batch-size", given, dp * micro_batch),
         "precision": "fp8" if options.text("--fp8-format") else half[0] if half else "fp32",
     }
+    if options.peek("--optimizer") == "adam":
+        options.accept("--optimizer")
     if options.peek("--cp-comm-type") == ("all_gather" if model.window_layers else "p2p"):
         options.accept("--cp-comm-type")
     _note_assumptions(options, model, call.chip, notes)

@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import Any
 
 from meshplan.errors import InputError, shown
-from meshplan.handoff.meaning import lost_in
+from meshplan.handoff.dialect import Given
+from meshplan.handoff.meaning import lost_in, preset_called, preset_like
 from meshplan.handoff.options import Options, Settings
 from meshplan.handoff.scripts import plain_words
 from meshplan.spec.model import Model
@@ -32,12 +33,17 @@ _LINEAR = {
     "--linear-key-head-dim": ("key_dim", 128),
     "--linear-conv-kernel-dim": ("conv", 4),
 }
-_POSITIONS = dict.fromkeys(("rope", "yarn", "mrope", "none"), False) | {"learned_absolute": True}
+_POSITIONS = dict.fromkeys(("rope", "yarn", "mrope", "none", "alibi", "rotary"), False) | {
+    "learned_absolute": True
+}
+_GPT2_VOCAB = 50257
 _UNREAD = ("--hybrid-layer-pattern", "--hybrid-override-pattern", "--heterogeneous-layers-config-path")
 
 
 def _pattern_text(pattern: str, letter: str) -> str:
     unit = shortest_unit(pattern)
+    if unit == letter * (len(unit) - 1) + "A":  # Megatron extends only this form to multi-token prediction
+        return str(len(unit))
     unit = unit if len(pattern) % len(unit) == 0 else pattern
     runs = "+".join(f"[{int(kind == letter)}]*{len(list(run))}" for kind, run in groupby(unit))
     return runs if unit == pattern else f"({runs})*{len(pattern) // len(unit)}"
@@ -96,7 +102,7 @@ def shape_settings(model: Model, seq_len: int) -> Settings:
 def lacks(model: Model, seq_len: int | None) -> list[str]:
     options = Options()
     options.add_flags(plain_words(shape_settings(model, seq_len or 1)))
-    return lost_in(model, read_shape(options, model.vocab), seq_len)
+    return lost_in(model, _read_shape(options, model.vocab), seq_len)
 
 
 def _listed(node: ast.expr) -> list[int]:
@@ -187,7 +193,7 @@ def _read_traits(options: Options, shape: dict[str, Any]) -> list[str]:
     return traits
 
 
-def read_shape(options: Options, vocab: int) -> Model:
+def _read_shape(options: Options, vocab: int) -> Model:
     if unread := next(filter(options.has, _UNREAD), None):
         raise InputError(f"the model of {unread} is not read from flags. Pass --model, with its config.json.")
     layers, hidden = options.count("--num-layers"), options.count("--hidden-size")
@@ -214,3 +220,29 @@ def read_shape(options: Options, vocab: int) -> Model:
         "tied": not options.present("--untie-embeddings-and-output-weights"),
     }
     return Model.parse(shape, at="model")
+
+
+def read_model(options: Options, given: Given, notes: list[str]) -> Model | None:
+    """None where the flags give no shape, and the user does."""
+    options.accept("--vocab-size", "--padded-vocab-size")
+    if given.model and not (options.has("--num-layers") and options.has("--hidden-size")):
+        return None
+    vocab = given.vocab or (given.model and given.model.vocab)
+    vocab = vocab or options.whole("--vocab-size", flag="--vocab") or options.whole("--padded-vocab-size")
+    try:
+        model = _read_shape(options, vocab or 1)
+    except InputError:
+        if given.model:
+            return None
+        raise
+    if vocab:
+        return model
+    like = preset_called(options.peek("--tokenizer-model") or "") or preset_like(model, any_vocab=True)
+    is_gpt2 = options.peek("--tokenizer-type") in (None, "GPT2BPETokenizer") and options.has("--merge-file")
+    if not (like or is_gpt2):
+        raise InputError(
+            "only the tokenizer knows the size of its vocabulary. Pass --vocab, as in --vocab 32000."
+        )
+    vocab, source = (like.vocab, like.name) if like and not is_gpt2 else (_GPT2_VOCAB, "GPT-2")
+    notes.append(f"The vocabulary is taken to be {source}'s, of {vocab:,} tokens. Pass --vocab if it is not.")
+    return model.model_copy(update={"vocab": vocab})

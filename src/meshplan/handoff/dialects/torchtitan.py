@@ -41,6 +41,7 @@ _LOCAL_BATCH, _BATCH, _SEQ_LEN = (
 _SP, _COMPILE = "--parallelism.enable_sequence_parallel", "--compile.enable"
 _ASYNC_TP, _RECOMPUTE = "--compile.enable_async_tensor_parallel", "activation-checkpoint"
 _CHUNKS = "--parallelism.module_fqns_per_model_part"
+_SUBCOMMAND = re.compile(r"activation[-_]checkpoint:(.*)")
 _SCHEDULES = {
     "gpipe": "GPipe",
     "1f1b": "1F1B",
@@ -54,7 +55,7 @@ _DEFAULTS: Settings = {
     _SHARD: -1,
     _SCHEDULE: "1F1B",
     _RESHARD: "default",
-    _SP: "",
+    **dict.fromkeys((_SP, "--compile.no_enable", "--compile.no_enable_async_tensor_parallel"), ""),
     _RECOMPUTE: "selective",
 }
 _HARMLESS = re.compile(
@@ -156,26 +157,20 @@ def write(job: Job) -> Draft:
 
 
 def _gather(call: Invocation) -> Options:
-    options = Options(_DEFAULTS)
-    options.add_flags([word for word in call.words[call.program_at() :] if not word.startswith("activation")])
-    path = options.peek("--job.config_file") or call.variables.get("CONFIG_FILE")
-    document = call.document or (call.open_document(path) if path and path.endswith(".toml") else {})
-    overrides, options = options, Options(_DEFAULTS)
-    options.add_document(document)
-    options.absorb(overrides)
-    for word in call.words:
-        if found := re.fullmatch(r"activation[-_]checkpoint:(.*)", word):
-            options.add(_RECOMPUTE, found[1])
+    flags, options = Options(), Options(_DEFAULTS)
+    flags.add_flags([word for word in call.words[call.program_at() :] if not _SUBCOMMAND.match(word)])
+    for found in filter(None, map(_SUBCOMMAND.match, call.words)):
+        flags.add(_RECOMPUTE, found[1])
+    path = flags.peek("--job.config_file") or call.variables.get("CONFIG_FILE", "")
+    options.add_document(call.document or (call.open_document(path) if path.endswith(".toml") else {}))
+    options.absorb(flags)
     return options
 
 
 def _is_on(options: Options, flag: str) -> bool:
-    options.accept(flag, _negation(flag))
-    if options.has(_negation(flag)):
-        return not options.present(_negation(flag))
-    return (
-        options.peek(flag) is not None and options.peek(flag) != "false" and (options.present(flag) or True)
-    )
+    """A switch is bare on the command line and in our defaults, and true or false in TOML."""
+    negated = options.present(_negation(flag))
+    return options.text(flag) not in (None, "false") and not negated
 
 
 def _read_base(options: Options, call: Invocation, notes: list[str]) -> tuple[Model | None, bool]:
@@ -228,10 +223,6 @@ def _read_pipeline(options: Options, layers: int, pp: int, notes: list[str]) -> 
 def _read_stack(options: Options) -> dict[str, Any]:
     overlap = _is_on(options, _ASYNC_TP) or _is_on(options, "--parallelism.enable_async_tensor_parallel")
     compiled = _is_on(options, _COMPILE) or _is_on(options, "--training.compile")
-    for flag, on in ((_ASYNC_TP, overlap), (_COMPILE, compiled)):
-        options.set_defaults(
-            {} if options.defaults.get(flag[2:].replace("_", "-")) == "" or on else {_negation(flag): ""}
-        )
     return {
         "compile": compiled and "model" in (options.text("--compile.components") or "model"),
         "tp_overlap": overlap,

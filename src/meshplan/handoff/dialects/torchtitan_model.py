@@ -16,7 +16,11 @@ _MODEL = re.compile(r"^MODEL = (\{.{0,5000}?\})$", re.MULTILINE | re.DOTALL)
 
 _TP, _EP = "parallelism.tensor_parallel_degree", "parallelism.expert_parallel_degree"
 _LOOPED = {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B", "training.disable_cuda_graphs": ""}
-_COMPILED = {"compile.enable": "", "compile.enable_async_tensor_parallel": ""}
+_COMPILED = {
+    f"compile.{prefix}{name}": value
+    for prefix, value in (("", ""), ("no_", None))
+    for name in ("enable", "enable_async_tensor_parallel")
+}
 # Each configuration's preset, local batch, sequence length, recomputation and further settings.
 SHIPPED: dict[str, tuple[str | None, int, int, str, dict[str, Any]]] = {
     "llama3_8b": ("llama-3.1-8b", 1, 8192, "selective", {}),

@@ -11,16 +11,16 @@ from meshplan.handoff.shell.syntax import Block, Command, Node, Text, Word
 _KEYWORD = re.compile(
     r"(if|then|elif|else|fi|while|until|for|in|do|done|case|esac|function|\[\[|\]\]|[{}!])(?=[\s;&|()<>`]|\Z)"
 )
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]\n]{0,100}\])?(\+?)=", re.ASCII)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]\n]{1,100})\])?(\+?)=", re.ASCII)
 _FUNCTION = re.compile(r"(?:function[ \t]+([\w.:-]+)(?:[ \t]*\(\))?|([\w.:-]+)[ \t]*\([ \t]*\))")
 _REDIRECTION = re.compile(r"\d{0,2}(<<<|<<-?|&>>?|>>|>[&|]?|<[&>]?)(?!\()")
 _JOINER = re.compile(r"&&|\|\||\|&?")
 _ARM_END = re.compile(r";;&?|;&")
 _SEPARATOR = re.compile(r";(?![;&])|&")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[<>()|]")
-_DECLARATIONS = {
+_DECLARATIONS = [
     (Text(name, quoted=False),) for name in ("export", "local", "declare", "readonly", "typeset")
-}
+]
 
 
 def parse(text: str, name: str, depth: int = 0) -> Block:
@@ -130,7 +130,7 @@ class _Parser(Scanner):
                 case "while" | "until":
                     test = self.block("do")[0]
                     condition = test if keyword[1] == "while" else syntax.Not(test)
-                    return syntax.If(condition, self.block("done")[0], Block())
+                    return syntax.While(condition, self.block("done")[0])
                 case "for":
                     return self._for()
                 case "case":
@@ -222,10 +222,10 @@ class _Parser(Scanner):
     def _assignment(self, name: str, index: str | None, plus: str) -> syntax.Assignment:
         start = self.at
         if not self.take("("):
-            return syntax.Assignment(name + (index or ""), bool(plus), False, (self.word(),))
+            return syntax.Assignment(name, index, bool(plus), False, (self.word(),))
         words: list[Word] = []
         while self._closing((")",)) is None:
             if not (more := self._words()):
                 raise self.error(f"the array {name} has no closing ). Add it.", start)
             words += more
-        return syntax.Assignment(name, bool(plus), True, tuple(words))
+        return syntax.Assignment(name, None, bool(plus), True, tuple(words))

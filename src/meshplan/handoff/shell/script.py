@@ -26,6 +26,7 @@ _SHELLS = ("bash", "sh", "zsh")
 _STARTERS = ("srun", "mpirun", "exec", "nohup", "time")
 _RUNS_NEXT = ("--command", "--wrap")  # of gcloud, xpk and sbatch
 _INERT = {"export", "local", "declare", "readonly", "typeset", "set", "cd", "mkdir", ":", "true", "exit"}
+_KEYED = re.compile(r"\[([^\]]*)\]=(.*)", re.DOTALL)
 _LET = re.compile(r"\s*([A-Za-z_]\w*)\s*([-+*/]?)=(?!=)(.*)", re.DOTALL)
 
 
@@ -112,6 +113,8 @@ class _Reader(Variables):
                 verdict = self._chain(node)
             case syntax.If():
                 self._branch(self.follow(node.condition), node.then, node.otherwise)
+            case syntax.While():
+                self._while(node)
             case syntax.Case():
                 self._case(node)
             case syntax.For():
@@ -152,6 +155,13 @@ class _Reader(Variables):
                     self._printed = calculate(piped.replace("^", "**"), lambda name: unknown())
         return verdict
 
+    def _while(self, loop: syntax.While) -> None:
+        """The body is read once, and again for as long as it uses up the script's arguments."""
+        waiting = None
+        while waiting is None or len(self.values["@"]) < waiting:
+            waiting = len(self.values["@"])
+            self._branch(self.follow(loop.condition), loop.body, Block())
+
     def _case(self, case: syntax.Case) -> None:
         subject = self.joined(case.subject)
         rest = Block()
@@ -167,13 +177,19 @@ class _Reader(Variables):
         self.follow(rest)
 
     def _assign(self, assignment: syntax.Assignment) -> None:
-        before = self.values.get(assignment.name, ()) if assignment.append else ()
+        name = assignment.name
+        before = self.values.get(name, ()) if assignment.append or assignment.index else ()
         if assignment.is_array:
             values = (*before, *self.fields(assignment.words))
+            for found in filter(None, map(_KEYED.fullmatch, values[len(before) :])):
+                self.assign(f"{name}[{found[1]}]", (found[2],))
+        elif assignment.index:
+            values = (*before, self.joined(assignment.words[0]))
+            self.assign(self.entry(name, assignment.index), values[-1:])
         else:
             values = ("".join(before[:1]) + self.joined(assignment.words[0]), *before[1:])
         self.spend(sum(map(len, values)) // 8 + len(values))
-        self.assign(assignment.name, values)
+        self.assign(name, values)
 
     def _command(self, command: Command) -> Verdict:
         program = self.fields(command.words[:1])
@@ -208,8 +224,8 @@ class _Reader(Variables):
                 self.values = {
                     key: value for key, value in self.values.items() if key not in names or key == "@"
                 }
-            case ["shift"]:
-                self.values["@"] = self.values["@"][1:]
+            case ["shift", *count]:
+                self.values["@"] = self.values["@"][2 if count == ["2"] else 1 :]
             case ["false" | "getopts", *_]:
                 return False
             case ["eval", *texts]:

@@ -41,6 +41,7 @@ Word = tuple[Part, ...]
 @dataclass(frozen=True, slots=True)
 class Assignment:
     name: str
+    index: str | None
     append: bool
     is_array: bool
     words: tuple[Word, ...]
@@ -70,11 +71,15 @@ class Not:
 
 @dataclass(frozen=True, slots=True)
 class If:
-    """Also a while loop, whose body is read once."""
-
     condition: Node
     then: Block
     otherwise: Block
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    condition: Node
+    body: Block
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,4 +106,4 @@ class Block:
     nodes: tuple[Node, ...] = ()
 
 
-Node = Command | Chain | Not | If | Case | For | Function | Block
+Node = Command | Chain | Not | If | While | Case | For | Function | Block

@@ -73,6 +73,11 @@ class Variables(ABC):
         values = self.lookup(name)
         return unknown(name) if values is None else "".join(values[:1])
 
+    def entry(self, name: str, index: str) -> str:
+        """An associative array's entries are kept as variables of their own."""
+        key = re.sub(r"\$\{?(\w+)\}?", lambda found: self.scalar(found[1])[:100], index).strip("'\"")
+        return f"{name}[{key}]"
+
     def joined(self, word: Word) -> str:
         """One string, as in an assignment."""
         return "".join(" ".join(self._expand(part)) for part in word)
@@ -116,10 +121,12 @@ class Variables(ABC):
             return None if values is None else list(values)
         if index == "*":
             return [" ".join(values)]
+        if variable.index and (entry := self.entry(variable.name, index)) in self.values:
+            return list(self.values[entry])
         if index != "0":
             index = calculate(re.sub(r"[${}]", "", index), self.scalar)
         if is_unknown(index):
-            return [index]
+            return [named(index, variable.name)]
         return [values[int(index)]] if -len(values) <= int(index) < len(values) else None
 
     def _variable(self, variable: Variable) -> list[str]:
