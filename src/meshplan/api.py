@@ -165,5 +165,5 @@ def plan_budget(
 def rooflines(
     model: Model | Keys | PathLike, *, hardware: Hardware | Keys | PathLike, **setting: Any
 ) -> Roofline:
-    """The closed-form clocks of each scheme. `setting` has batch_tokens, and may have dp, tp, pp, ep and sustained."""
+    """Each scheme's closed-form clocks. `setting` has batch_tokens, and any of dp, tp, pp, ep, sustained."""
     return roofline(load_model(model), load_hardware(hardware), Setting.parse(setting))

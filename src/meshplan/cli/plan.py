@@ -113,7 +113,9 @@ def command(
         "top": top,
     }
     names = _items(hardware) or [required("--hardware", None, "h100")]
-    counts = _chip_counts(chips) or ["1" if days else required("--chips", None, "512, or --days 30")]
+    counts = _chip_counts(chips) or [
+        cluster.slices or "1" if days else required("--chips", None, "512, or --days 30")
+    ]
     if len(names) * len(counts) > MAX_CLUSTERS:
         raise InputError(
             f"That is {len(names) * len(counts)} clusters. Compare at most {MAX_CLUSTERS} at once."
@@ -197,7 +199,7 @@ def _compare(
     if report:
         from meshplan.charts.plan import comparison_report
 
-        write_text(report, comparison_report(rows), force=force)
+        write_text(report, comparison_report(rows, days), force=force)
         warn(f"Wrote {report}.")
     if days is None:
         return min(plans, key=lambda plan: plan.estimate.step_time_s).job
@@ -205,13 +207,15 @@ def _compare(
     in_time = [(run, job) for run, job in runs if run.days <= days]
     if not in_time:
         raise NoAnswerError(
-            f"No cluster finishes in {days:g} days: the quickest takes {significant(min(r.days for r, _ in runs))}. "
+            f"No cluster finishes in {days:g} days: "
+            f"the quickest takes {significant(min(r.days for r, _ in runs))}. "
             "Allow more days, or a larger batch, which spreads over more chips."
         )
     job = min(in_time, key=lambda each: each[0].cost)[1]
     if not as_json:
         console().print(
-            f"The cheapest that finishes in {days:g} days is {job.cluster.chips:,} {job.cluster.hardware_name}.",
+            f"The cheapest that finishes in {days:g} days is {job.cluster.chips:,} "
+            f"{job.cluster.hardware_name}.",
             style="bold",
         )
     return job

@@ -74,7 +74,7 @@ def without_pipeline(
     return saved + start - single * gradients, end - table_done - single * copies
 
 
-def _layers_in_flight(jobs: Jobs, stage: Stage, chunks: Column) -> Column:
+def layers_in_flight(jobs: Jobs, stage: Stage, chunks: Column) -> Column:
     """A rank's first chunk waits longest for its backward pass, which matters where chunks are uneven."""
     layout, count = jobs.layout, jobs.microbatches
     others = (stage.layers - stage.first_chunk) / np.maximum(layout.vpp - 1, 1)
@@ -95,7 +95,7 @@ def in_pipeline(jobs: Jobs, held: Footprint, stage: Stage, reducing: Column) -> 
     schedule, vpp, body = layout.schedule, layout.vpp, held.body
     layer, table = body.params + body.expert_params, held.table_params
     chunks = chunks_in_flight(schedule, layout.pp, vpp, count, stage.rank)
-    saved = _layers_in_flight(jobs, stage, chunks) * body.saved_bytes
+    saved = layers_in_flight(jobs, stage, chunks) * body.saved_bytes
     if np.any(stage.leading):
         saved = saved + chunks * stage.leading / vpp * (held.leading.saved_bytes - body.saved_bytes)
     # Receive buffers exist for every microbatch. Schedules of several chunks also keep all that they send;

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshplan.cost.bubble import chunks_in_flight
 from meshplan.cost.footprint import Footprint
-from meshplan.cost.fsdp_memory import in_pipeline, reducing_bytes, without_pipeline
+from meshplan.cost.fsdp_memory import in_pipeline, layers_in_flight, reducing_bytes, without_pipeline
 from meshplan.cost.sharding import Group, State, reduces_every_microbatch, regathers, state_of
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
@@ -65,7 +65,7 @@ def _activations(jobs: Jobs, held: Footprint, stage: Stage) -> Column:
         layers, leading = stage.layers, stage.leading
     else:
         chunks = chunks_in_flight(layout.schedule, layout.pp, layout.vpp, jobs.microbatches, stage.rank)
-        layers = chunks * (stage.layers / layout.vpp)
+        layers = layers_in_flight(jobs, stage, chunks)
         leading = chunks * (stage.leading / layout.vpp)
     saved = layers * held.body.saved_bytes
     if np.any(leading):

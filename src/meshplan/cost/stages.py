@@ -6,7 +6,7 @@ import numpy as np
 
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import Column
-from meshplan.spec.columns import DUALPIPE, ZBV
+from meshplan.spec.columns import DUALPIPE, ZBV, ZERO_BUBBLE
 
 
 @dataclass(frozen=True)
@@ -15,17 +15,22 @@ class Stage:
     layers: Column  # multi-token prediction included
     leading: Column  # those of them that are leading dense layers
     first_chunk: Column  # layers in its first chunk
-    largest_chunk: Column
     embeds: Column
     predicts: Column
+
+
+def _slots(jobs: Jobs) -> tuple[Column, Column]:
+    """How many every chunk has, and how many chunks have one more."""
+    layout = jobs.layout
+    slots = jobs.model.layers + layout.first_stage_less + layout.last_stage_less
+    each = np.floor(slots / (layout.pp * layout.vpp))
+    return each, slots - each * layout.pp * layout.vpp
 
 
 def stage_of(jobs: Jobs, rank: Column) -> Stage:
     model, layout = jobs.model, jobs.layout
     pp, vpp = layout.pp, layout.vpp
-    slots = model.layers + layout.first_stage_less + layout.last_stage_less
-    each = np.floor(slots / (pp * vpp))
-    spare = slots - each * pp * vpp
+    each, spare = _slots(jobs)
     v_shaped = ((layout.schedule == ZBV) | (layout.schedule == DUALPIPE)) & (pp > 1)
     extra = np.where(
         v_shaped, 1.0 * (rank < spare) + (2 * pp - 1 - rank < spare), np.ceil((spare - rank) / pp)
@@ -36,20 +41,23 @@ def stage_of(jobs: Jobs, rank: Column) -> Stage:
     first_chunk = each + (rank < spare) - given_up
     start = np.maximum(rank * each + np.minimum(rank, spare) - layout.first_stage_less, 0) * (rank > 0)
     leading = np.clip(model.leading_dense - start, 0, np.minimum(first_chunk, layers))
-    return Stage(rank, layers, leading, first_chunk, each + (extra > 0), embeds, predicts)
+    return Stage(rank, layers, leading, first_chunk, embeds, predicts)
 
 
 def extreme_stages(jobs: Jobs) -> list[Stage]:
-    """The slowest rank and the fullest are each among these: the first, the last, and the first two
-    in the middle (the earlier holds more microbatches, the later has no leading dense layers)."""
-    last = jobs.layout.pp - 1
+    """The slowest rank is among the first three of these, and the fullest is among them all or close."""
+    model, layout = jobs.model, jobs.layout
+    last = layout.pp - 1
     if not np.any(last):
         return [stage_of(jobs, last)]
     ranks = [0 * last, last]
     if np.any(last > 1):
+        each, spare = _slots(jobs)
         ranks.append(np.minimum(last, 1))
-        if np.any(jobs.model.leading_dense):
-            chunk = np.maximum(np.floor(jobs.model.layers / (jobs.layout.pp * jobs.layout.vpp)), 1)
-            clear = np.ceil((jobs.model.leading_dense + jobs.layout.first_stage_less) / chunk)
+        if np.any(model.leading_dense):  # the first rank that has experts in every layer
+            ahead = model.leading_dense + layout.first_stage_less
+            clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
             ranks.append(np.clip(clear, 0, last))
+        if np.any(layout.schedule >= ZERO_BUBBLE):  # these hold more the later the rank
+            ranks += [np.maximum(spare % layout.pp - 1, 0), np.maximum(last - 1, 0)]
     return [stage_of(jobs, rank) for rank in ranks]

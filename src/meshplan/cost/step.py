@@ -9,7 +9,7 @@ from meshplan.cost.bubble import idle_time
 from meshplan.cost.collectives import Route, exposed, send_route
 from meshplan.cost.footprint import Footprint
 from meshplan.cost.operators import Passes, memory_rate
-from meshplan.cost.sharding import Group, reduces_every_microbatch, regathers, transfer_of
+from meshplan.cost.sharding import GATHERED_CHUNKS, Group, reduces_every_microbatch, regathers, transfer_of
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column
@@ -92,7 +92,7 @@ def _data_parallel(
     if np.any(model.top_k):
         experts = (layers - model.leading_dense / layout.pp) * held.body.expert_params
         held_params = params + experts * (groups[1].shards.size > 1)
-        moved = transfer_of(jobs, k, groups[1], experts, layers)
+        moved = transfer_of(jobs, k, groups[1], experts, layers * (model.top_k > 0))
         forward, backward, across = forward + moved.forward, backward + moved.backward, across + moved.across
         updated = updated + experts / np.where(layout.zero > 0, groups[1].shards.size, 1.0)
 
@@ -111,6 +111,10 @@ def _data_parallel(
     # FSDP copies each layer into and out of its communication buffers, on the computing stream.
     copying = regathers(jobs) * trainer.dtensor * (k["gather_copy_bytes"] / memory_rate(jobs, k))
     traffic = traffic + copying * jobs.microbatches * held_params * (groups[0].shards.size > 1)
+    refetches = trainer.dtensor & (layout.vpp > GATHERED_CHUNKS)
+    if np.any(refetches):  # torch then gathers every chunk again, both ways, in each round of microbatches
+        again = forward * refetches * (2 * np.maximum(jobs.microbatches / layout.pp, 1) - 1)
+        traffic = traffic + exposed(again, slowest * jobs.microbatches, ability)
     if np.any(across):
         traffic = traffic + exposed(across, window - ahead, ability * k["replica_overlap"])
     streamed = np.where(trainer.whole_graph, k["whole_graph_optimizer_bytes"], k["optimizer_bytes"])

@@ -49,7 +49,7 @@ def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> 
         ]
     ).tolist()
     estimates = []
-    rows = zip(jobs, numbers, memories(jobs, table, k, priced), nearest_runs(jobs), strict=True)
+    rows = zip(jobs, numbers, memories(jobs, table, k), nearest_runs(jobs), strict=True)
     for index, (job, (step_s, low, high, speed, mfu, unmasked), memory, nearest) in enumerate(rows):
         seconds = {cause: values[index] for cause, values in causes.items()}
         estimates.append(

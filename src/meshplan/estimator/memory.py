@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from meshplan.cost.footprint import footprint
-from meshplan.cost.memory import TIGHT, capacity_of, peak_of, reserved, storage_of
-from meshplan.cost.price import Price, fullest
+from meshplan.cost.memory import TIGHT, capacity_of, needed, peak_of, reserved, storage_of
+from meshplan.cost.price import fullest
 from meshplan.cost.sharding import groups_of
 from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
@@ -61,22 +61,13 @@ def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants) -> li
     return list(largest.tolist())
 
 
-def memories(jobs: Sequence[Job], table: Jobs, k: Constants, priced: Price) -> list[Memory]:
-    rows = zip(
-        stage_memories(table, k),
-        (capacity_of(table, k) / GIB).tolist(),
-        priced.fullness.tolist(),
-        _largest_micro_batches(jobs, table, k),
-        strict=True,
+def memories(jobs: Sequence[Job], table: Jobs, k: Constants) -> list[Memory]:
+    stages = stage_memories(table, k)
+    allocated, capacity = (
+        np.array([max(s.allocated_gib for s in each) for each in stages]),
+        capacity_of(table, k) / GIB,
     )
-    return [
-        Memory(
-            max(stage.allocated_gib for stage in stages),
-            max(stage.reserved_gib for stage in stages),
-            capacity,
-            verdict_of(fullness),
-            largest,
-            stages,
-        )
-        for stages, capacity, fullness, largest in rows
-    ]
+    verdicts = map(verdict_of, (needed(table, k, allocated) / capacity).tolist())
+    reserved_gib = [max(stage.reserved_gib for stage in each) for each in stages]
+    largest = _largest_micro_batches(jobs, table, k)
+    return list(map(Memory, allocated.tolist(), reserved_gib, capacity.tolist(), verdicts, largest, stages))

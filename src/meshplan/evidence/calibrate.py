@@ -34,7 +34,8 @@ def check_measured(runs: Sequence[Job]) -> None:
         measured = run.measured or Measured()
         if not (measured.step_time_s or measured.peak_memory_gib or measured.oom is not None):
             raise InputError(
-                f"{_name(run, place)} has no measurement. Add measured.step_time_s or measured.peak_memory_gib."
+                f"{_name(run, place)} has no measurement. "
+                "Add measured.step_time_s or measured.peak_memory_gib."
             )
 
 
@@ -46,8 +47,10 @@ def check_possible(runs: Sequence[Job]) -> None:
         least_s = flops / (run.cluster.chips * peak_of(chip, run.workload.precision))
         if measured.step_time_s and measured.step_time_s < least_s:
             raise InputError(
-                f"{name}: a step of {measured.step_time_s:g} s implies {least_s / measured.step_time_s:.0%} of the "
-                f"peak of {chip.name}, which needs at least {least_s:.3g} s. Check the batch, the chips and the unit."
+                f"{name}: a step of {measured.step_time_s:g} s implies "
+                f"{least_s / measured.step_time_s:.0%} of the "
+                f"peak of {chip.name}, which needs at least {least_s:.3g} s. Check the batch, "
+                "the chips and the unit."
             )
         if (measured.peak_memory_gib or 0) * 2**30 > 1.02 * chip.hbm_bytes:
             raise InputError(

@@ -61,12 +61,14 @@ def check_links(links: Sequence[Link], chip: Hardware) -> list[str]:
         lifted = link.collective == "all_reduce" or link.nodes == 2
         if link.bus_bandwidth > specified * (2.0 if lifted else 1.25):
             raise InputError(
-                f"{describe(link)}, more than the links of {chip.name} can carry ({specified / 1e9:.3g} GB/s). "
+                f"{describe(link)}, more than the links of {chip.name} can carry ({specified / 1e9:.3g} "
+                "GB/s). "
                 "Check --hardware, or give the network's speed with --scale-out-gbit."
             )
         if link.bus_bandwidth < _FAR_BELOW * specified:
             warnings.append(
-                f"{describe(link)}, far below the {specified / 1e9:.3g} GB/s that the links of {chip.name} are "
+                f"{describe(link)}, far below the {specified / 1e9:.3g} GB/s that the links of "
+                f"{chip.name} are "
                 "specified for. Check the fabric before you book on it."
             )
     return warnings

@@ -16,7 +16,7 @@ Basis = Literal["left out", "in sample", "unseen"]
 
 BASES: dict[Basis, str] = {
     "left out": "Each source is scored by a fit that never saw it.",
-    "in sample": "In sample: the model was fitted to these runs, so this is not its accuracy. For that, use --leave-out.",
+    "in sample": "In sample: the model was fitted to these runs. For its accuracy, use --leave-out.",
     "unseen": "The model was not fitted to these runs.",
 }
 
@@ -195,7 +195,8 @@ def headlines(scores: Scores) -> list[str]:
     if fits:
         near = fits.near_capacity_right
         lines.append(
-            f"Fits or not: {fits.right:.1%} right of {fits.runs:,}, with {fits.missed_oom} said to fit that did not"
+            f"Fits or not: {fits.right:.1%} right of {fits.runs:,}, "
+            f"with {fits.missed_oom} said to fit that did not"
             + (
                 "."
                 if near is None

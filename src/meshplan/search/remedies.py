@@ -73,6 +73,8 @@ def no_layout(request: PlanRequest, spaces: list[Space]) -> InputError:
         return InputError(f"No layout is legal with {shown}. Unpin one of them.")
     chips, batch = request.cluster.chips, request.workload.global_batch
     return InputError(
-        f"No layout spreads a batch of {batch:,} sequences over {chips:,} chips: dp must divide the batch, and "
-        f"tp × cp × pp the rest. Use a batch that is a multiple of {chips:,}, or a chip count with small factors."
+        f"No layout spreads a batch of {batch:,} sequences over {chips:,} chips: "
+        "dp must divide the batch, and "
+        f"tp × cp × pp the rest. Use a batch that is a multiple of {chips:,}, "
+        "or a chip count with small factors."
     )

@@ -79,7 +79,7 @@ def smallest_for_deadline(
     peak = peak_of(chip_of(request.cluster), workload.precision)
     best_mfu, misses = _BEST_MFU, 0
     quickest = ScalingRow(request.cluster.hardware_name, MOST_CHIPS, None, None, None)
-    for chips in _sizes(request):
+    for chips in (size for size in _sizes(request) if size % (request.cluster.slices or 1) == 0):
         if flops / (chips * peak * best_mfu) > days * 86400 * goodput(
             chips, terms.reliability or Reliability()
         ):

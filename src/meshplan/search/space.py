@@ -194,7 +194,8 @@ def spaces_of(request: PlanRequest, limit: int | None = None) -> tuple[list[Spac
             return spaces, notes
         except _TooLargeError:
             notes.append(
-                f"There are over {most:,} layouts, so the search kept to microbatches that are powers of two, "
+                f"There are over {most:,} layouts, so the search kept to microbatches that are powers of "
+                "two, "
                 "sp with tp, etp of 1 or tp, and no hybrid sharding. Pin a degree to search the rest in full."
             )
     raise InputError(

@@ -75,3 +75,9 @@ def divisors(number: int) -> list[int]:
     """All divisors, in order."""
     small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
+
+
+def nearest_options(values: list[int], near: int) -> str:
+    """Up to ten of the values, for a message."""
+    nearest = sorted(sorted(values, key=lambda value: max(value / near, near / value))[:10])
+    return ", ".join(map(str, nearest))

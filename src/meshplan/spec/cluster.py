@@ -1,10 +1,10 @@
 """A number of chips, and how they differ from the catalogue's."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from meshplan.spec.base import Amount, Count, Value
+from meshplan.spec.base import Amount, Count, Value, divisors, nearest_options
 from meshplan.spec.hardware import Hardware
 
 MAX_CHIPS = 2**20
@@ -24,6 +24,15 @@ class Cluster(Value):
     slices: Annotated[Count, Field(le=MAX_CHIPS)] | None = None
     hbm_gib: Annotated[Amount, Field(ge=0.001, le=1e6)] | None = None
     overrides: dict[str, float | str] | None = None  # any figure of `Hardware`, by name
+
+    @model_validator(mode="after")
+    def _equal_slices(self) -> Self:
+        if self.slices and self.chips % self.slices:
+            working = nearest_options(divisors(self.chips), self.slices)
+            raise ValueError(
+                f"slices is {self.slices}, which does not divide {self.chips} chips. Use one of {working}."
+            )
+        return self
 
     def __hash__(self) -> int:
         return hash((self.hardware, self.chips, self.scale_out_gbit_per_chip, self.hbm_gib))

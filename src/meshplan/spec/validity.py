@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import gcd
 from typing import TYPE_CHECKING
 
-from meshplan.spec.base import divisors
+from meshplan.spec.base import divisors, nearest_options
 from meshplan.spec.stages import chunk_layers
 
 if TYPE_CHECKING:
     from meshplan.spec.job import Job
-
-
-def _options(values: Sequence[int], near: int) -> str:
-    nearest = sorted(sorted(values, key=lambda value: max(value / near, near / value))[:10])
-    return ", ".join(map(str, nearest))
 
 
 def check_layout(job: Job) -> None:
@@ -29,7 +23,7 @@ def check_layout(job: Job) -> None:
 def _check_degrees(job: Job) -> None:
     layout, chips, heads = job.layout, job.cluster.chips, job.model.heads
     if heads % layout.tp:
-        working = _options(divisors(gcd(heads, chips)), layout.tp)
+        working = nearest_options(divisors(gcd(heads, chips)), layout.tp)
         raise ValueError(
             f"layout.tp is {layout.tp}, which does not divide the model's {heads} heads. "
             f"On {chips} chips use one of {working}."
@@ -44,17 +38,12 @@ def _check_degrees(job: Job) -> None:
     if layout.dp % layout.shard:
         raise ValueError(
             f"layout.shard is {layout.shard}, which does not divide dp {layout.dp}. "
-            f"Use one of {_options(divisors(layout.dp), layout.shard)}."
+            f"Use one of {nearest_options(divisors(layout.dp), layout.shard)}."
         )
     if job.workload.seq_len % layout.cp:
         raise ValueError(
             f"layout.cp is {layout.cp}, which does not divide seq_len {job.workload.seq_len}. "
-            f"Use one of {_options(divisors(gcd(job.workload.seq_len, chips)), layout.cp)}."
-        )
-    if chips % (job.cluster.slices or 1):
-        raise ValueError(
-            f"cluster.slices is {job.cluster.slices}, which does not divide {chips} chips. "
-            f"Use one of {_options(divisors(chips), job.cluster.slices or 1)}."
+            f"Use one of {nearest_options(divisors(gcd(job.workload.seq_len, chips)), layout.cp)}."
         )
 
 
@@ -71,13 +60,14 @@ def _check_experts(job: Job) -> None:
     if stage % layout.etp:
         raise ValueError(
             f"layout.etp is {layout.etp}, which does not divide the {stage} chips of a stage. "
-            f"Use one of {_options(divisors(stage), layout.etp)}."
+            f"Use one of {nearest_options(divisors(stage), layout.etp)}."
         )
     common = gcd(moe.experts, stage // layout.etp)
     if common % layout.ep:
         raise ValueError(
             f"layout.ep is {layout.ep}, but it must divide both the {moe.experts} experts and "
-            f"dp × tp × cp / etp = {stage // layout.etp}. Use one of {_options(divisors(common), layout.ep)}."
+            f"dp × tp × cp / etp = {stage // layout.etp}. "
+            f"Use one of {nearest_options(divisors(common), layout.ep)}."
         )
 
 
@@ -93,7 +83,7 @@ def _check_batch(job: Job) -> None:
         raise ValueError(
             f"layout.micro_batch is {layout.micro_batch}, which does not divide the {batch // layout.dp} "
             f"sequences of each data-parallel rank. "
-            f"Use one of {_options(divisors(batch // layout.dp), layout.micro_batch)}."
+            f"Use one of {nearest_options(divisors(batch // layout.dp), layout.micro_batch)}."
         )
 
 

@@ -1,0 +1,150 @@
+import json
+from pathlib import Path
+
+import pytest
+from jobs import job, request
+
+from meshplan.catalog.hardware import hardware_named
+from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_job
+from meshplan.evidence.links import check_links
+from meshplan.search.rank import search
+from meshplan.spec.job import Measured
+from meshplan.spec.profile import Link, Profile
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def measured(base, slowdown=1.0, **more):
+    step = slowdown * estimate_job(base).step_time_s
+    return base.model_copy(update={"measured": Measured(step_time_s=step, **more)})
+
+
+def profile_of(*runs, **keys):
+    return Profile(hardware="h100", runs=runs, **keys)
+
+
+def width(estimate):
+    return estimate.step_time_range_s[1] / estimate.step_time_range_s[0]
+
+
+@pytest.mark.parametrize("slowdown", [0.85, 1.3, 3.0])
+def test_one_run_is_reproduced_and_narrows_the_interval(slowdown):
+    run, other = measured(job(tp=2), slowdown), job("llama-3-70b", chips=64, tp=8, pp=2)
+    profile = profile_of(run)
+    assert estimate_job(run, profile).step_time_s == pytest.approx(run.measured.step_time_s, rel=0.01)
+    moved = estimate_job(other, profile).step_time_s / estimate_job(other).step_time_s
+    assert abs(moved - slowdown) < abs(1 - slowdown) / 2
+    assert (
+        width(estimate_job(run, profile)) < width(estimate_job(other, profile)) < width(estimate_job(other))
+    )
+
+
+def test_runs_reveal_a_slow_link_and_leave_the_rest_alone():
+    def on_slow_links(**keys):
+        truth = estimate_job(job(cluster={"overrides": {"scale_up_bandwidth": 3e11}}, **keys)).step_time_s
+        return job(**keys).model_copy(update={"measured": Measured(step_time_s=truth)})
+
+    profile, unseen = (
+        profile_of(*(on_slow_links(tp=tp) for tp in (1, 2, 8))),
+        on_slow_links(tp=4, micro_batch=2),
+    )
+    before, after = (
+        abs(estimate_job(unseen, each).step_time_s / unseen.measured.step_time_s - 1)
+        for each in (None, profile)
+    )
+    assert after < before / 2
+
+
+def test_measured_memory_moves_the_estimate():
+    peak = 1.15 * estimate_job(job(tp=2)).memory.allocated_gib
+    run = measured(job(tp=2), peak_memory_gib=peak, memory_kind="allocated")
+    assert estimate_job(run, profile_of(run)).memory.allocated_gib == pytest.approx(peak, rel=0.03)
+
+
+def test_a_search_and_an_estimate_agree_under_a_profile():
+    profile = profile_of(measured(job(tp=2), 1.2), measured(job(framework="torchtitan"), 0.9))
+    plans = search(request(top=20), profile).plans
+    times = [plan.estimate.step_time_s for plan in plans]
+    assert times == sorted(times)
+    assert times == pytest.approx([estimate_job(plan.job, profile).step_time_s for plan in plans])
+
+
+def test_a_profile_of_another_chip_is_not_applied_and_says_so():
+    other = job(hardware="b200")
+    estimate = estimate_job(other, profile_of(measured(job(), 2)))
+    assert estimate.step_time_s == estimate_job(other).step_time_s
+    assert "not applied to b200" in estimate.notes[-1]
+
+
+def test_a_measured_link_is_reproduced():
+    link = Link(collective="all_gather", chips=16, nodes=2, latency_s=5e-5, bus_bandwidth=20e9)
+    asked = job(chips=16, framework="torchtitan", zero=2, batch=16, dp_overlap=False)
+    # Weights are gathered in 2 bytes and gradients reduced in 4, each over 15/16 of the ring.
+    expected = 8.03e9 * 6 * 15 / 16 / 20e9
+    assert estimate_job(asked, profile_of(links=(link,))).breakdown_s.dp == pytest.approx(expected, rel=0.01)
+
+
+def test_links_are_held_against_the_specification():
+    def check(bandwidth):
+        link = Link(collective="all_gather", chips=8, nodes=1, latency_s=1e-5, bus_bandwidth=bandwidth)
+        return check_links([link], hardware_named("h100"))
+
+    assert check(350e9) == []
+    assert "far below" in check(90e9)[0]
+    with pytest.raises(InputError, match="more than the links of h100"):
+        check(900e9)
+
+
+def test_every_real_nccl_file_calibrates(cli, shared, tmp_path):
+    chips = {"a100": "a100-80gb", "gh200": "h200"}
+    for path in sorted((shared / "cluster-logs" / "nccl").glob("*.txt")):
+        name = path.name.split("_")[0]
+        size = ["--chips", 72, "--nodes", 18, "--collective", "all_reduce"] if "partial" in path.name else []
+        done = cli(
+            "calibrate",
+            "--nccl",
+            path,
+            "--hardware",
+            chips.get(name, name),
+            *size,
+            "-o",
+            tmp_path / path.name,
+            "--json",
+        )
+        assert done.json["links"], path.name
+
+
+def test_the_command_joins_a_log_and_a_test_and_pricing_takes_the_profile(cli, tmp_path):
+    ran, profile = EXAMPLES / "job.yaml", tmp_path / "profile.json"
+    summary = cli(
+        "calibrate",
+        "--log",
+        EXAMPLES / "megatron.log",
+        "--job",
+        ran,
+        "--nccl",
+        EXAMPLES / "nccl-tests.txt",
+        "-o",
+        profile,
+        "--json",
+    ).json
+    assert summary["after"]["median_error"] < summary["before"]["median_error"]
+    step = cli("estimate", ran, "--profile", profile, "--json").json["step_time_s"]
+    assert step == pytest.approx(summary["runs"][0]["measured_s"], rel=0.01)
+    assert "already exists" in cli("calibrate", "--runs", ran, "-o", profile).err
+
+
+@pytest.mark.parametrize(
+    ("measurement", "message"),
+    [
+        (None, "has no measurement"),
+        ({"step_time_s": 0.5}, "of the peak of h100"),
+        ({"peak_memory_gib": 5e4}, "Check the unit"),
+    ],
+)
+def test_what_cannot_have_been_measured_is_refused(cli, tmp_path, measurement, message):
+    (tmp_path / "run.json").write_text(json.dumps(job(measured=measurement).to_dict()))
+    done = cli("calibrate", "--runs", tmp_path / "run.json", "-o", tmp_path / "profile.json")
+    assert (done.status, message in done.err) == (2, True)
+    assert not (tmp_path / "profile.json").exists()

@@ -1,0 +1,169 @@
+from itertools import product
+
+import pytest
+from jobs import job, request
+
+from meshplan.cost.memory import TIGHT
+from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_job, estimate_jobs
+from meshplan.readers.jobs import job_from
+from meshplan.search.rank import cloud, fastest, search
+from meshplan.search.scaling import RunTerms, scaling_table, smallest_for_deadline
+from meshplan.search.space import sample_jobs
+from meshplan.trainers.registry import refusal
+
+DENSE = {"layers": 4, "hidden": 1536, "ffn": 6144, "heads": 12, "kv_heads": 6, "vocab": 49152}
+MOE = DENSE | {"heads": 4, "kv_heads": 2, "moe": {"experts": 4, "top_k": 2, "expert_ffn": 4096}}
+
+
+def brute_force(model, chips, batch, trainer, fixed):
+    """Every layout, one at a time, by the rules that a single job meets."""
+    degrees = [d for d in range(1, chips + 1) if chips % d == 0]
+    experts = degrees if "moe" in model else [1]
+    sizes = [d for d in range(1, batch + 1) if batch % d == 0]
+    seen = []
+    for tp, cp, pp, ep, etp, size, vpp, recompute, (sp, overlap) in product(
+        degrees, (1, 2), degrees, experts, experts, sizes, (1, 2), ("none", "selective", "full"),
+        ((False, False), (True, False), (True, True)),
+    ):  # fmt: skip
+        if (tp == 1 and sp) or pp > model["layers"] or chips % (tp * cp * pp):
+            continue
+        keys = {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp, "micro_batch": size, "vpp": vpp, "sp": sp}
+        try:
+            each = job(model, chips=chips, seq_len=1024, batch=batch, framework=trainer, recompute=recompute,
+                       tp_overlap=overlap, **keys, **fixed)  # fmt: skip
+        except InputError:
+            continue
+        if not refusal(each, trainer):
+            seen.append(each)
+    return seen
+
+
+@pytest.mark.parametrize(("model", "chips", "batch", "hbm"), [(DENSE, 6, 12, 4), (MOE, 4, 4, 5)])
+def test_the_search_matches_brute_force(model, chips, batch, hbm):
+    fixed = {"zero": 1, "first_stage_less": 0, "last_stage_less": 0, "cluster": {"hbm_gib": hbm}}
+    everything = brute_force(model, chips, batch, "megatron", fixed)
+    estimates = estimate_jobs(everything)
+    roomy = [each for each in estimates if each.memory.verdict == "fits"]
+    assert 0 < len(roomy) < len(estimates)
+
+    ranking = search(request(model, chips=chips, seq_len=1024, batch=batch, trainers=["megatron"], **fixed))
+    assert ranking.searched == len(everything)
+    assert ranking.plans[0].estimate.step_time_s == pytest.approx(min(each.step_time_s for each in roomy))
+
+
+def test_every_layout_searched_is_legal_and_distinct():
+    asked = request(MOE, chips=4, seq_len=1024, batch=4)
+    jobs = sample_jobs(asked, 10**6, seed=0)
+    assert len(set(jobs)) == len(jobs) == search(asked).searched
+    assert not any(refusal(each, each.stack.framework) for each in jobs[::7])
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        request("llama-3-70b", "h100", 512, 8192, 512),
+        request("deepseek-v3", "h800", 2048, 4096, 15360, "fp8"),
+        request("llama-3.1-405b", "h100", 16384, 8192, 2048),
+        request("llama-2-13b", "tpu-v5p", 4096, 32768, 96),
+        request("qwen2.5-7b", "a100-40gb", 8, 32768, 32),
+        request("gemma-3-27b", "h200", 24, 8192, 96),
+    ],
+    ids=lambda asked: asked.model.name,
+)
+def test_well_known_clusters_get_sensible_plans(asked):
+    plans = search(asked).plans
+    times = [plan.estimate.step_time_s for plan in plans]
+    assert times == sorted(times)
+    assert (
+        len(
+            {
+                (p.job.stack.framework, p.job.layout.tp, p.job.layout.cp, p.job.layout.pp, p.job.layout.ep)
+                for p in plans
+            }
+        )
+        == 5
+    )
+    best = plans[0]
+    assert best.job.layout.tp <= 8
+    assert 0.15 < best.estimate.mfu < 0.65
+    assert best.estimate.memory.allocated_gib < TIGHT * best.estimate.memory.capacity_gib
+    again = estimate_job(job_from(best.job.to_dict()))
+    assert again.step_time_s == pytest.approx(best.estimate.step_time_s, rel=1e-12)
+    assert again.memory.reserved_gib == pytest.approx(best.estimate.memory.reserved_gib, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [{"tp": 8}, {"dp": 2}, {"zero": 0}, {"schedule": "zbv"}, {"vpp": 3}, {"shard": 2}, {"recompute": "full"},
+     {"micro_batch": 4, "sp": False}, {"first_stage_less": 2}, {"cp": 2}],
+)  # fmt: skip
+def test_any_key_can_be_pinned(pins):
+    plans = search(request(chips=16, **pins)).plans
+    assert plans
+    assert all(getattr(plan.job.layout, key) == value for plan in plans for key, value in pins.items())
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        (request("qwen2.5-7b", tp=8), "use one of 1, 2, 4"),
+        (request(tp=2, trainers=["deepspeed"]), "DeepSpeed needs tp 1"),
+        (request(chips=97, batch=64), "No layout spreads a batch of 64"),
+        (request(hardware="tpu-v5p", trainers=["megatron"]), "does not run on TPUs"),
+        (request(hardware="a100-80gb", precision="fp8"), "lacks"),
+        (request(trainers=["megatorn"]), "Did you mean megatron"),
+    ],
+)
+def test_an_impossible_request_says_why(asked, message):
+    with pytest.raises(InputError, match=message):
+        search(asked)
+
+
+def test_when_nothing_fits_the_fixes_work():
+    ranking = search(request("llama-3-70b", chips=8))
+    assert not ranking.plans
+    assert not ranking.nearest_miss.estimate.fits
+    assert "Use 16 chips." in ranking.fixes
+    assert fastest(request("llama-3-70b", chips=16)).estimate.fits
+
+
+def test_a_tight_fit_is_offered_only_as_a_last_resort_and_flagged():
+    pins = {"tp": 2, "cp": 1, "pp": 1, "zero": 1, "micro_batch": 1, "recompute": "full", "sp": True}
+    need = estimate_job(job(**pins)).memory.allocated_gib
+    ranking = search(request(trainers=["megatron"], cluster={"hbm_gib": need * 1.06 + 1.5}, **pins))
+    assert ranking.plans[0].estimate.memory.verdict == "tight"
+    assert "tight" in ranking.notes[-1]
+
+
+def test_a_search_past_its_limit_narrows_and_says_so():
+    asked = request("qwen3-30b-a3b", chips=64, seq_len=4096, batch=192)
+    ranking = search(asked, limit=200_000)
+    assert ranking.searched <= 200_000 < search(asked).searched
+    assert "powers of two" in ranking.notes[0]
+    with pytest.raises(InputError, match="Pin a degree"):
+        search(asked, limit=100)
+
+
+def test_the_cloud_holds_real_layouts():
+    for point in cloud(request(), points=10)[:10]:
+        estimate = estimate_job(
+            job(framework=point.framework, compile=point.framework == "torchtitan", **point.layout)
+        )
+        assert (point.step_time_s, point.fits) == (pytest.approx(estimate.step_time_s), estimate.fits)
+
+
+def test_strong_scaling_loses_efficiency():
+    rows = scaling_table([request("llama-3-70b", chips=chips, batch=256) for chips in (8, 128, 2048)])
+    assert rows[0].plan is None
+    assert rows[1].efficiency == 1 > rows[2].efficiency
+    assert rows[2].plan.estimate.step_time_s < rows[1].plan.estimate.step_time_s
+
+
+def test_the_smallest_cluster_for_a_deadline_is_the_smallest():
+    terms = RunTerms(1e12)
+    row = smallest_for_deadline(request(batch=1024), 30, terms)
+    smaller = scaling_table(
+        [request(chips=chips, batch=1024) for chips in range(8, row.chips, 8)], terms=terms
+    )
+    assert row.run.days <= 30 < min(each.run.days for each in smaller)
