@@ -5,10 +5,7 @@ Why and 300 ms in Plan; a server under 300 MB; and 32 clients at once for a minu
 """
 
 import itertools
-import os
 import re
-import shutil
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +13,12 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-from playwright.sync_api import sync_playwright
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from browsing import chromium, serving
 
 CLIENTS = 32
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
 SCENE = {"model": "llama-3-70b", "hardware": "h100", "chips": 512, "seq_len": 8192, "batch": 512}
 WHY_NUMBER = '#why [data-ref="tokens_per_chip"]'
 LARGE = {"model": "deepseek-v3", "hardware": "h800", "chips": 2048, "seq_len": 4096, "batch": 15360}
@@ -113,9 +112,7 @@ def peak_mb(process):
 
 
 def measure(server, url, load_s):
-    with sync_playwright() as playwright:
-        path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+    with chromium() as browser:
         print(f"First useful paint, on a server just started: {first_paint_ms(browser, url):.0f} ms")
         later = [first_paint_ms(browser, f"{url}#batch={batch}") for batch in (256, 768, 1024, 1536, 2048)]
         print(f"First useful paint, later, each with a new search: {spread(later)}")
@@ -139,15 +136,6 @@ def measure(server, url, load_s):
     return all(good)
 
 
-def main():
-    command = [sys.executable, "-m", "meshplan", "serve", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = re.search(r"http://\S+", server.stdout.readline())[0]
-            return 0 if measure(server, url, float(sys.argv[1]) if sys.argv[1:] else 60) else 1
-        finally:
-            server.terminate()
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    with serving() as (server, url):
+        sys.exit(0 if measure(server, url, float(sys.argv[1]) if sys.argv[1:] else 60) else 1)

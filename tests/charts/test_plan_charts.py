@@ -89,9 +89,12 @@ def test_a_comparison_report_has_every_cluster_with_its_days_and_cost(cli, tmp_p
         "--tokens",
         "1T",
     )
-    rows = cli("plan", "llama-3-8b", *flags, "--report", tmp_path / "r.html", "--json").json["clusters"]
+    rows = cli("plan", "llama-3-8b", *flags, "--days", 2000, "--report", tmp_path / "r.html", "--json").json[
+        "clusters"
+    ]
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
     cost = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])
     drawn = {(trace["name"], *trace["x"], *trace["y"]) for trace in cost["data"]}
     assert drawn == {(row["hardware"], row["run"]["days"], row["run"]["cost"]) for row in rows if row["run"]}
     assert page.count("<td>nothing fits</td>") == 2
+    assert re.search("Cheapest within 2000 days</dt><dd>16 .*at an assumed price", page)

@@ -1,16 +1,10 @@
-import os
-import re
-import shutil
-import subprocess
-import sys
-
 import pytest
+from browsing import chromium, serving
 from fastapi.testclient import TestClient
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from meshplan.web.app import create_app
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
 expect.set_options(timeout=30_000)
 
 
@@ -24,20 +18,14 @@ def client():
 @pytest.fixture(scope="session")
 def server():
     """The address of a real `meshplan serve`."""
-    command = [sys.executable, "-m", "meshplan", "serve", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"http://\S+", process.stdout.readline())[0]
-        finally:
-            process.terminate()
+    with serving() as (_, url):
+        yield url
 
 
 @pytest.fixture(scope="session")
 def browser():
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert path, "Put chromium on PATH, or set CHROMIUM to it."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+    with chromium() as browser:
+        yield browser
 
 
 class Explorer:

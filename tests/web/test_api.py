@@ -1,8 +1,11 @@
 import base64
 import json
+import signal
 import socket
 
+import httpx
 import pytest
+from browsing import serving
 
 from meshplan.web.guard import MAX_BODY
 
@@ -156,3 +159,11 @@ def test_a_busy_port_is_named(cli):
         outcome = cli("serve", "--port", taken.getsockname()[1])
     assert outcome.status == 2
     assert "Choose another with --port" in outcome.err
+
+
+def test_ctrl_c_ends_the_server_cleanly(capfd):
+    with serving() as (process, url):
+        assert httpx.post(f"{url}page/plan", json=SCENE, timeout=60).json()["facts"]
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=30) == 130
+    assert capfd.readouterr().err == ""

@@ -84,10 +84,10 @@ def versus_chart(estimates: dict[str, Estimate]) -> Chart:
     return Chart("Where each spends a step", drawn)
 
 
-def capacity_line(capacity_gib: float, along: str) -> dict[str, Any]:
-    """A line across a figure, at a chip's usable memory on the axis `along`."""
+def limit_line(limit: float, along: str) -> dict[str, Any]:
+    """A line across a figure, at a limit on the axis `along`."""
     across = "x" if along == "y" else "y"
-    ends = {f"{along}0": capacity_gib, f"{along}1": capacity_gib, f"{across}0": 0, f"{across}1": 1}
+    ends = {f"{along}0": limit, f"{along}1": limit, f"{across}0": 0, f"{across}1": 1}
     line = {"color": theme.RED, "width": 1.5, "dash": "4px,4px"}
     return {"type": "line", f"{across}ref": "paper", "line": line, **ends}
 
@@ -120,7 +120,7 @@ def memory_chart(memory: Memory) -> Chart:
         height=290,
         barmode="stack",
         bargap=0.3,
-        shapes=[capacity_line(memory.capacity_gib, "y")],
+        shapes=[limit_line(memory.capacity_gib, "y")],
     )
     caption = (
         f"Each stage at its peak, against the {significant(memory.capacity_gib)} GiB that a chip can use."

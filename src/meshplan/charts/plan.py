@@ -1,5 +1,6 @@
 """A ranking in words, tables and reports. The explorer's Plan view shows the same parts."""
 
+import math
 from collections.abc import Sequence
 
 from meshplan.charts.layout import breakdown_chart, memory_chart
@@ -127,7 +128,7 @@ def plan_report(
 
 def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
     headers = ["Hardware", "Fastest layout", "Chips", "Step", "MFU", "GiB", "Tokens/s", "Scaling"]
-    headers += ["Days", "Cost"] * any(row.run for row in rows)
+    headers += ["Days", "Chip-hour", "Cost"] * any(row.run for row in rows)
     lines = []
     for row in rows:
         cells = [row.hardware, "nothing fits", f"{row.chips:,}"]
@@ -139,24 +140,33 @@ def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
                 f"{row.efficiency:.0%}",
             ]
         if row.run:
-            cells += [significant(row.run.days), f"${count(row.run.cost)}"]
+            cells += [
+                significant(row.run.days),
+                f"${row.run.price_per_chip_hour:,.2f}",
+                f"${count(row.run.cost)}",
+            ]
         lines.append(cells + [""] * (len(headers) - len(cells)))
     return Table(headers, lines, left=2)
 
 
-def comparison_report(rows: Sequence[ScalingRow]) -> str:
-    """Several clusters for one model and batch. At least one of them has a plan."""
+def comparison_report(rows: Sequence[ScalingRow], days: float | None = None) -> str:
+    """Several clusters for one model and batch, with any deadline. At least one of them has a plan."""
     plans = [row.plan for row in rows if row.plan]
     runs = [(row.run, row.plan.job) for row in rows if row.run and row.plan]
     fastest = min(plans, key=lambda plan: plan.estimate.step_time_s)
     facts = [Fact("Fastest", cluster_text(fastest.job), f"{count(fastest.estimate.tokens_per_s)} tokens/s")]
     title = f"{fastest.job.model.name} on {len(rows)} cluster{'s' * (len(rows) > 1)}"
-    if runs:
-        run, job = min(runs, key=lambda each: each[0].cost)
-        facts.append(
-            Fact("Cheapest", cluster_text(job), f"${count(run.cost)} in {significant(run.days)} days")
+    if in_time := [(run, job) for run, job in runs if run.days <= (days or math.inf)]:
+        run, job = min(in_time, key=lambda each: each[0].cost)
+        label = f"Cheapest within {days:g} days" if days else "Cheapest"
+        cost = (
+            f"${count(run.cost)}{' at an assumed price' * run.price_assumed}, in {significant(run.days)} days"
         )
-        facts.append(Fact("Tokens", count(run.tokens), "failures and checkpoints counted"))
+        facts.append(Fact(label, cluster_text(job), cost))
+    elif runs:
+        facts.append(Fact(f"Within {days:g} days", "none"))
+    if runs:
+        facts.append(Fact("Tokens", count(runs[0][0].tokens), "failures and checkpoints counted"))
     intervals = [
         [
             cluster_text(plan.job),
@@ -170,10 +180,10 @@ def comparison_report(rows: Sequence[ScalingRow]) -> str:
     parts: list[Part] = [
         Facts(facts),
         _comparison_table(rows),
-        *([cost_chart(rows)] if runs else []),
+        *([cost_chart(rows, days)] if runs else []),
         scaling_chart(rows),
         Heading("Details"),
         Table(("Cluster", "Settings", "Step, 80% interval"), intervals, left=2),
-        *dict.fromkeys(notes),
+        *sorted(set(notes)),
     ]
     return report(title, parts, subtitle=work_text(fastest.job))

@@ -110,9 +110,20 @@ def ranks_chart(job: Job) -> Chart:
         ticklabelposition="outside right",
     )
     y = axis(visible=False, range=[rows - 0.5, -0.5])
+    edges = [at - 0.5 for at in range(1, len(columns)) if columns[at][0].node != columns[at - 1][0].node]
+    rule = {
+        "type": "line",
+        "yref": "paper",
+        "y0": -0.04,
+        "y1": 1.04,
+        "line": {"color": theme.INK, "width": 1.5},
+    }
+    rules = [rule | {"x0": edge, "x1": edge} for edge in edges if unit == "domain"]
     drawn = sum(map(len, columns))
     part = f" Drawn: {drawn} of {chips:,} chips, the first of each stage." if drawn < chips else ""
     caption = f"A cell is a chip; colours show whom rank 0 talks to.{_reach(job, unit)}{part}"
     return Chart(
-        "Ranks on nodes", figure([cells, *legend], x=x, y=y, height=66 + 19 * rows, showlegend=True), caption
+        "Ranks on nodes",
+        figure([cells, *legend], x=x, y=y, height=66 + 19 * rows, showlegend=True, shapes=rules),
+        caption,
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshplan.charts import theme
-from meshplan.charts.layout import capacity_line
+from meshplan.charts.layout import limit_line
 from meshplan.charts.page import Chart
 from meshplan.charts.theme import axis, faded, figure, label
 from meshplan.formatting import count
@@ -62,7 +62,7 @@ def cloud_chart(points: Sequence[CloudPoint], chosen: Plan) -> Chart:
         tickformat=",",
     )
     y = axis("tokens/s", rangemode="tozero", tickformat="~s")
-    drawn = figure(traces, x=x, y=y, shapes=[capacity_line(memory.capacity_gib, "x")])
+    drawn = figure(traces, x=x, y=y, shapes=[limit_line(memory.capacity_gib, "x")])
     return Chart(
         "Speed against memory",
         drawn,
@@ -128,7 +128,7 @@ def scaling_chart(rows: Sequence[ScalingRow]) -> Chart:
     return Chart("Scaling with chips", drawn, caption)
 
 
-def cost_chart(rows: Sequence[ScalingRow]) -> Chart:
+def cost_chart(rows: Sequence[ScalingRow], days: float | None) -> Chart:
     traces = [
         {
             "mode": "lines+markers+text",
@@ -144,6 +144,8 @@ def cost_chart(rows: Sequence[ScalingRow]) -> Chart:
         }
         for name, pairs in _by_hardware(rows, [row.run for row in rows]).items()
     ]
-    x, y = axis("days", rangemode="tozero"), axis("cost", rangemode="tozero", tickprefix="$")
+    x, y = axis("days", rangemode="tozero"), axis("cost", tickprefix="$")
     caption = "Points are labelled with their chips. Down and left is better."
-    return Chart("Cost against time", figure(traces, x=x, y=y, height=380, showlegend=True), caption)
+    deadline = [limit_line(days, "x")] if days else []
+    drawn = figure(traces, x=x, y=y, height=380, showlegend=True, shapes=deadline)
+    return Chart("Cost against time", drawn, caption + " The dashed line is the deadline." * bool(days))

@@ -77,8 +77,14 @@ def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
         shift = whole - edge * (2 + 2 * _GAP)
         windows = [(0, edge, 0), (whole - edge, whole, shift)]
         times = {0: 0, 0.7 * edge: 0, whole - 0.7 * edge: shift, whole: shift}
-        ticks = {"tickvals": [time - by for time, by in times.items()], "ticktext": list(map(seconds, times))}
-        x = axis(**ticks, showgrid=False, range=[0, whole - shift], ticklabeloverflow="allow")
+        places, labels = [time - by for time, by in times.items()], list(map(seconds, times))
+        x = axis(
+            tickvals=places,
+            ticktext=labels,
+            showgrid=False,
+            range=[0, whole - shift],
+            ticklabeloverflow="allow",
+        )
         notes = [{"x": edge * (1 + _GAP), "y": 0.5, "yref": "paper", "text": "⋯", "showarrow": False}]
         caption += f" The middle {seconds(whole - 2 * edge)} is left out."
     middle, half = (stages - 1) / 2, max(stages, 3) / 2

@@ -19,7 +19,7 @@ from meshplan.spec.profile import Profile
 from meshplan.web.problems import Problem
 from meshplan.web.replies import reply
 from meshplan.web.scene import Body, PresetOrModel
-from meshplan.web.turns import MAX_LAYOUTS, SEARCH_SLOT
+from meshplan.web.turns import SEARCH_SLOT
 
 router = APIRouter()
 
@@ -84,7 +84,7 @@ def estimate(body: EstimateBody) -> Response:
 )
 def plan(body: PlanBody) -> Response:
     """The best layouts, or none if nothing fits. Keys that are set in `layout` and `stack` are pinned."""
-    return reply(search(body, body.profile, limit=MAX_LAYOUTS))
+    return reply(search(body, body.profile))
 
 
 @router.post(

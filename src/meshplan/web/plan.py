@@ -26,7 +26,7 @@ from meshplan.spec.profile import Profile
 from meshplan.web.plan_question import Pins, Question, Search, pins_of
 from meshplan.web.replies import reply
 from meshplan.web.scene import Body
-from meshplan.web.turns import MAX_LAYOUTS, SEARCH_SLOT
+from meshplan.web.turns import SEARCH_SLOT
 
 router = APIRouter()
 
@@ -61,12 +61,12 @@ class Answer:
 @lru_cache(maxsize=8)
 def _ranking(asked: Search) -> Ranking:
     """Kept, so that choosing another row or another price needs no search."""
-    return search(asked.request(), asked.profile, limit=MAX_LAYOUTS)
+    return search(asked.request(), asked.profile)
 
 
 @lru_cache(maxsize=2)
 def _cloud(asked: Search) -> list[CloudPoint]:
-    return cloud(asked.request(), asked.profile, words.CLOUD_POINTS, limit=MAX_LAYOUTS)
+    return cloud(asked.request(), asked.profile, words.CLOUD_POINTS)
 
 
 def _plans(ranking: Ranking) -> tuple[Plan, ...]:
@@ -166,7 +166,7 @@ def scaling(asked: Search, request: Request) -> Response:
     for size in nearby_sizes(asked.request()):
         if from_thread.run(request.is_disconnected):
             break
-        rows += scaling_table([size], asked.profile, limit=MAX_LAYOUTS)
+        rows += scaling_table([size], asked.profile)
     return reply({"chart": scaling_chart(rows)})
 
 

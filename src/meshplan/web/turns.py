@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from fastapi import Depends, HTTPException, Request
 
 SEARCHES_AT_ONCE = 2
-MAX_LAYOUTS = 30_000_000  # in one search
 
 
 async def _turn(request: Request) -> AsyncIterator[None]:

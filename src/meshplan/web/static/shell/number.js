@@ -111,6 +111,13 @@ export function numberInput(options) {
     refresh();
   }
 
+  function abandon() {
+    clearTimeout(typing);
+    typing = 0;
+    typed = undefined;
+    refresh();
+  }
+
   /** @param {number} from @param {number} steps */
   function move(from, steps) {
     typed = undefined;
@@ -151,7 +158,7 @@ export function numberInput(options) {
     onkeydown(/** @type {KeyboardEvent} */ event) {
       const steps = KEY_STEPS[event.key];
       if (event.key === "Enter") settle();
-      if (event.key === "Escape") move(value(), 0);
+      if (event.key === "Escape") abandon();
       if (!steps) return;
       event.preventDefault();
       if (typing) commit();
