@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
+
+.PHONY: demo test test-full test-peers lint refit bench
+
+demo: .venv/base
+	$(BIN)/meshplan plan llama-3-70b --hardware h100 --chips 512 --seq-len 8192 --batch 512 --tokens 15T
+
+# Needs only Python.
+test: .venv/dev
+	$(PYTEST) -n auto -m "not (engine or browser or docs or peers)" --ignore tests/engine
+
+# Real ranks on torch, the page in Chromium (on PATH), and the examples in the docs.
+test-full: .venv/full
+	$(PYTEST) -n 2 --dist loadfile -m "engine or browser or docs"
+
+# The real trainers and transformers check what we write. The first run builds about 3 GB of environments.
+test-peers: .venv/full
+	$(BIN)/python scripts/trainer_envs/build.py
+	$(PYTEST) -m peers tests/peers
+
+lint: .venv/full node_modules
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	npm run check
+
+refit: .venv/base
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit
+
+bench: .venv/full
+	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done
+
+.venv/base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) -e .
+	touch $@
+
+.venv/dev: .venv/base
+	$(PIP) -e ".[dev]"
+	touch $@
+
+.venv/full: .venv/dev
+	$(PIP) -e ".[torch]" transformers==5.27.1
+	touch $@
+
+node_modules: package-lock.json
+	npm ci --no-audit --no-fund
+	touch $@
