@@ -15,7 +15,8 @@ ORNATE = DENSE | {
     "window_layers": 2,
     "traits": ["qkv_bias", "out_bias", "ffn_bias", "head_qk_norm"],
 }
-MODELS = {"dense": DENSE, "sparse": SPARSE, "ornate": ORNATE}
+GATED_SHARE = SPARSE | {"gated": False, "traits": ["shared_expert_gate"]}
+MODELS = {"dense": DENSE, "sparse": SPARSE, "ornate": ORNATE, "gated-share": GATED_SHARE}
 
 
 def small_job(model=DENSE, *, precision="fp32", seq_len=16, batch=8, **layout):

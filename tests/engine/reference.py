@@ -1,9 +1,9 @@
 """The model in one process, written out from its definition: no kernel, mesh or optimizer of the engine."""
 
 import torch
+from engine.tasks import RATE, SEED, batch
 from torch.nn.functional import cross_entropy, gelu, linear, silu
 
-from engine.tasks import RATE, SEED, batch
 from meshplan.engine.layers import Span
 from meshplan.engine.model import Chunk
 

@@ -1,14 +1,20 @@
 """What the ranks of a test do. They are other processes, so this is a module that they can import."""
 
+import os
+import signal
 import time
+from itertools import count
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
 from meshplan.engine.corpus import batch_of, corpus_for
 from meshplan.engine.meter import Meter
+from meshplan.engine.model import SECOND_COPY
 from meshplan.engine.rehearse import tally_step, without_vote
+from meshplan.engine.run import train_rank
 from meshplan.engine.trainer import Trainer
 
 SEED, RATE = 3, 1e-3
@@ -39,7 +45,7 @@ def two_steps(job, device, _report):
         loss = trainer.backward(*trainer.our_share(batch(job, step)))
         for name, weight in trainer.optimizer.weights.items() if step == 0 else ():
             whole = weight.grad.full_tensor() if isinstance(weight.grad, DTensor) else weight.grad
-            gradients[name.rstrip("'")] = whole.cpu().numpy().copy()
+            gradients[name.removesuffix(SECOND_COPY)] = whole.cpu().numpy().copy()
         losses.append(trainer.update(step, RATE, loss).item())
     return losses, _from_every_rank(gradients)
 
@@ -63,3 +69,23 @@ def metered_step(job, rehearsed_peaks, device, _report):
     with without_vote():
         tally = tally_step(trainer, *trainer.our_share(batch(job, 0)), meter)
     return _from_every_rank(tally)
+
+
+def die_in_second_save(prepared, device, report):
+    """Rank 1 is killed once it has written its share, before the checkpoint is whole."""
+    write, saves = FileSystemWriter.write_data, count(1)
+
+    def write_then_die(*arguments):
+        written = write(*arguments)
+        if next(saves) == 2 and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return written
+
+    FileSystemWriter.write_data = write_then_die
+    return train_rank(prepared, device, report)
+
+
+def fail_on_rank_one(_device, _report):
+    if dist.get_rank() == 1:
+        raise MemoryError("no room")
+    dist.barrier()

@@ -1,9 +1,11 @@
 """A seeded sample of torchtitan's legal layouts, on which the estimate must agree with a rehearsal."""
 
 import random
+from functools import cache
+from itertools import cycle, islice
 
 from meshplan.catalog.models import model_named
-from meshplan.engine.support import MATCHING_STACK
+from meshplan.engine.support import as_run
 from meshplan.search.request import PlanRequest
 from meshplan.search.space import sample_jobs
 
@@ -23,23 +25,30 @@ def misses(rehearsal):
 
 
 def fills_pipeline(job):
+    """With fewer microbatches the estimate of memory is only an upper bound."""
     return job.layout.pp == 1 or job.microbatches >= 2 * job.layout.pp
 
 
-def sample(count, seed, *, layers, chips, batch, wanted=fills_pipeline):
+def sample(count, seed, *, layers, chips, batch, wanted):
     """Pairs of a job and a stage. Fake tensors make width free, so only the depth is cut, to `layers`."""
     chance, drawn = random.Random(seed), []
-    for index in range(count):
-        model = model_named(MODELS[index % len(MODELS)]).to_dict()
-        request = PlanRequest.parse(
-            {
-                "model": model | ({"layers": layers} if layers else {}),
-                "cluster": {"hardware": "h100", "chips": chips},
-                "workload": {"seq_len": chance.choice([2048, 4096, 8192, 32768]), "global_batch": batch},
-                "trainers": ["torchtitan"],
-                "stack": {"compile": False, "tp_overlap": False},
-            }
-        )
-        job = next(filter(wanted, sample_jobs(request, 200, chance.getrandbits(32))))
-        drawn.append((job.model_copy(update={"stack": MATCHING_STACK}), chance.randrange(job.layout.pp)))
-    return drawn
+    for name in cycle(MODELS):
+        request = {
+            "model": model_named(name).to_dict() | ({"layers": layers} if layers else {}),
+            "cluster": {"hardware": "h100", "chips": chips},
+            "workload": {"seq_len": chance.choice([2048, 4096, 8192, 32768]), "global_batch": batch},
+            "trainers": ["torchtitan"],
+            "stack": {"tp_overlap": False},
+        }
+        jobs = filter(wanted, sample_jobs(PlanRequest.parse(request), 50, chance.getrandbits(32)))
+        drawn += [(as_run(job), chance.randrange(job.layout.pp)) for job in islice(jobs, 1)]
+        if len(drawn) == count:
+            return drawn
+
+
+@cache
+def small_sample(count, seed):
+    def wanted(job):
+        return fills_pipeline(job) and job.microbatches <= 8
+
+    return sample(count, seed, layers=8, chips=16, batch=16, wanted=wanted)

@@ -114,9 +114,8 @@ def _show(run: "Run", output: Path | None) -> None:
         losses.add_row(str(run.first_step + index + 1), f"{run.losses[index]:.4f}")
     console().print(losses)
     rate = count(run.job.workload.tokens / run.step_time_s)
-    print(
-        f"\n{seconds(run.step_time_s)} a step, {rate} tokens/s, on {run.job.cluster.chips} × {run.job.cluster.hardware_name}."
-    )
+    chips = f"{run.job.cluster.chips} × {run.job.cluster.hardware_name}"
+    print(f"\n{seconds(run.step_time_s)} a step, {rate} tokens/s, on {chips}.")
     if run.checkpoint:
         print(f"Checkpoint: {run.checkpoint}")
     if output:

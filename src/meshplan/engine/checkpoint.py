@@ -9,10 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
+from meshplan.engine.experts import local
+from meshplan.engine.model import SECOND_COPY
 from meshplan.errors import InputError, shown
 from meshplan.files import write_text
 from meshplan.readers.documents import read_document
@@ -99,7 +104,7 @@ def save(state: dict[str, Tensor], folder: Path, manifest: Manifest) -> Path:
     if dist.get_rank() == 0:
         shutil.rmtree(draft, ignore_errors=True)
     dist.barrier()
-    dcp.save(state, checkpoint_id=draft)  # type: ignore[attr-defined]
+    state_dict_saver.save(_without_copies(state), checkpoint_id=draft)
     if dist.get_rank() == 0:
         write_text(draft / MANIFEST, json.dumps(manifest.to_dict(), indent=2) + "\n", force=False)
         replaced = folder / ".replaced"
@@ -115,12 +120,19 @@ def save(state: dict[str, Tensor], folder: Path, manifest: Manifest) -> Path:
 def load(state: dict[str, Tensor], path: Path) -> None:
     """Every rank calls this, to fill its own shares."""
     try:
-        dcp.load(state, storage_reader=_SafeReader(path))  # type: ignore[attr-defined]
-    except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError):  # type: ignore[attr-defined]
+        state_dict_loader.load(_without_copies(state), storage_reader=_SafeReader(path))
+    except (CheckpointException, OSError, EOFError, pickle.UnpicklingError):
         raise InputError(f"{path} is damaged or incomplete. Resume from an earlier step.") from None
+    with torch.no_grad():
+        for name in state.keys() - _without_copies(state).keys():
+            local(state[name]).copy_(local(state[name.removesuffix(SECOND_COPY)]))
 
 
-class _SafeReader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
+def _without_copies(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state.items() if not name.endswith(SECOND_COPY)}
+
+
+class _SafeReader(FileSystemReader):
     """Torch's index of a checkpoint is a pickle, which could otherwise run any code."""
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:

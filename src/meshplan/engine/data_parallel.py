@@ -12,7 +12,7 @@ weights and reduces once, so that 2 and 3 behave like 1.
 """
 
 import warnings
-from typing import cast
+from typing import Any, cast
 
 from torch import nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
@@ -29,8 +29,6 @@ from meshplan.spec.job import Job
 
 
 def share_weights(chunk: Chunk, meshes: Meshes, job: Job, precision: MixedPrecisionPolicy) -> None:
-    # Views are a danger only to in-place operations, and the model has none.
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     # With resharding, the V-shaped schedules silently leave the last stage without gradients.
     reshard = job.layout.zero == 3 and job.layout.pp == 1
     units: list[tuple[nn.Module | None, bool]] = [(layer, reshard) for layer in chunk.layers.values()]
@@ -45,11 +43,13 @@ def share_unit(
     module: nn.Module, meshes: Meshes, job: Job, precision: MixedPrecisionPolicy, *, reshard: bool
 ) -> None:
     """Weights that travel together."""
+    # Views are a danger only to in-place operations, and the model has none.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     layout = job.layout
     dense = sparse = _replicas_and_shards(meshes.dense, "dp")
     if layout.ep * layout.etp * layout.tp > 1:
         sparse = _replicas_and_shards(meshes.sparse, "expert")
-    groups = {mesh: _get_mesh_info(mesh) for mesh in (dense, sparse)}
+    groups: dict[DeviceMesh, Any] = {mesh: _get_mesh_info(mesh) for mesh in (dense, sparse)}
 
     def place(weight: nn.Parameter) -> ShardPlacementResult:
         shape, shards = local(weight).shape, sparse.size(-1)

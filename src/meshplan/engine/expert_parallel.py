@@ -45,7 +45,8 @@ class _Dispatch:
             return visit(*tokens)
         group = self.etp.get_group()
         pooled = (all_gather_single(each, 0, group) for each in tokens)
-        return reduce_scatter_single(visit(*pooled), "sum", 0, group)
+        summed: Tensor = reduce_scatter_single(visit(*pooled), "sum", 0, group)
+        return summed
 
     def _exchange(self, rows: Tensor, counts: Tensor) -> Tensor:
         """Send rows, sorted by expert, to the ranks of their experts, and return what comes back."""

@@ -12,6 +12,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
+from meshplan.catalog.constants import fitted_values
 from meshplan.catalog.hardware import hardware_named, hardware_names
 
 # Names in the catalogue, by what the driver calls the GPU. Other GPUs are described by measuring them.
@@ -93,7 +94,8 @@ def chip_figures(device: torch.device, repeats: int) -> dict[str, float]:
         return 2 * side**3 / seconds_of(lambda: torch.mm(left, right.T, out=product), device, repeats)
 
     source, target = torch.ones(2, elements, device=device)
-    figures = {"hbm_bandwidth": 2 * source.nbytes / seconds_of(lambda: target.copy_(source), device, repeats)}
+    copying = 2 * source.nbytes / seconds_of(lambda: target.copy_(source), device, repeats)
+    figures = {"hbm_bandwidth": copying / fitted_values()["memory_efficiency"]}  # the figure is a peak
     name = chip_name(device)
     if name in hardware_names() and (peak := hardware_named(name).bf16_flops):
         return figures | {"matmul_efficiency": min(flops(torch.bfloat16) / peak, 1)}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import gcd
+from typing import Any
 
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the "fake" backend)
@@ -39,7 +40,7 @@ def build_meshes(layout: Layout, device_type: str) -> Meshes:
     def view(**sizes: int) -> DeviceMesh:
         # Axes that carry nothing get no communicator: each costs threads on a CPU and memory on a GPU.
         idle = [axis for axis, size in sizes.items() if size == 1 or axis.startswith("_")]
-        backends = dict.fromkeys(sizes, dist.get_backend()) | dict.fromkeys(idle, "fake")
+        backends: dict[str, Any] = dict.fromkeys(sizes, dist.get_backend()) | dict.fromkeys(idle, "fake")
         return world._unflatten(0, tuple(sizes.values()), tuple(sizes), backends)
 
     return Meshes(

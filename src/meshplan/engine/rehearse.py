@@ -86,8 +86,7 @@ def tally_fake_step(job: Job, stage: int, on_layer: Callable[[], None] = lambda:
     """The first rank of a pipeline stage. Experts get equal shares of the tokens."""
     _check(job, stage)
     chips, workload = job.cluster.chips, job.workload
-    dist.init_process_group("fake", store=FakeStore(), rank=stage * chips // job.layout.pp, world_size=chips)
-    try:
+    with fake_world(stage * chips // job.layout.pp, chips):
         trainer = Trainer(job, torch.device("cpu"), balanced=True)  # sharding itself needs real tensors
         for chunk in trainer.chunks:
             for layer in chunk.layers.values():
@@ -98,9 +97,18 @@ def tally_fake_step(job: Job, stage: int, on_layer: Callable[[], None] = lambda:
             batch = torch.zeros(workload.global_batch, workload.seq_len + 1, dtype=torch.long)
             _abridge(trainer, meter)
             return tally_step(trainer, *trainer.our_share(batch), meter)
+
+
+@contextmanager
+def fake_world(rank: int, ranks: int) -> Iterator[None]:
+    if dist.is_initialized():
+        raise InputError("This process already has a process group. Rehearse in another.")
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield
     finally:
         dist.destroy_process_group()
-        _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]  # it holds meshes of the dead groups
+        _clear_sharding_prop_cache()  # it holds meshes of the dead groups
         clear_redistribute_planner_cache()
 
 
@@ -139,11 +147,9 @@ def _check(job: Job, stage: int) -> None:
         raise InputError(f"cluster.chips is {job.cluster.chips}, over a rehearsal's {MAX_RANKS:,}. Lower dp.")
     if max(layer_passes(job), job.microbatches) > MAX_LAYER_PASSES:
         raise InputError(
-            f"A rank has {job.microbatches:,} microbatches, and a rehearsal takes at most {MAX_LAYER_PASSES:,} "
-            "passes through a layer. Lower workload.global_batch."
+            f"A rank has {job.microbatches:,} microbatches, but a rehearsal takes at most "
+            f"{MAX_LAYER_PASSES:,} passes through a layer. Lower workload.global_batch."
         )
-    if dist.is_initialized():
-        raise InputError("This process already has a process group. Rehearse in another.")
 
 
 class _Pending(list[Any]):
@@ -174,7 +180,7 @@ def _without_values() -> Iterator[None]:
 
     def grouped_shape(left: Tensor, right: Tensor, *_: Any, offs: Tensor, **__: Any) -> Any:
         """Torch's own rule takes only bf16, though its kernels take fp32 too."""
-        return _meta_registrations._create_grouped_mm_output_tensor(left, right, offs, None)  # type: ignore[no-untyped-call]
+        return _meta_registrations._create_grouped_mm_output_tensor(left, right, offs, None)
 
     with (
         patch.object(schedules, "_batch_p2p", transfers),

@@ -64,8 +64,8 @@ def check_model(model: Model) -> None:
     lacking += ["feed_forwards"] * ("-" in model.feed_forward_pattern)
     if lacking:
         raise InputError(
-            f"The engine cannot build this model's {', '.join(lacking)}. It runs dense models with grouped-query "
-            "attention, and mixtures of experts. `meshplan export` hands other models to a full trainer."
+            f"The engine cannot build this model's {', '.join(lacking)}. It runs dense models with "
+            "grouped-query attention, and mixtures of experts. Hand others to a trainer with `meshplan export`."
         )
 
 

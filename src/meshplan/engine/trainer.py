@@ -11,7 +11,7 @@ from meshplan.engine.data_parallel import before_microbatch, share_weights
 from meshplan.engine.expert_parallel import spread_experts
 from meshplan.engine.experts import local
 from meshplan.engine.meshes import build_meshes
-from meshplan.engine.model import Chunk
+from meshplan.engine.model import SECOND_COPY, Chunk
 from meshplan.engine.optimizer import AdamW
 from meshplan.engine.pipeline_parallel import build_schedule, layers_of_stage, sum_tied_gradients
 from meshplan.engine.recompute import recompute_layers
@@ -49,8 +49,9 @@ class Trainer:
         weights: dict[str, Tensor] = {}
         for chunk in self.chunks:
             chunk.to_empty(device=self.device)
-            # The second copy of a tied embedding on one rank gets a name of its own.
-            weights |= {name + "'" * (name in weights): each for name, each in chunk.weights().items()}
+            weights |= {
+                name + SECOND_COPY * (name in weights): each for name, each in chunk.weights().items()
+            }
         self.optimizer = AdamW(weights, self.job.cluster.chips // self.job.layout.pp)
 
     def our_share(self, batch: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,7 @@ class Trainer:
 
     def update(self, step: int, rate: float, loss: Tensor) -> Tensor:
         """Clip and apply the gradients. Returns the mean loss of the whole step."""
-        tied_copy = "embedding.weight'" if self.chunks[0].embedding else "embedding.weight"
+        tied_copy = "embedding.weight" + SECOND_COPY * bool(self.chunks[0].embedding)
         squares = sum(self.optimizer.square_norm(without=tied_copy), torch.zeros_like(loss))
         totals = torch.stack([loss / self.tp.size(), squares])
         dist.all_reduce(totals)
