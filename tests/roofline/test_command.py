@@ -45,7 +45,9 @@ def test_expert_parallelism(cli):
 
 def test_sustained_speeds(cli):
     result = cli(*DEEPSEEK, "--dp", 8, "--sustained", "--explain", "--json").json
-    assert {each["key"]: each["value"] for each in result["formulas"]}["dp_ridge"] == near(4517)
+    assert {each["key"]: each["value"] for each in result["formulas"]}["dp_min_tokens_per_chip"] / (
+        257 / 9
+    ) == near(4517)
 
 
 @pytest.mark.parametrize(("hardware", "axes"), [("tpu-v5p", (2, 1)), ("tpu-v5e", (1, 1))])
@@ -70,7 +72,9 @@ def test_a_profile_changes_the_chip(cli, tmp_path):
     assert cli(*ON_H100, "--profile", path, "--json").json["schemes"]["fsdp_tp"]["comms_s"] == near(
         0.002349 * 2
     )
-    assert cli(*ON_V5P, "--profile", path).status == 2
+    elsewhere = cli(*ON_V5P, "--profile", path)
+    assert elsewhere.out == cli(*ON_V5P).out
+    assert "not applied to tpu-v5p" in elsewhere.err
 
 
 def test_text_gives_verdicts_and_working(cli):

@@ -171,6 +171,16 @@ def test_scenarios_give_their_known_results(explorer):
         expect(page.locator("#problem, .field-problem").locator("visible=true")).to_have_count(0)
 
 
+FOUR_FRAMES = "async () => { for (let i = 0; i < 4; i++) await new Promise(requestAnimationFrame) }"
+SPILLING = """() => {
+  const right = (box) => box.getBoundingClientRect().right;
+  return [...document.querySelectorAll("#why .beat *")]
+    .filter((each) => !each.closest(".sheet *, .working *, .track *, svg *") && each.checkVisibility())
+    .filter((each) => right(each) > Math.min(right(each.closest(".card, .beat")), innerWidth) + 1)
+    .map((each) => each.outerHTML.slice(0, 80));
+}"""
+
+
 @pytest.mark.parametrize(
     "state", ["model=deepseek-v3&why.ep=64", "chips=1&batch=1&why.pp=1&hardware=tpu-v5e"]
 )
@@ -178,5 +188,7 @@ def test_nothing_spills_sideways_or_reads_nan(explorer, state):
     page = explorer.open(f"view=why&{state}")
     for width in (390, 900, 1920):
         page.set_viewport_size({"width": width, "height": 800})
-        page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+        page.evaluate(FOUR_FRAMES)  # drawings follow a new width a frame after it
+        assert page.evaluate(SPILLING) == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert not re.search("NaN|undefined|Infinity|null", page.locator("#why").inner_html())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from meshplan.cli import options
-from meshplan.cli.output import JsonFlag, console, print_json, table
+from meshplan.cli.output import JsonFlag, console, print_json, table, warn
 from meshplan.formatting import count, seconds, significant
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def command(
     from meshplan.catalog.hardware import chip_of
     from meshplan.readers.models import load_model
     from meshplan.roofline.analysis import roofline
-    from meshplan.roofline.inputs import as_measured
+    from meshplan.roofline.inputs import as_measured, profile_notes
     from meshplan.roofline.setting import Setting
     from meshplan.roofline.vocabulary import words_for
 
@@ -84,7 +84,10 @@ def command(
     )
     setting = Setting.parse(chosen)
     cluster = options.cluster_of(hardware, "1", overrides=options.overrides_of(override))
-    shape, chip = load_model(model), as_measured(chip_of(cluster), options.profile_of(profile))
+    measured = options.profile_of(profile)
+    shape, chip = load_model(model), as_measured(chip_of(cluster), measured)
+    for note in profile_notes(chip, measured):
+        warn(note)
     result = roofline(shape, chip, setting, explained=explain)
     if json:
         return print_json(result)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from meshplan.catalog.hardware import with_figures
-from meshplan.errors import InputError, shown
+from meshplan.errors import InputError
 from meshplan.roofline.sustained import sustained_factors
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.model import Model
@@ -59,12 +59,18 @@ def shape_of(model: Model) -> Shape:
 
 
 def as_measured(hardware: Hardware, profile: Profile | None) -> Hardware:
-    """A roofline takes a profile's figures. Its timed links and runs bear only on the full estimate."""
-    if profile and profile.hardware != hardware.name:
-        raise InputError(
-            f"The profile is of {shown(profile.hardware)}, not {shown(hardware.name)}. Leave it out."
-        )
-    return with_figures(hardware, profile.figures, at="profile.figures") if profile else hardware
+    if profile and profile.hardware == hardware.name:
+        return with_figures(hardware, profile.figures, at="profile.figures")
+    return hardware
+
+
+def profile_notes(hardware: Hardware, profile: Profile | None) -> tuple[str, ...]:
+    if not profile:
+        return ()
+    if profile.hardware != hardware.name:
+        return (f"The profile was measured on {profile.hardware}, so it is not applied to {hardware.name}.",)
+    unused = profile.links or profile.runs
+    return ("A roofline takes only the profile's figures, not its timed links and runs.",) if unused else ()
 
 
 def figures_of(hardware: Hardware) -> dict[str, float]:

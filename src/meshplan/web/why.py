@@ -15,7 +15,7 @@ from meshplan.roofline.exercises import ANSWERS, Mark, exercise_scopes, mark
 from meshplan.roofline.explanation import Explanation, explain, finite
 from meshplan.roofline.expression import Scope, Symbol
 from meshplan.roofline.formulary import SYMBOLS
-from meshplan.roofline.inputs import as_measured
+from meshplan.roofline.inputs import as_measured, profile_notes
 from meshplan.roofline.notation import quantity
 from meshplan.roofline.sharding import SHARDINGS
 from meshplan.roofline.training import rule_of_thumb
@@ -34,7 +34,7 @@ Guess = Annotated[Amount, Field(ge=1e-6, le=1e30)]
 Chart = Literal["roofline", "batch", "tp", "split"]
 
 
-class Edited(Scene, Edits):
+class Edited(Edits, Scene):
     def walked(self, edits: Edits) -> Walk:
         with blame("profile"):
             hardware = as_measured(chip_of(self.cluster), self.profile)
@@ -99,12 +99,13 @@ def why(question: Question) -> Response:
     }
     guesses = {name: getattr(question, f"guess_{name}") for name in ANSWERS}
     reshaped = any(getattr(question, key) is not None for key in SHAPE_KEYS)
+    shape_notes = () if reshaped else model_notes(question.model, split)
     answer = Answer(
         model=question.model.name,
         hardware=walked.hardware.name,
         torus=walked.hardware.fabric == "torus",
         words=walked.words,
-        notes=() if reshaped else model_notes(question.model, split),
+        notes=(*shape_notes, *profile_notes(walked.hardware, question.profile)),
         rule_of_thumb=walked.words.fill(rule_of_thumb(split)),
         inputs=walked.inputs,
         most=walked.most,

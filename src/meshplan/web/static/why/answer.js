@@ -56,7 +56,6 @@ const outOfSight = new Set();
 /** @type {Answer | undefined} */
 let newest;
 let catchUp = 0;
-let asked = "";
 
 /**
  * Call `render` with each answer that holds what it needs.
@@ -99,11 +98,7 @@ const ask = live("why", "/page/why", show);
 /** @param {Follower[]} those */
 function askFor(those) {
   const needs = KINDS.map((kind) => [kind, [...new Set(those.flatMap((each) => each.needs[kind] ?? []))]]);
-  const question = { ...scene(), ...section("why"), ...Object.fromEntries(needs) };
-  if (JSON.stringify(question) === asked) return;
-  asked = JSON.stringify(question);
-  ask(question);
-  cancelCatchUp();
+  if (ask({ ...scene(), ...section("why"), ...Object.fromEntries(needs) })) cancelCatchUp();
 }
 
 function cancelCatchUp() {

@@ -108,6 +108,8 @@ export function pipelines() {
           "Pipelines with the other schemes",
           p`A stage has only ${value("stage_gradient_bytes")} of gradients to reduce, which eases DP, but it cannot start before its last
             microbatch. FSDP fits badly, since it would gather the weights again for every microbatch.`,
+          p`TP and PP each divide the state as FSDP does. With both, a {chip} holds ${value("unsharded_state_bytes")} of it, or
+            ${value("pipelined_state_bytes")} if it is sharded too.`,
           p`The hops on a pass’s critical path come to ${value("all_hops")}, or roughly ${value("hops_per_layer")} a layer.`,
           only(
             "gpu",

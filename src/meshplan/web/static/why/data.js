@@ -107,9 +107,16 @@ export function fullySharded(shards) {
           ),
         ),
         fold(
-          "How many bytes is a parameter?",
-          p`10 for a bf16 weight and two fp32 moments; 12 with a bf16 gradient; 16 with an fp32 master weight; 18 if the gradient is
+          "How the bytes are counted",
+          p`A parameter takes 10 bytes for a bf16 weight and two fp32 moments; 12 with a bf16 gradient; 16 with an fp32 master weight; 18 if the gradient is
             fp32 too. Activations here are the two matmuls’ only, with nothing recomputed.`,
+          p`A step holds ${value("total_bytes")} in all, and your {chip}s have ${value("cluster_hbm")}.`,
+          only(
+            "dense",
+            p`The parameter count is a rough one. With gated layers and an untied head, feed-forward
+            ${value("gated_params")}, attention ${value("attention_params")} and vocabulary ${value("vocab_params")} make ${value("counted_params")}.
+            The clocks see only ${value("mlp_params")}.`,
+          ),
         ),
       ],
       memoryMeter("Memory under DP", "all.dp", [

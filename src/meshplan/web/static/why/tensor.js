@@ -197,7 +197,8 @@ export function mixture(shards) {
         only("tpu", equation("optimum_min_tokens_per_chip")),
         only(
           "tpu",
-          p`That floor would feed ${value("optimum_max_chips")} chips, but it assumes that degrees can be fractions. Close to it,
+          p`So the batch could fall to ${value("optimum_min_batch")} tokens, or as it is feed ${value("optimum_max_chips")} chips; the
+          ratio there is now ${value("optimum_ratio")}. But this assumes that degrees can be fractions. Close to it,
           the whole splits on either side may both fall short.`,
         ),
         only(
