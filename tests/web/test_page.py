@@ -136,6 +136,14 @@ def test_a_stored_link_opens_with_every_figure_at_every_width(explorer):
     expect(region(page, "Summary")).to_contain_text(re.compile("fp8.*2T tokens.*at \\$3.00"))
     expect(region(page, "Side by side")).to_contain_text("dp8 tp4")
     expect(page.locator("#plan .js-plotly-plot")).to_have_count(7)
+    explorer.settle()
+    shares = page.locator("#plan .js-plotly-plot").evaluate_all(
+        "plots => plots.map(plot => plot.querySelector('.nsewdrag').getBBox().width / plot.clientWidth)"
+    )
+    assert min(shares) > 0.6  # no legend or label squeezes its plot
+    point = region(page, "Speed against memory").locator(".trace").nth(1).locator(".point").first
+    point.click(force=True)
+    expect(region(page, "Fastest layouts")).to_contain_text("values are pinned")
     page.set_viewport_size({"width": 390, "height": 800})
     for view in ("Plan", "Budget"):
         page.get_by_role("link", name=view, exact=True).click()

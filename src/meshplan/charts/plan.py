@@ -126,19 +126,21 @@ def plan_report(
     return report(f"{job.model.name} on {cluster_text(job)}", parts, subtitle=work_text(job))
 
 
+def _several_sizes(rows: Sequence[ScalingRow]) -> bool:
+    return len({row.hardware for row in rows}) < len(rows)
+
+
 def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
-    headers = ["Hardware", "Fastest layout", "Chips", "Step", "MFU", "GiB", "Tokens/s", "Scaling"]
+    headers = ["Hardware", "Fastest layout", "Chips", "Step", "MFU", "GiB", "Tokens/s"]
+    headers += ["Scaling"] * _several_sizes(rows)
     headers += ["Days", "Chip-hour", "Cost"] * any(row.run for row in rows)
     lines = []
     for row in rows:
         cells = [row.hardware, "nothing fits", f"{row.chips:,}"]
         if plan := row.plan:
             cells[1] = f"{plan.job.stack.framework} {degrees_text(plan.job)}"
-            cells += [
-                *_speed_cells(plan.estimate),
-                count(plan.estimate.tokens_per_s),
-                f"{row.efficiency:.0%}",
-            ]
+            cells += [*_speed_cells(plan.estimate), count(plan.estimate.tokens_per_s)]
+            cells += [f"{row.efficiency:.0%}"] * _several_sizes(rows)
         if row.run:
             cells += [
                 significant(row.run.days),
@@ -181,7 +183,7 @@ def comparison_report(rows: Sequence[ScalingRow], days: float | None = None) -> 
         Facts(facts),
         _comparison_table(rows),
         *([cost_chart(rows, days)] if runs else []),
-        scaling_chart(rows),
+        *([scaling_chart(rows)] if _several_sizes(rows) else []),
         Heading("Details"),
         Table(("Cluster", "Settings", "Step, 80% interval"), intervals, left=2),
         *sorted(set(notes)),

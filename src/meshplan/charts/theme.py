@@ -66,7 +66,6 @@ def figure(
         "legend": {
             "orientation": "h",
             "x": 0,
-            "xref": "container",
             "y": 1,
             "yanchor": "bottom",
             "traceorder": "normal",

@@ -85,6 +85,13 @@ def _run(question: Question, plan: Plan) -> tuple[TrainingRun | None, tuple[str,
     return run, run.assumptions
 
 
+def _pinned(question: Question) -> str:
+    pins = [f"{key} {value}" for key, value in question if key in Pins.model_fields and value is not None]
+    if len(pins) > 4:
+        return f" {len(pins)} values are pinned."
+    return f" Pinned: {', '.join(pins).lower()}." * bool(pins)
+
+
 def _why(ranking: Ranking, chosen: Plan) -> str:
     first = _plans(ranking)[0]
     if chosen is first:
@@ -128,9 +135,6 @@ def plan(question: Question) -> Response:
         "memory": memory_chart(estimate.memory),
         "ranks": ranks_chart(job),
     }
-    pinned = [
-        f"{key} {value}".lower() for key, value in question if key in Pins.model_fields and value is not None
-    ]
     answer = Answer(
         title=f"{job.model.name} on {words.cluster_text(job)}",
         subtitle=words.work_text(job),
@@ -138,7 +142,7 @@ def plan(question: Question) -> Response:
         facts=words.plan_facts(estimate, run),
         why=_why(ranking, chosen),
         fixes=ranking.fixes,
-        searched=words.searched_text(ranking) + f" Pinned: {', '.join(pinned)}." * bool(pinned),
+        searched=words.searched_text(ranking) + _pinned(question),
         ranking=words.ranking_table(plans),
         pins=[pins_of(each.job) for each in plans],
         verdicts=[each.estimate.memory.verdict for each in plans],

@@ -28,6 +28,7 @@ export function editor(offered) {
   const hints = new Map();
   /** @type {Pins} */
   let chosen = {};
+  let hasExperts = false;
 
   /** @param {string} name @param {string} label @param {Partial<import("../shell/number.js").NumberOptions>} more */
   function number(name, label, more = {}) {
@@ -47,14 +48,15 @@ export function editor(offered) {
     return field(label, control);
   }
 
-  /** Replace all pins. @param {Pins} pins */
-  function pin(pins) {
-    set({
-      ...Object.fromEntries(
-        [...hints.keys()].map((name) => [`plan.${name}`, name in pins ? String(pins[name]) : null]),
-      ),
-      "plan.pick": null,
-    });
+  /** Replace all pins. @param {Pins} pins @param {Record<string, number>} others Keys of the state to set too. */
+  function pin(pins, others = {}) {
+    const applies = (/** @type {string} */ name) =>
+      name in pins && (hasExperts || !["ep", "etp"].includes(name));
+    const changes = [...hints.keys()].map((name) => [
+      `plan.${name}`,
+      applies(name) ? String(pins[name]) : null,
+    ]);
+    set({ ...Object.fromEntries(changes), "plan.pick": null, ...others });
   }
 
   const lighter = /** @type {const} */ ({ scale: "linear", min: -8 });
@@ -98,6 +100,7 @@ export function editor(offered) {
     /** @param {Pins} pins The chosen layout. @param {boolean} sparse Whether the model has experts. */
     show(pins, sparse) {
       chosen = pins;
+      hasExperts = sparse;
       for (const [name, hint] of hints) hint(pins[name]);
       for (const each of experts) each.hidden = !sparse && !current()["plan.ep"] && !current()["plan.etp"];
     },

@@ -131,7 +131,7 @@ export async function mount(root) {
     "Speed against memory",
     (index) => index in cloudPins && edits.pin(held(cloudPins[index])),
   );
-  const scaling = card("Scaling with chips", (chips) => chips && set({ chips }));
+  const scaling = card("Scaling with chips", (chips) => chips && edits.pin({}, { chips }));
   const [runs, notes] = [h("ul", { class: "runs" }), h("ul", { class: "notes" })];
   nearest.body.append(runs, h("h3", {}, "Assumptions and notes"), notes);
   versus.tools.append(h("button", { type: "button", onclick: () => set({ "plan.versus": null }) }, "Close"));
