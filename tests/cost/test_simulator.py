@@ -79,6 +79,7 @@ def test_dualpipe_matches_its_report():
     ],
 )
 @pytest.mark.parametrize(("pp", "microbatches"), [(2, 4), (3, 8), (4, 10), (5, 20)])
+@pytest.mark.engine
 def test_orders_are_those_that_pytorch_runs(schedule, name, pp, microbatches):
     from torch.distributed.pipelining import schedules
 

@@ -150,9 +150,7 @@ def footprint(jobs: Jobs, k: Constants) -> Footprint:
     per_logit = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
     per_logit = np.where((loss == COPIED) | (loss == CHUNKED), k["copied_logit_bytes"], per_logit)
     per_logit = per_logit + ((loss == COPIED) & (layout.tp > 1)) * k["parallel_logit_bytes"]
-    # Torch's own cross-entropy holds three fp32 arrays in its backward pass, and four when it is split.
     torch_eager = jobs.trainer.dtensor & (jobs.trainer.eager > 0)
-    per_logit = np.where(torch_eager & (loss == COPIED), 12 + 4 * (layout.tp > 1), per_logit)
     per_logit = per_logit / np.where(loss == CHUNKED, LOSS_CHUNKS, 1)
     logits = jobs.tokens * model.vocab / layout.tp
     gathered = np.where(jobs.trainer.keeps_gathered_input, stream_bytes(jobs), boundary)

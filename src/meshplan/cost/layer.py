@@ -88,7 +88,9 @@ def _expert_parallel(jobs: Jobs, k: Constants) -> Passes:
         )
 
     route = exchange_route(machine, k, span, copies(layout.ep), copies(span.domains))
-    exchange = route.time(dispatch_bytes(jobs))
+    exchange = route.time(
+        dispatch_bytes(jobs) * np.where(tuned & machine.fp8, 0.75, 1.0)
+    )  # one way is in fp8
     gather = gather_route(machine, k, span_of(machine, layout.etp, 1)).time(pooled_bytes(jobs))
     each_way = 2 * (exchange * moe_age(jobs, k) + gather) * model.sparse.per_layer
     return Passes(each_way, each_way)

@@ -120,7 +120,10 @@ def attention_time(jobs: Jobs, k: Constants) -> Passes:
 
 
 def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
-    mixing, machine, kernel = jobs.model.mixing, jobs.machine, jobs.trainer.kernel
+    mixing, machine = jobs.model.mixing, jobs.machine
+    # AMD's own kernels are written for its chips, whatever generation they are named after. Torch's are not.
+    stock = machine.amd & jobs.trainer.dtensor & (jobs.trainer.kernel < FLASH3)
+    kernel = np.where(machine.amd & np.logical_not(stock), FLASH3, jobs.trainer.kernel)
     at_home = np.where(
         kernel == FLASH1,
         k["flash1_efficiency"],
@@ -132,7 +135,7 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
     on_gpu = (
         at_home
         * newer**-lag
-        * np.where(machine.amd, k["amd_attention"], 1.0)
+        * np.where(stock, k["amd_stock_attention"], np.where(machine.amd, k["amd_attention"], 1.0))
         * np.minimum(machine.wide_efficiency / 0.75, 1.0)
     )
     on_tpu = k["tpu_attention_efficiency"] * np.maximum(machine.wide_flops / V5P_FLOPS, 1.0) ** -lag
@@ -171,18 +174,19 @@ def elementwise_time(jobs: Jobs, k: Constants, part: PartShape) -> Passes:
     model, machine, trainer, layout = jobs.model, jobs.machine, jobs.trainer, jobs.layout
     stream = jobs.stream_tokens * (model.hidden * np.maximum(part.norms, 1) + part.latent)
     inner = jobs.tokens * (part.projected + part.activated) / jobs.layout.tp
-    permuted = 0.0
-    if np.any(part.routed_params):
-        inner = inner + jobs.tokens * (part.routed_projected + part.routed_activated) / jobs.layout.tp
-        permuted = jobs.routed_tokens * model.top_k * model.routed_width
     # LayerNorm and GELU are single kernels even in eager mode; RMSNorm, rotary and gating are not.
-    unfused = 1 + trainer.eager * model.gated * (k["eager_traffic"] - 1)
-    fusion = unfused * np.where(trainer.whole_graph, k["whole_graph_traffic"], k["fusion_gain"] ** _age(jobs))
-    passes = (stream * k["stream_passes"] + inner * k["inner_passes"]) * fusion
-    passes = passes + permuted * k["permute_passes"] * moe_lag(jobs, k)
-    cast = np.where(trainer.fp8_engine, k["fp8_cast_passes"], k["unfused_cast_passes"])
-    casts = machine.fp8 * cast * (stream + inner + permuted)
-    forward = (passes + casts) * machine.element_bytes / memory_rate(jobs, k)
+    fused = np.where(trainer.whole_graph, k["whole_graph_traffic"], k["fusion_gain"] ** _age(jobs))
+    unfused = fused * (1 + trainer.eager * model.gated * (k["eager_traffic"] - 1))
+    passes = stream * k["stream_passes"] * np.where(trainer.fuses_norms, fused, unfused)
+    passes, elements = passes + inner * k["inner_passes"] * unfused, stream + inner
+    if np.any(part.routed_params):
+        routed = jobs.tokens * (part.routed_projected + part.routed_activated) / jobs.layout.tp
+        permuted = jobs.routed_tokens * model.top_k * model.routed_width * (part.routed_params > 0)
+        passes = passes + routed * k["inner_passes"] * np.where(trainer.tuned_experts, fused, unfused)
+        passes = passes + permuted * k["permute_passes"] * moe_lag(jobs, k)
+        elements = elements + routed + permuted
+    casts = machine.fp8 * np.where(trainer.fp8_engine, k["fp8_cast_passes"], k["unfused_cast_passes"])
+    forward = (passes + casts * elements) * machine.element_bytes / memory_rate(jobs, k)
     params = part.split_params / layout.tp + part.routed_params / (layout.ep * layout.etp)
     apart = np.logical_not(trainer.fuses_accumulation | trainer.whole_graph)
     accumulation = params * (apart * k["accumulation_bytes"] / memory_rate(jobs, k))
@@ -190,7 +194,7 @@ def elementwise_time(jobs: Jobs, k: Constants, part: PartShape) -> Passes:
 
 
 def _age(jobs: Jobs) -> Column:
-    return np.clip(2024 - jobs.trainer.year, -2, 3)
+    return np.clip(2024 - jobs.trainer.year, -2, 5)
 
 
 def moe_age(jobs: Jobs, k: Constants) -> Column:

@@ -93,7 +93,9 @@ def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: C
     route = gather_route(machine, k, group.shards)
     gather = route.time(params * np.where(machine.fp8, k["fp8_gather_bytes"], machine.element_bytes), calls)
     gradient = (
-        params * jobs.trainer.reduce_bytes * np.where(jobs.trainer.fuses_accumulation, k["wire_share"], 1.0)
+        params
+        * jobs.trainer.reduce_bytes
+        * np.where(jobs.trainer.fuses_accumulation & (jobs.trainer.reduce_bytes > 2), k["wire_share"], 1.0)
     )
     reduce = route.time(gradient, calls)
     across = 2 * gather_route(machine, k, group.replicas).time(gradient / group.shards.size, calls)

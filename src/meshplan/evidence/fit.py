@@ -1,6 +1,6 @@
 """Fit the constants to runs, and predict each source from a fit that left it out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -51,12 +51,11 @@ class Fitter:
             )
         )
 
-    def fit(self, without: str | None = None, start: Mapping[str, float] | None = None) -> dict[str, float]:
-        """From the priors, unless `start` is given."""
-        values = dict(start or fitted_values() | {name: each.prior for name, each in constants().items()})
+    def fit(self, without: str | None = None) -> dict[str, float]:
+        """Always from the priors, so that nothing of a left-out source reaches the result."""
+        values = fitted_values() | {name: each.prior for name, each in constants().items()}
         for kind, observed in (("memory", self.sized), ("time", self.timed)):
-            if start is None or without in observed.sources:
-                values = solve(_problem(observed, kind, without), values)[0]
+            values = solve(_problem(observed, kind, without), values)[0]
         return values
 
 
@@ -64,11 +63,9 @@ def left_out_constants(
     runs: Sequence[Job], progress: Callable[[int, int], None] | None = None
 ) -> dict[str, dict[str, float]]:
     """For each source, the constants that the other sources give."""
-    fitter, sources = Fitter.of(runs), sorted({source_of(run) for run in runs})
-    whole, found = fitter.fit(), {}
+    fitter, sources, found = Fitter.of(runs), sorted({source_of(run) for run in runs}), {}
     for done, source in enumerate(sources, 1):
-        # Starting from the whole fit only saves rounds: the left-out runs have no part in the optimum.
-        found[source] = fitter.fit(source, whole)
+        found[source] = fitter.fit(source)
         if progress:
             progress(done, len(sources))
     return found

@@ -146,7 +146,7 @@ def behaviour_of(stack: Stack, chip: Hardware, precision: str, *, moe: bool) -> 
             framework, _megatron(stack, moe)
         )
     if framework == "other" and not traits.get("whole_graph"):
-        traits["eager"] = 0.3  # few trainers fuse as much as Megatron does
+        traits |= {"gradient_bytes": 2.0, "reduce_bytes": 2.0}  # the usual 16 bytes a parameter
     if stack.bf16_gradients or precision == "fp16":
         traits["reduce_bytes"] = 2.0
     if stack.bf16_gradients and not traits.get("frees_gradients"):
