@@ -21,11 +21,11 @@ from meshplan.roofline.sharding import SHARDINGS
 from meshplan.roofline.training import rule_of_thumb
 from meshplan.roofline.vocabulary import Words
 from meshplan.roofline.walk import SHAPE_KEYS, Edits, Walk, walk
-from meshplan.spec.base import Amount, Count, Value
+from meshplan.spec.base import Amount, Count
 from meshplan.web import why_figures
 from meshplan.web.problems import blame
 from meshplan.web.replies import reply
-from meshplan.web.scene import Scene
+from meshplan.web.scene import Body, Scene
 from meshplan.web.turns import SEARCH_SLOT
 
 router = APIRouter()
@@ -128,9 +128,7 @@ def gap(question: Edited) -> Response:
     return reply(why_figures.gap_figure(walked, question.model, question.workload, question.profile))
 
 
-class Pipeline(Value):
-    model_config = Scene.model_config
-
+class Pipeline(Body):
     pp: Annotated[Count, Field(le=1024)]
     microbatches: Count
 
