@@ -39,9 +39,7 @@ def main() -> None:
         listed = " ".join(f"{each[-1]:+5.0%}" for each in errors.values())
         print(f"{row.model.name:>4} {measured:6.3f} s {listed}  {layout_text(row)}")
     for source, each in errors.items():
-        print(
-            f"From {source}: median {median(map(abs, each)):.0%}, from {min(each):+.0%} to {max(each):+.0%}"
-        )
+        print(f"From {source}: median {median(map(abs, each)):.0%}, {min(each):+.0%} to {max(each):+.0%}")
 
 
 if __name__ == "__main__":

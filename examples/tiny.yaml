@@ -13,4 +13,4 @@ layout:
   pp: 2
   micro_batch: 4
 stack:
-  framework: torchtitan
+  framework: fsdp

@@ -27,7 +27,7 @@ def small_job(model=DENSE, *, precision="fp32", seq_len=16, batch=8, **layout):
             "cluster": {"hardware": "h100", "chips": chips},
             "workload": {"seq_len": seq_len, "global_batch": batch, "precision": precision},
             "layout": layout,
-            "stack": {"framework": "torchtitan"},
+            "stack": {"framework": "fsdp"},
         }
     )
 

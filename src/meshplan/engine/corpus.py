@@ -34,7 +34,8 @@ def _made_up(length: int, symbols: int, seed: int) -> Tokens:
     """Random words from a small dictionary, so that there is something to learn."""
     random = np.random.default_rng(seed)
     words = random.integers(symbols, size=(32, 8), dtype=np.uint8)
-    return random.choice(words, length // words.shape[1]).flatten()
+    text: Tokens = random.choice(words, length // words.shape[1]).flatten()
+    return text
 
 
 def batch_of(corpus: Tokens, workload: Workload, seed: int, step: int) -> NDArray[np.int64]:

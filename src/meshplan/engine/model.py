@@ -13,9 +13,7 @@ from meshplan.spec.model import Model
 from meshplan.spec.tensors import Block
 
 WEIGHT_SCALE = 0.02
-SECOND_COPY = (
-    "'"  # ends the name of a tied embedding's other copy, where one rank has both ends of a pipeline
-)
+SECOND_COPY = "'"  # marks a tied embedding's other copy, where one rank has both ends of a pipeline
 
 
 class Layer(nn.Module):

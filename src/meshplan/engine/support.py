@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from meshplan.errors import InputError
+from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job, Stack
 from meshplan.spec.model import Model
 
@@ -30,8 +31,11 @@ def require_torch() -> None:
 
 
 def as_run(job: Job) -> Job:
-    """The job with the engine's own stack, and without measurements that were made on another."""
-    return job.model_copy(update={"stack": MATCHING_STACK, "measured": None, "source": None})
+    """The job as the engine takes it: with its own stack, on any GPU, and with nothing measured."""
+    cluster = Cluster(hardware="h100", chips=job.cluster.chips)  # no count depends on which GPU it is
+    return job.model_copy(
+        update={"cluster": cluster, "stack": MATCHING_STACK, "measured": None, "source": None}
+    )
 
 
 def whole_backward(job: Job) -> bool:
@@ -65,7 +69,7 @@ def check_model(model: Model) -> None:
     if lacking:
         raise InputError(
             f"The engine cannot build this model's {', '.join(lacking)}. It runs dense models with "
-            "grouped-query attention, and mixtures of experts. Hand others to a trainer with `meshplan export`."
+            "grouped-query attention, and mixtures of experts. For others, use `meshplan export`."
         )
 
 
