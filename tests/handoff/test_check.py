@@ -214,6 +214,8 @@ def test_deepspeed_json_alone_and_from_a_here_document():
     read = launch((EXAMPLES / "deepspeed-zero3.json").read_text(), "ds.json", chips=16, **LLAMA)
     assert has(read.job.workload, global_batch=128, precision="bf16")
     assert read.unmodelled == ("zero_optimization.offload_optimizer.device cpu",)
+    loose = '// mine\n{"train_batch_size": 32, # in all\n "train_micro_batch_size_per_gpu": 2, // each\n}'
+    assert launch(loose, "ds.json", chips=8, **LLAMA).job.microbatches == 2
     script = """STAGE=2
     cat > ds.json <<EOT
     {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": $STAGE},

@@ -129,10 +129,8 @@ def test_deepspeed_batch_arithmetic():
 
 
 def test_maxtext_counts_devices_and_keeps_sharding_inside_slices():
-    sliced = job_from(
-        job(hardware="tpu-v7", chips=64, framework="maxtext", tp=2, shard=16, micro_batch=2).to_dict()
-    )
-    sliced = sliced.model_copy(update={"cluster": sliced.cluster.model_copy(update={"slices": 2})})
+    whole = job(hardware="tpu-v7", chips=64, framework="maxtext", tp=2, shard=16, micro_batch=2).to_dict()
+    sliced = job_from(whole | {"cluster": whole["cluster"] | {"slices": 2}})
     config = yaml.safe_load(export_files(sliced).files["maxtext.yml"])
     assert (config["dcn_data_parallelism"], config["ici_fsdp_parallelism"]) == (2, 32)
     assert config["per_device_batch_size"] * 128 * config["gradient_accumulation_steps"] == 128

@@ -117,6 +117,7 @@ def test_code_handed_to_another_shell_is_followed():
         ("A=(1 2\n", "the array A has no closing"),
         ("a\nfi", "line 2: this fi belongs to nothing"),
         ("$(" * 100, "limit of 40 levels"),
+        pytest.param("a;" * 50_000, "10,000 commands", id="long"),
         ("f() { f; }; f", "limit of 12"),
         ("A=xx\n" + 'A="$A$A"\n' * 60, "expands past the limit"),
         ("A=(x)\n" + 'A+=("${A[@]}")\n' * 60, "expands past the limit"),

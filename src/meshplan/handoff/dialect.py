@@ -13,6 +13,8 @@ from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Framework, Job
 from meshplan.spec.model import Model
 
+_STRING_OR_SLACK = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?)|(?://|#).*|,(?=(?:\s|(?://|#).*+)*+[]}])""")
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -63,7 +65,7 @@ class Invocation:
             )
         if missing := doubts(found[1]):
             raise ask_for(found[0], missing)
-        document = parse_document(found[1], found[0])
+        document = parse_configuration(found[1], found[0])
         if not isinstance(document, dict):
             raise InputError(f"{found[0]} should hold keys and values. Check that it is the right file.")
         return document
@@ -107,6 +109,13 @@ class Dialect:
     recognises: Callable[[list[str], dict[Any, Any]], bool]  # a command's words, or a document
     read: Callable[[Invocation], Reading]
     harmless: re.Pattern[str]  # options without effect on time or memory
+
+
+def parse_configuration(text: str, name: str) -> Any:
+    if re.search(r'"(zero_optimization|train_\w*batch_size\w*)"', text):
+        # DeepSpeed's own reader takes comments and trailing commas, so people's files have them.
+        text = _STRING_OR_SLACK.sub(lambda found: found[1] or "", text)
+    return parse_document(text, name)
 
 
 def data_parallel(chips: int, replica: int) -> int:

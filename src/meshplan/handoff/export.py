@@ -125,7 +125,7 @@ def _notes(job: Job, dialect: Dialect) -> list[str]:
 
 def _nearest(job: Job, other: Job) -> str:
     changes = [
-        f"{section}.{key} {text_of(value)}"
+        f"{section}.{key} {'left out' if value is None else text_of(value)}"
         for section in ("workload", "layout", "stack")
         for key, value in getattr(other, section)
         if value != getattr(getattr(job, section), key) and key != "year"

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.handoff.dialect import Dialect, Given, Invocation, Reading
+from meshplan.handoff.dialect import Dialect, Given, Invocation, Reading, parse_configuration
 from meshplan.handoff.dialects import DIALECTS
 from meshplan.handoff.launchers import launch_size, slurm_environment
 from meshplan.handoff.meaning import preset_like, shape_of
@@ -17,7 +17,6 @@ from meshplan.handoff.note import Note, find_note, with_hints
 from meshplan.handoff.options import Options, ask_for, text_of
 from meshplan.handoff.shell.script import Call, Script, read_script
 from meshplan.handoff.shell.unknown import is_unknown, known_part, readable
-from meshplan.readers.documents import parse_document
 from meshplan.readers.text import MIB, name_of, naming, read_text
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job
@@ -48,7 +47,9 @@ class Launch:
 def read_launch(path: Path, given: Given) -> Launch:
     def open_nearby(wanted: str) -> tuple[str, str] | None:
         """Scripts are often read away from their cluster, so try ever shorter ends of the path."""
-        whole = [] if is_unknown(wanted) else [path.parent / wanted, Path(wanted)]
+        # Shell code from elsewhere on this machine sets up tools, not the run.
+        foreign = wanted.startswith("/") and not wanted.endswith(_DOCUMENT_SUFFIXES)
+        whole = [] if foreign or is_unknown(wanted) else [path.parent / wanted, Path(wanted)]
         parts = PurePath(wanted.rpartition("\0")[2].lstrip("/")).parts[-8:]
         for place in whole + [path.parent.joinpath(*parts[at:]) for at in range(len(parts))]:
             if isfile(place):
@@ -71,7 +72,7 @@ def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda 
     if document is None:
         environment = slurm_environment(text)
         script = read_script(text, name, environment=environment, pinned=given.variables, include=include)
-        notes += [f"It sources {readable(path)[:200]}, which was not found." for path in script.unread[:5]]
+        notes += [f"It sources {readable(path)[:200]}, which is not beside it." for path in script.unread[:5]]
     else:
         script = Script([Call(1, list(map(text_of, document)), "")] if isinstance(document, list) else [])
 
@@ -92,7 +93,7 @@ def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda 
             )
         chips, each = launch_size(text, commands, script.variables)
         cluster = _cluster(given, note, chips, each, notes)
-        known = Cluster.parse({"chips": 1} | cluster, at="cluster")
+        known = _unsized(cluster)
         invocation = Invocation(
             words=commands[-1] if commands else [],
             document=document if isinstance(document, dict) else None,
@@ -116,12 +117,12 @@ def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda 
 
 def _document(text: str, name: str) -> dict[Any, Any] | list[Any] | None:
     """The data of a configuration file or a JSON argument list. None for a script."""
-    body = re.sub(r"^[ \t]*#.*", "", text, flags=re.MULTILINE)
+    body = re.sub(r"^[ \t]*(#|//).*", "", text, flags=re.MULTILINE)
     if PurePath(name).suffix.lower() not in _DOCUMENT_SUFFIXES and (
         text.startswith("#!") or not _DOCUMENT_START.match(body)
     ):
         return None
-    data = parse_document(text, name)
+    data = parse_configuration(text, name)
     return data if isinstance(data, dict | list) else {}
 
 
@@ -159,6 +160,11 @@ def _training_call(calls: list[Call], document: dict[Any, Any], notes: list[str]
     return found[-1]
 
 
+def _unsized(cluster: dict[str, Any]) -> Cluster:
+    """The cluster before its size is known, for the figures of its chip."""
+    return Cluster.parse({"chips": cluster.get("slices") or 1} | cluster, at="cluster")
+
+
 def _cluster(given: Given, note: Note, chips: object, each: int | None, notes: list[str]) -> dict[str, Any]:
     noted: dict[str, Any] = note.get("cluster", {})
     if given.cluster.get("hardware", noted.get("hardware")) != noted.get("hardware"):
@@ -166,7 +172,7 @@ def _cluster(given: Given, note: Note, chips: object, each: int | None, notes: l
     cluster = noted | dict(given.cluster)
     if "hardware" not in cluster:
         raise InputError("it does not say which hardware it runs on. Pass --hardware, as in --hardware h100.")
-    domain = chip_of(Cluster.parse({"chips": 1} | cluster, at="cluster")).scale_up_domain
+    domain = chip_of(_unsized(cluster)).scale_up_domain
     total = cluster.get("chips", chips)
     if each and not noted and domain <= 16 and each != domain and isinstance(total, int) and total > each > 1:
         cluster.setdefault("chips_per_node", each)

@@ -62,7 +62,8 @@ def lost_in(model: Model, rebuilt: Model, seq_len: int | None) -> list[str]:
     traits = sorted(set(ours.pop("traits")).symmetric_difference(theirs["traits"]))
     keys = [key for key, value in ours.items() if theirs.get(key, value) != value]
     patterns = ("mixers", "feed_forwards")  # named only when no other key explains them
-    return [key for key in keys if key not in patterns] + traits or keys
+    lost = [key for key in keys if key not in patterns] + traits or keys
+    return ["ungated feed-forward parts" if key == "gated" else key for key in lost]
 
 
 def preset_like(model: Model, *, any_vocab: bool = False) -> Model | None:

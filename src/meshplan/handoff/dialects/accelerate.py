@@ -116,6 +116,8 @@ def read(call: Invocation) -> Reading:
     kinds = {name: name for name in ("FSDP", "DEEPSPEED", "MULTI_GPU", "NO")} | {"false": "NO"}
     flagged = [kind for kind in ("FSDP", "DEEPSPEED") if options.present(f"--use_{kind.lower()}")]
     kind = (options.choice(_KIND, kinds), *flagged)[-1]
+    if kind is None and document:
+        raise InputError(f"{_KIND} is empty. Use FSDP, DEEPSPEED or MULTI_GPU.")
     stated = (
         options.whole("num_processes", least=-1, flag="--chips") if not isinstance(call.chips, int) else None
     )

@@ -59,7 +59,7 @@ def write(job: Job) -> Draft:
 def add_config(options: Options, document: dict[Any, Any]) -> None:
     """A value of "auto" is the script's to give. Offloading to nowhere is no offloading."""
     for name, value in flattened(document):
-        if value not in ("auto", "none", None) and not name.endswith("pin_memory"):
+        if str(value).strip().lower() not in ("auto", "none") and not name.endswith("pin_memory"):
             options.add_document({_FROM_ACCELERATE.get(name, name): value})
             options.spellings[_FROM_ACCELERATE.get(name, name).replace("_", "-")] = name
 

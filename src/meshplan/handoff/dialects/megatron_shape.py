@@ -1,6 +1,7 @@
 """A model's shape as Megatron's flags, and back."""
 
 import ast
+import re
 from itertools import groupby
 from typing import Any
 
@@ -130,7 +131,8 @@ def _pattern(options: Options, flag: str, layers: int, letters: str) -> str:
         ]
         return "".join(letters[mark] for mark in marks)
     try:
-        listed = _listed(ast.parse(text[:10_000].strip("'\" "), mode="eval").body)
+        written = re.sub(r"[^][()+*,0-9 ]", "?", text[:10_000].strip("'\" "))
+        listed = _listed(ast.parse(written, mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         listed = []
     if len(listed) != layers:

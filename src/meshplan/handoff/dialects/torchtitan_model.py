@@ -2,6 +2,7 @@
 
 import ast
 import re
+import warnings
 from pathlib import Path
 from pprint import pformat
 from typing import Any
@@ -69,7 +70,8 @@ def read_module(text: str, name: str) -> tuple[Model, bool] | None:
     if found is None:
         return None
     try:
-        shape = ast.literal_eval(found[1])
+        with warnings.catch_warnings(action="ignore"):
+            shape = ast.literal_eval(found[1])
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise InputError(
             f"MODEL in {name} is not plain data. Write its values out, or pass --model."

@@ -10,6 +10,7 @@ from meshplan.errors import InputError
 from meshplan.handoff.shell.syntax import Arithmetic, Block, Part, Substitution, Text, Variable, Word
 
 MAX_NESTING = 40
+MAX_PIECES = 300_000  # of a text's scanning; a word takes about six
 # Spaces after a backslash, and no-break spaces, come from pasting; nobody means them.
 _CONTINUATION = r"\\[ \t]*\n"
 _SPACES = rf"(?:[ \t\xa0]+|{_CONTINUATION}|\\[ \t]*\Z)*"
@@ -28,6 +29,7 @@ class Scanner(ABC):
     def __init__(self, text: str, name: str, depth: int = 0) -> None:
         self.text, self.name, self.depth, self.at = text, name, depth, 0
         self.closer = ""  # of the command substitution that is open
+        self._pieces = 0
         self._line_starts = [0, *(found.end() for found in re.finditer("\n", text))]
 
     @abstractmethod
@@ -49,6 +51,12 @@ class Scanner(ABC):
         self.depth -= 1
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        self._pieces += 1
+        if self._pieces > MAX_PIECES:
+            raise self.error(
+                "the script is past the limit of about 50,000 words or 10,000 commands. "
+                "Give only the launch part."
+            )
         found = pattern.match(self.text, self.at)
         if found:
             self.at = found.end()

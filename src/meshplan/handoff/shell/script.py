@@ -19,7 +19,7 @@ from meshplan.handoff.shell.arithmetic import (
 from meshplan.handoff.shell.parser import parse
 from meshplan.handoff.shell.syntax import Block, Command, Node
 from meshplan.handoff.shell.unknown import doubts, unknown
-from meshplan.handoff.shell.variables import Values, Variables
+from meshplan.handoff.shell.variables import STEP, Values, Variables
 
 MAX_CALL_DEPTH = 12
 _SHELLS = ("bash", "sh", "zsh")
@@ -99,7 +99,7 @@ class _Reader(Variables):
         return after
 
     def follow(self, node: Node) -> Verdict:
-        self.spend(0)
+        self.spend(STEP)
         verdict: Verdict = True
         match node:
             case Command():
@@ -288,7 +288,7 @@ class _Reader(Variables):
                 "Check for a function or a file that calls itself."
             )
         if isinstance(code, str):
-            self.spend(15 * len(code))
+            self.spend(10 * len(code))
             code = parse(code, name) if name else parse("\n" * (line - 1) + code, self.name)
             self.spend(line)
         self._depth += 1

@@ -11,8 +11,8 @@ from meshplan.handoff.shell.arithmetic import calculate
 from meshplan.handoff.shell.syntax import Block, Part, Variable, Word
 from meshplan.handoff.shell.unknown import doubts, is_unknown, named, unknown
 
-MAX_WORK = 8_000_000  # characters expanded, with a fixed charge for each step
-STEP = 30
+MAX_WORK = 6_000_000  # characters expanded, with a fixed charge for each step
+STEP = 60
 
 Values = dict[str, tuple[str, ...]]  # a plain variable is an array of one
 
@@ -48,7 +48,7 @@ class Variables(ABC):
         self._work += STEP + work
         if self._work > MAX_WORK:
             raise InputError(
-                f"{self.name} expands past the limit of {MAX_WORK:,} characters. "
+                f"{self.name} expands past the limit of about {MAX_WORK // STEP:,} words. "
                 "Give a file with only the launch command and its variables."
             )
 
