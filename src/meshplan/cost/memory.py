@@ -1,7 +1,7 @@
 """Bytes on one chip of a pipeline stage at its peak."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from meshplan.cost.bubble import chunks_in_flight
 from meshplan.cost.footprint import Footprint
 from meshplan.cost.fsdp_memory import in_pipeline, layers_in_flight, reducing_bytes, without_pipeline
-from meshplan.cost.sharding import Group, State, reduces_every_microbatch, regathers, state_of
-from meshplan.cost.stages import Stage
+from meshplan.cost.sharding import Group, State, groups_of, reduces_every_microbatch, regathers, state_of
+from meshplan.cost.stages import Stage, stage_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, combine
 
@@ -149,10 +149,25 @@ def needed(jobs: Jobs, k: Constants, allocated: Column) -> Column:
     return allocated * (1 + np.where(jobs.trainer.whole_graph, 0.0, k["fragmentation"]))
 
 
+def _pooled(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
+    """FSDP2 makes gradients on a stream of their own, where they cannot reuse what activations have freed.
+
+    So even a step of one microbatch takes the room of both at once, as a step of two would.
+    """
+    apart = jobs.trainer.dtensor & reduces_every_microbatch(jobs) & (jobs.microbatches == 1)
+    if not np.any(apart):
+        return allocated
+    twice = replace(jobs, global_batch=2 * jobs.global_batch)
+    peak = peak_of(twice, held, storage_of(twice, k, held, groups_of(twice)), stage_of(twice, 0))
+    return np.where(apart, np.maximum(peak.allocated, allocated), allocated)
+
+
 def reserved(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
     """It caches more while there is room. Each stream has a pool of its own, so sharding caches most."""
     trainer, least = jobs.trainer, needed(jobs, k, allocated)
     moved = (held.table_params + held.body.params + held.body.expert_params) * reduces_every_microbatch(jobs)
     share = np.where(trainer.fuses_accumulation, k["static_cache"], k["dynamic_cache"])
-    roomy = least + np.where(trainer.whole_graph, 0.0, allocated * share + moved * k["stream_pool_bytes"])
+    pooled = _pooled(jobs, k, held, allocated)
+    cached = np.where(trainer.whole_graph, 0.0, pooled * share + moved * k["stream_pool_bytes"])
+    roomy = needed(jobs, k, pooled) + cached
     return np.maximum(np.minimum(roomy, capacity_of(jobs, k)), least)
