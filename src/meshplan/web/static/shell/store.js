@@ -17,7 +17,7 @@ export const DEFAULTS = Object.freeze({
   batch: "512",
 });
 const KEPT_BY_RESET = ["view", "model", "hardware", "profile", "why.mode"];
-const URL_DELAY_MS = 150; // browsers refuse a URL that changes with every frame of a drag
+const URL_DELAY_MS = 300; // a new URL costs a browser a whole frame, so it waits for a gesture to rest
 
 /** @type {Set<(state: State) => void>} */
 const listeners = new Set();
@@ -73,7 +73,8 @@ export function set(changes, gesture) {
   if (Object.keys(changes).every((key) => next[key] === state[key])) return;
   if (gesture && gesture === lastGesture) {
     state = next;
-    urlTimer ||= window.setTimeout(writeLink, URL_DELAY_MS);
+    clearTimeout(urlTimer);
+    urlTimer = window.setTimeout(writeLink, URL_DELAY_MS);
   } else {
     if (urlTimer) writeLink();
     state = next;
@@ -148,6 +149,7 @@ export function section(name) {
 
 readLink();
 if (!linkProblem) writeLink();
+window.addEventListener("pointerup", () => urlTimer && writeLink());
 window.addEventListener("popstate", () => {
   clearTimeout(urlTimer);
   urlTimer = 0;
