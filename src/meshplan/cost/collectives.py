@@ -81,7 +81,9 @@ def exchange_route(
     machine: Machine, k: Constants, span: Span, to_ranks: Column = 1.0, to_domains: Column = 1.0
 ) -> Route:
     """An all-to-all, per byte that one rank has to deliver. The last arguments are the shares really sent."""
-    hops = np.where(machine.torus, np.maximum(span.inside ** (1 / _torus_axes(machine, span)) / 4, 1.0), 1.0)
+    # On a torus a byte travels a quarter of the way round each axis, and takes a link at every hop.
+    axes = _torus_axes(machine, span)
+    hops = np.where(machine.torus, np.maximum(axes * span.inside ** (1 / axes) / 4, 1.0), 1.0)
     fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
     slow = outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
     inside = to_ranks * hops * (span.inside - 1) / span.inside / fast

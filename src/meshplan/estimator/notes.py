@@ -1,6 +1,6 @@
 """What a reader of an estimate should know besides its numbers."""
 
-from meshplan.catalog.hardware import variant_of
+from meshplan.catalog.hardware import chip_of, variant_of
 from meshplan.evidence.interval import shipped_evidence
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
@@ -11,6 +11,14 @@ def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
     hardware = job.cluster.hardware_name
     if variant := variant_of(job.cluster):
         notes.append(variant["note"])
+    if (
+        job.cluster.chips_per_node
+        and (domain := chip_of(job.cluster).scale_up_domain) > job.cluster.chips_per_node
+    ):
+        notes.append(
+            f"chips_per_node has no effect: the fast links of {hardware} join up to {domain:,} chips across "
+            "hosts. To change that, override scale_up_domain."
+        )
     if job.model.moe:
         notes.append(
             "Routing is taken to be balanced. Unforced routing has been seen to add 9-24% to the step."

@@ -13,7 +13,7 @@ from meshplan.catalog.constants import Constant
 from meshplan.cost.table import Constants
 from meshplan.spec.columns import Array
 
-_TAILS = 3.0  # degrees of freedom of the Student's t distributions
+_TAILS = 6.0  # degrees of freedom of the Student's t distributions
 _NUDGE = 1e-4
 _ROUNDS = 30
 _SETTLED = 0.02  # the gain in log probability below which a round is the last
