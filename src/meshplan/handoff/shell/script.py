@@ -99,7 +99,7 @@ class _Reader(Variables):
         return after
 
     def follow(self, node: Node) -> Verdict:
-        self.spend(STEP)
+        self.spend(4 * STEP)
         verdict: Verdict = True
         match node:
             case Command():
