@@ -63,6 +63,13 @@ def test_a_deadline_picks_a_cluster_or_says_that_none_does(cli, tmp_path):
     assert cli(*asked, 0.01).status == 1
 
 
+def test_each_chip_can_have_its_own_price(cli):
+    asked = [*PLAN, "--hardware", "b200", "--tokens", "1T", "--json", "--price"]
+    rows = cli(*asked, "h100=2,B200=5").json["clusters"]
+    assert [row["run"]["cost"] / row["run"]["chip_hours"] for row in rows] == pytest.approx([2, 5])
+    assert "no price for b200" in cli(*asked, "h100=2").err
+
+
 def test_flags_override_a_job_file(cli):
     assert "dp4 tp4" in cli("estimate", EXAMPLE, "--tp", 4).out
 

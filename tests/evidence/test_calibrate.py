@@ -135,6 +135,13 @@ def test_the_command_joins_a_log_and_a_test_and_pricing_takes_the_profile(cli, t
     assert "already exists" in cli("calibrate", "--runs", ran, "-o", profile).err
 
 
+def test_a_launch_script_serves_as_the_job_of_a_log(cli, tmp_path):
+    cli("export", EXAMPLES / "job.yaml", "-o", tmp_path)
+    asked = ["calibrate", "--log", EXAMPLES / "megatron.log", "--json", "--job"]
+    by_script = cli(*asked, tmp_path / "launch.sh", "-o", tmp_path / "a.json").json
+    assert by_script["before"] == cli(*asked, EXAMPLES / "job.yaml", "-o", tmp_path / "b.json").json["before"]
+
+
 @pytest.mark.parametrize(
     ("measurement", "message"),
     [

@@ -32,7 +32,7 @@ def accuracy_figure(scores: Scores) -> Figure:
         for name, colour, moe in (("dense", BLUE, False), ("mixture of experts", ORANGE, True))
         if (points := [point for point in scores.points if point.moe == moe])
     ]
-    x, y = (axis(f"{kind} step time (s)", log=True, dtick="D2") for kind in ("Measured", "Predicted"))
+    x, y = (axis(f"{kind} step time (s)", log=True, dtick=1) for kind in ("Measured", "Predicted"))
     return figure([band, *dots], x=x, y=y, height=560)
 
 

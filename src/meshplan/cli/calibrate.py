@@ -18,6 +18,7 @@ from meshplan.evidence.links import check_links, describe
 from meshplan.files import check_writable, write_text
 from meshplan.formatting import seconds
 from meshplan.readers import nccl
+from meshplan.readers.hardware import load_hardware
 from meshplan.readers.jobs import BadJob, read_job, read_jobs
 from meshplan.readers.logs import read_log
 from meshplan.spec.job import Job
@@ -27,7 +28,21 @@ _FROM, _NCCL = "Measurements", "What an nccl-tests file leaves out"
 Files = list[Path] | None
 
 
-def _runs_of(files: Files, log: Path | None, job: Path | None) -> list[Job]:
+def _job_in(path: Path, hardware: str | None) -> Job:
+    if path.suffix.lower() not in (".sh", ".bash", ".sbatch", ".slurm"):
+        return read_job(path)
+    from meshplan.handoff.dialect import Given
+    from meshplan.handoff.launch import read_launch
+
+    try:
+        return read_launch(path, Given(cluster=given(hardware=hardware and load_hardware(hardware)))).job
+    except InputError as error:
+        raise InputError(
+            f"{error} For flags that calibrate lacks, make a job with `meshplan check -o FILE`."
+        ) from None
+
+
+def _runs_of(files: Files, log: Path | None, job: Path | None, hardware: str | None) -> list[Job]:
     runs = []
     for entry in (entry for path in files or [] for entry in read_jobs(path)):
         if isinstance(entry, BadJob):
@@ -36,7 +51,7 @@ def _runs_of(files: Files, log: Path | None, job: Path | None) -> list[Job]:
     if (log is None) != (job is None):
         raise InputError("--log and --job go together: the log has the times, and the job says what ran.")
     if log and job:
-        ran = read_job(job)
+        ran = _job_in(job, hardware)
         reading = read_log(log, ran)
         for note in reading.notes:
             warn(note)
@@ -77,7 +92,9 @@ def command(
         Files, text_option("--nccl", "FILE", "Output of nccl-tests or rccl-tests.", _FROM)
     ] = None,
     log: Annotated[Path | None, text_option("--log", "FILE", "A trainer's log.", _FROM)] = None,
-    job: Annotated[Path | None, text_option("--job", "FILE", "The job that the log is of.", _FROM)] = None,
+    job: Annotated[
+        Path | None, text_option("--job", "FILE", "The job, or the launch script, of the log.", _FROM)
+    ] = None,
     probe: Annotated[
         bool, typer.Option("--probe", help="Measure this machine. Needs torch.", rich_help_panel=_FROM)
     ] = False,
@@ -111,7 +128,7 @@ def command(
         )
     if ranks and not probe:
         raise InputError("--ranks says how many ranks --probe starts. Add --probe, or leave it out.")
-    bases, measured = [base] if (base := profile_of(profile)) else [], _runs_of(runs, log, job)
+    bases, measured = [base] if (base := profile_of(profile)) else [], _runs_of(runs, log, job, hardware)
     if probe:
         from meshplan.engine.support import require_torch
 

@@ -101,11 +101,28 @@ class StackFlags:
 @dataclass(frozen=True)
 class RunFlags:
     tokens: options.TokensOption = None
-    price: calendar.PriceOption = None
+    price: Annotated[
+        Text,
+        text_option(
+            "--price",
+            "N",
+            "Dollars per chip-hour, or h200=2.8,b200=4.5. Default: assumed.",
+            "Calendar and cost",
+        ),
+    ] = None
     mtbf_hours: calendar.MtbfOption = None
     restart_minutes: calendar.RestartOption = None
     checkpoint_seconds: calendar.CheckpointOption = None
     checkpoint_every_minutes: calendar.CheckpointEveryOption = None
+
+    def _prices(self) -> float | dict[str, float] | None:
+        if self.price is None or "=" not in self.price:
+            return calendar.price_from(self.price)
+        pairs = [pair.partition("=") for pair in self.price.split(",")]
+        prices = {name.strip().lower(): calendar.price_from(price) or 0.0 for name, _, price in pairs}
+        if len(prices) < len(pairs):
+            raise InputError(f"--price {self.price} names a chip twice. Give each once.")
+        return prices
 
     def terms(self) -> RunTerms | None:
         if self.tokens is None:
@@ -115,7 +132,7 @@ class RunFlags:
         reliability = calendar.reliability_from(
             self.mtbf_hours, self.restart_minutes, self.checkpoint_seconds, self.checkpoint_every_minutes
         )
-        return RunTerms(amount_of("--tokens", self.tokens), calendar.price_from(self.price), reliability)
+        return RunTerms(amount_of("--tokens", self.tokens), self._prices(), reliability)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -173,14 +173,23 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
 
 def print_scaling(request: PlanRequest, rows: Sequence[ScalingRow]) -> None:
     priced = any(row.run for row in rows)
-    headers = ("hardware", "layout", "chips", *_SPEED_HEADERS[:4], "scaling", *(("days", "cost") * priced))
+    headers = (
+        "hardware",
+        "layout",
+        "chips",
+        *_SPEED_HEADERS[:4],
+        "scaling",
+        *(("days", "$/chip-h", "cost") * priced),
+    )
     result = table(*headers, left=2)
     for row in rows:
         if row.plan is None:
             result.add_row(row.hardware, "nothing fits", f"{row.chips:,}")
             continue
         job, run = row.plan.job, row.run
-        totals = [significant(run.days), f"${count(run.cost)}"] if run else []
+        totals = (
+            [significant(run.days), f"{run.price_per_chip_hour:.2f}", f"${count(run.cost)}"] if run else []
+        )
         speed = _speed_cells(row.plan.estimate)[:4]
         layout = f"{job.stack.framework} {degrees_text(job)}"
         result.add_row(row.hardware, layout, f"{row.chips:,}", *speed, f"{row.efficiency:.0%}", *totals)
@@ -188,4 +197,9 @@ def print_scaling(request: PlanRequest, rows: Sequence[ScalingRow]) -> None:
     out.print(f"{request.model.name} ({count(request.model.params)}), {_work_text(request)}\n", style="bold")
     out.print(result, "")
     _print_notes(note for row in rows if row.plan for note in row.plan.estimate.notes)
-    _print_notes(note for row in rows if row.run for note in row.run.assumptions)
+    runs = [row.run for row in rows if row.run]
+    if runs:
+        lost = 1 - min(run.goodput for run in runs)
+        _print_notes([f"Days include failures and checkpoints, which take up to {lost:.1%} of the time."])
+    if any(run.price_assumed for run in runs):
+        _print_notes(["The prices are assumptions. Give yours, as in --price h200=2.80,b200=4.50."])

@@ -1,11 +1,12 @@
 """One model and batch on several clusters: how speed, days and cost change."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.cost.calendar import Reliability, TrainingRun, goodput, training_run
 from meshplan.cost.table import peak_of
+from meshplan.errors import InputError
 from meshplan.search.rank import fastest
 from meshplan.search.request import Plan, PlanRequest
 from meshplan.spec.base import divisors
@@ -21,17 +22,16 @@ class RunTerms:
     """What turns a speed into days and money."""
 
     tokens: float
-    price_per_chip_hour: float | None = None
+    price_per_chip_hour: float | Mapping[str, float] | None = None  # one for all, or by chip
     reliability: Reliability | None = None
 
     def of(self, plan: Plan) -> TrainingRun:
-        return training_run(
-            self.tokens,
-            plan.estimate.tokens_per_s,
-            plan.job.cluster,
-            self.price_per_chip_hour,
-            self.reliability,
-        )
+        price, cluster = self.price_per_chip_hour, plan.job.cluster
+        if isinstance(price, Mapping):
+            if (name := cluster.hardware_name.lower()) not in price:
+                raise InputError(f"--price has no price for {name}. Add {name}=N.")
+            price = price[name]
+        return training_run(self.tokens, plan.estimate.tokens_per_s, cluster, price, self.reliability)
 
 
 @dataclass(frozen=True)
