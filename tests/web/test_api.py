@@ -58,6 +58,7 @@ def test_budget_is_what_the_command_prints(client, cli):
         ({"model": "lama-3-8b"}, "model", "Did you mean llama-3-8b"),
         ({"cluster": {"hardware": "h100", "chips": "8.5"}}, "cluster.chips", "not a whole number"),
         ({"layout": {"tpp": 2}}, "layout.tpp", "Did you mean"),
+        ({"cluster": {"hardware": "tpu-v5p", "chips": 4, "slices": 3}}, "cluster", "does not divide"),
         ({"layout": {"tp": 3}}, None, "does not divide"),
     ],
 )

@@ -1,6 +1,7 @@
 """The server: the page, its internal routes, and /api/v1."""
 
 import asyncio
+import mimetypes
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -17,6 +18,7 @@ STATIC = Path(__file__).with_name("static")
 
 
 def create_app() -> FastAPI:
+    mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which no browser runs
     # The stock documentation pages load their code from the network, so only the description is served.
     app = FastAPI(
         title="meshplan", version="1", openapi_url="/api/v1/openapi.json", docs_url=None, redoc_url=None
