@@ -5,10 +5,7 @@ from dataclasses import asdict
 import pytest
 from jobs import job, request
 
-from meshplan.catalog.constants import fitted_values
 from meshplan.catalog.hardware import hardware_named
-from meshplan.cost.footprint import footprint
-from meshplan.cost.table import Jobs
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.search.rank import search
@@ -54,10 +51,9 @@ def test_zero_3_holds_far_more_than_its_shard_of_the_state():
 
 
 def test_the_unchunked_loss_costs_about_7_gib():
-    table = Jobs.of([job(framework="torchtitan", year=2025, compile=True)])
-    loss_bytes = footprint(table, fitted_values()).loss_bytes.item()
-    assert loss_bytes / GIB == pytest.approx(7, abs=1)
-    assert stage(framework="torchtitan", year=2025, compile=True).buffers_gib > loss_bytes / GIB
+    """Its logits and the gathered head are all the buffers there are at that peak."""
+    held = stage(framework="torchtitan", year=2025, compile=True)
+    assert held.buffers_gib == pytest.approx(7, abs=1)
 
 
 def test_expert_weights_are_divided_by_ep_and_etp_and_their_state_by_the_expert_dp():

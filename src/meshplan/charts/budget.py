@@ -147,7 +147,7 @@ def cluster_facts(plan: ClusterPlan) -> list[Fact]:
     heads = f"{model.heads} heads, {model.kv_heads} KV heads"
     price = f"{'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} a chip-hour"
     stops = f"{run.goodput:.1%} useful, {significant(run.expected_failures, 2)} failures expected"
-    memory = f"{estimate.memory.reserved_gib:.1f} of {estimate.memory.capacity_gib:.1f} GiB"
+    memory = f"{estimate.memory.allocated_gib:.1f} of {estimate.memory.capacity_gib:.1f} GiB"
     return [
         Fact(
             "Shape",

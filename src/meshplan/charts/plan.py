@@ -44,7 +44,7 @@ def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]
         Fact("MFU", f"{estimate.mfu:.1%}", f"{estimate.mfu_unmasked:.1%} with no causal mask"),
         Fact(
             "Memory",
-            f"{significant(memory.reserved_gib)} GiB",
+            f"{significant(memory.allocated_gib)} GiB",
             f"of {significant(memory.capacity_gib)} usable: {memory.verdict}",
         ),
     ]
@@ -62,7 +62,7 @@ def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]
 
 
 def _speed_cells(estimate: Estimate) -> list[str]:
-    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.reserved_gib)]
+    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.allocated_gib)]
 
 
 def ranking_table(plans: Sequence[Plan]) -> Table:

@@ -38,7 +38,7 @@ def cloud_chart(points: Sequence[CloudPoint], chosen: Plan) -> Chart:
         {
             "mode": "markers",
             "name": name,
-            "x": [round(point.reserved_gib, 3) for _, point in members],
+            "x": [round(point.allocated_gib, 3) for _, point in members],
             "y": [float(f"{tokens / point.step_time_s:.4g}") for _, point in members],
             "customdata": [index for index, _ in members],
             "text": [f"{point.framework}: {_degrees(point.layout)}" for _, point in members],
@@ -51,9 +51,9 @@ def cloud_chart(points: Sequence[CloudPoint], chosen: Plan) -> Chart:
         for name, members in groups.items()
     ]
     ring = {"size": 14, "symbol": "circle-open", "color": theme.ORANGE, "line": {"width": 2.5}}
-    here = {"x": [memory.reserved_gib], "y": [chosen.estimate.tokens_per_s], "hoverinfo": "skip"}
+    here = {"x": [memory.allocated_gib], "y": [chosen.estimate.tokens_per_s], "hoverinfo": "skip"}
     traces.append({"mode": "markers", "name": "this layout", "marker": ring, **here})
-    sizes = [memory.reserved_gib, memory.capacity_gib, *(point.reserved_gib for point in points)]
+    sizes = [memory.allocated_gib, memory.capacity_gib, *(point.allocated_gib for point in points)]
     stride = 1 + int(math.log2(max(sizes) / min(sizes)) // 8)
     x = axis(
         "GiB on the fullest chip",

@@ -1,6 +1,5 @@
 """`meshplan budget`: what to train."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +9,7 @@ from meshplan.cli import calendar_options as calendar
 from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, WorkloadFlags, with_flag_groups
 from meshplan.cli.options import given, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, save_json, warn
 from meshplan.cli.tables import print_facts, print_table
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
@@ -116,7 +115,7 @@ def command(
     budget = decide(request, options.profile_of(profile))
     if output and (plan := budget.cluster_plan):
         for path, data in zip(paths, (plan.config, plan.job.to_dict()), strict=True):
-            write_text(path, json.dumps(data, indent=2) + "\n", force=force)
+            save_json(path, data, force=force)
     if report:
         from meshplan.charts.budget import budget_report
 

@@ -1,6 +1,5 @@
 """meshplan calibrate"""
 
-import json
 import re
 from pathlib import Path
 from statistics import median
@@ -11,11 +10,11 @@ import typer
 from meshplan.catalog.hardware import chip_of, hardware_names
 from meshplan.cli import options
 from meshplan.cli.options import count_of, given, profile_of, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, table, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, table, warn
 from meshplan.errors import InputError
 from meshplan.evidence.calibrate import RunFit, check_measured, check_possible, run_fits
 from meshplan.evidence.links import check_links, describe
-from meshplan.files import check_writable, write_text
+from meshplan.files import check_writable
 from meshplan.formatting import seconds
 from meshplan.readers import nccl
 from meshplan.readers.hardware import load_hardware
@@ -181,7 +180,7 @@ def command(
         }
         for when in ("before", "after")
     }
-    write_text(output, json.dumps(result.to_dict(), indent=1) + "\n", force=force)
+    save_json(output, result.to_dict(), force=force)
     if as_json:
         print_json(
             {"hardware": result.hardware, **summary, "runs": fits, "links": result.links, "figures": figures}

@@ -10,7 +10,7 @@ import typer
 from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, with_flag_groups
 from meshplan.cli.options import count_of, given, profile_of, text_option
-from meshplan.cli.output import JsonFlag, console, print_json
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, warn
 from meshplan.cli.show import memory_text, print_estimate
 from meshplan.errors import InputError, shown
 from meshplan.formatting import seconds
@@ -51,14 +51,10 @@ def _print_better(check: Check, better: Better) -> None:
     out, gain = console(), better.speedup - 1
     if check.estimate.fits and gain > 0:
         verdict = f"is {gain:.0%} faster"
+    elif not check.estimate.fits:
+        verdict = "fits"
     else:
-        verdict = (
-            "is legal"
-            if check.estimate.fits and check.refusal
-            else "fits with more room"
-            if check.estimate.fits
-            else "fits"
-        )
+        verdict = "is legal" if check.refusal else "fits with more room"
     out.print(f"\nThis layout {verdict}: {layout_text(better.job)}", style="bold", soft_wrap=True)
     out.print(
         f"A step takes {seconds(better.estimate.step_time_s)}, at {better.estimate.mfu:.1%} MFU. "
@@ -119,6 +115,10 @@ def command(
     seq_len: options.SeqLenOption = None,
     batch: options.BatchOption = None,
     precision: options.PrecisionOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write what was read as a JSON job.")
+    ] = None,
+    force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Price a launch that you already have, and find options that would make it better. It is never run."""
@@ -139,6 +139,9 @@ def command(
         variables=_variables(variables),
     )
     check = check_launch(launch_file, known, profile_of(profile))
+    if output:
+        save_json(output, check.job.to_dict(), force=force)
+        warn(f"Wrote {output}.")
     if as_json:
         print_json(check)
     else:

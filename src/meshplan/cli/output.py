@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from meshplan.files import write_text
 from meshplan.formatting import unpacked
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -34,6 +35,10 @@ def table(*headers: str, left: int = 1) -> Table:
 
 def print_json(result: object) -> None:
     print(json.dumps(result, default=unpacked, allow_nan=False))
+
+
+def save_json(path: Path, data: object, *, force: bool) -> None:
+    write_text(path, json.dumps(data, indent=2) + "\n", force=force)
 
 
 def warn(message: str) -> None:

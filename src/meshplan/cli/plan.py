@@ -1,6 +1,5 @@
 """meshplan plan"""
 
-import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,7 +24,7 @@ from meshplan.cli.options import (
     text_option,
     workload_of,
 )
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, save_json, warn
 from meshplan.cli.show import print_ranking, print_scaling
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.files import check_writable, write_text
@@ -137,12 +136,16 @@ def command(
             rows = scaling_table(requests, measured, terms)
         winner = _compare(requests[0], rows, deadline, report, force, as_json)
     if output:
-        write_text(output, json.dumps(winner.to_dict(), indent=2) + "\n", force=force)
+        save_json(output, winner.to_dict(), force=force)
         warn(f"Wrote {output}.")
     if export:
         from meshplan.handoff.export import export_files, write_export
 
-        warn(f"Wrote {', '.join(map(str, write_export(export_files(winner), export, force=force)))}.")
+        files = export_files(winner)
+        warn(
+            f"Wrote {', '.join(map(str, write_export(files, export, force=force)))}. "
+            "See the top of launch.sh."
+        )
 
 
 def _exportable(request: PlanRequest) -> PlanRequest:

@@ -46,7 +46,7 @@ def _speed_cells(estimate: Estimate) -> list[str]:
         seconds(estimate.step_time_s),
         count(estimate.tokens_per_s),
         f"{estimate.mfu:.1%}",
-        f"{memory.reserved_gib:.0f}/{memory.capacity_gib:.0f}{flag}",
+        f"{memory.allocated_gib:.0f}/{memory.capacity_gib:.0f}{flag}",
         _BOTTLENECKS.get(estimate.bottleneck, estimate.bottleneck),
     ]
 
@@ -92,7 +92,8 @@ def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     largest = f"The largest microbatch that fits is {memory.max_micro_batch}."
     return (
-        f"{verdict}: {memory.reserved_gib:,.1f} GiB of {memory.capacity_gib:,.1f} usable. "
+        f"{verdict}: {memory.allocated_gib:,.1f} GiB allocated and {memory.reserved_gib:,.1f} reserved, "
+        f"of {memory.capacity_gib:,.1f} usable. "
         f"{largest if memory.max_micro_batch else 'No microbatch fits.'}"
     )
 

@@ -29,7 +29,6 @@ class Microbatch:
 @dataclass(frozen=True)
 class Price:
     step: Step
-    held: Footprint
     allocated: Column  # on the fullest chip
     fullness: Column  # what the allocator needs over what it can have; a job fits up to 1
 
@@ -60,7 +59,7 @@ def price(jobs: Jobs, k: Constants, microbatch: Microbatch | None = None) -> Pri
     microbatch = microbatch or microbatch_of(jobs, k)
     groups, stages, held = groups_of(jobs), extreme_stages(jobs), microbatch.held
     step = step_time(jobs, k, microbatch.pace, held, groups, stages)
-    return Price(step, held, *fullest(jobs, k, held, groups, stages))
+    return Price(step, *fullest(jobs, k, held, groups, stages))
 
 
 def breakdown(jobs: Jobs, k: Constants, step: Step) -> dict[str, Column]:

@@ -101,7 +101,7 @@ class Estimate(Result):
         memory = self.memory
         return (
             f"{seconds(self.step_time_s)} a step, {count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}, "
-            f"{memory.reserved_gib:.1f} of {memory.capacity_gib:.1f} GiB ({memory.verdict})"
+            f"{memory.allocated_gib:.1f} of {memory.capacity_gib:.1f} GiB ({memory.verdict})"
         )
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meshplan.cost.memory import TIGHT, reserved
+from meshplan.cost.memory import TIGHT
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import BREAKDOWN_LABELS
@@ -123,7 +123,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
 @dataclass(frozen=True)
 class CloudPoint:
     step_time_s: float
-    reserved_gib: float
+    allocated_gib: float
     fits: bool
     framework: str
     layout: dict[str, Any]  # the keys of `Layout`, and tp_overlap
@@ -138,11 +138,11 @@ def cloud(
     share = points / max(sum(space.size for space in spaces), 1)
     found = []
     for space in spaces:
-        for grid, jobs, priced in priced_grids(space, tuning):
+        for grid, _, priced in priced_grids(space, tuning):
             step, fullness, memory = np.broadcast_arrays(
                 priced.step.total,
                 priced.fullness,
-                reserved(jobs, tuning.constants, priced.held, priced.allocated),
+                priced.allocated,
                 grid.legal,
             )[:3]
             chosen = grid.legal & (draw.random(grid.legal.shape) < share)

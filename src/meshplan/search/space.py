@@ -13,11 +13,12 @@ from meshplan.search.choices import Choices, Columns, keep
 from meshplan.search.request import PlanRequest
 from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts
 from meshplan.spec.job import Job, Layout, Stack
-from meshplan.trainers.base import Trainer
+from meshplan.trainers.base import Rule, Trainer
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named
 
 MAX_LAYOUTS = 12_000_000  # a larger search is made with coarser choices
 _GRID_SIZE = 60_000  # layouts priced at once: few enough to stay in the processor's cache
+_MESHES_AT_ONCE = 8192
 _SCHEDULE_KEYS = ("schedule", "vpp", "first_stage_less", "last_stage_less")
 
 
@@ -80,14 +81,20 @@ class _TooLargeError(Exception):
     pass
 
 
-def _rows(choices: Choices, meshes: Columns, pp: int) -> Columns:
+def _rows(choices: Choices, meshes: Columns, pp: int) -> Iterator[Columns]:
+    """The meshes that suit this pipeline, with their dp and each sharding, a few thousand at a time."""
     stage, batch = choices.request.cluster.chips // pp, choices.request.workload.global_batch
     dp, spare = np.divmod(stage, meshes["tp"] * meshes["cp"])
     wanted = (spare == 0) & (stage % (meshes["ep"] * meshes["etp"]) == 0)
     wanted &= batch % (np.maximum(dp, 1) * meshes["micro_batch"]) == 0
     if choices.pinned("dp"):
         wanted &= dp == choices.request.layout.dp
-    return choices.shardings(keep(meshes | {"dp": dp, "mesh": np.arange(len(dp))}, wanted), pp)
+    places = np.flatnonzero(wanted)
+    for start in range(0, len(places), _MESHES_AT_ONCE):
+        some = places[start : start + _MESHES_AT_ONCE]
+        rows = choices.shardings(keep(meshes, some) | {"dp": dp[some], "mesh": some}, pp)
+        if len(rows["mesh"]):
+            yield rows
 
 
 def _layouts(rows: Columns, pp: int, recomputes: Array, schedules: Array) -> Layouts:
@@ -106,6 +113,24 @@ def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
     )
 
 
+def _legal(rules: Iterator[Rule], shape: tuple[int, int, int]) -> Array | str:
+    """Where all the rules hold, or the first that holds nowhere that the others do."""
+    # Most rules name no schedule, and those are joined before the whole grid is spelt out.
+    rows, schedules, wide = np.ones(shape[2], dtype=bool), np.ones(shape[0], dtype=bool), []
+    for holds, need in rules:
+        if np.ndim(holds) <= 1:
+            rows &= holds
+        else:
+            wide.append(holds)
+            schedules &= holds.any(axis=(-1, -2))
+        if not (rows.any() and schedules.any()):
+            return need
+    legal = np.broadcast_to(rows, shape).copy()
+    for holds in wide:
+        legal &= holds
+    return legal
+
+
 def _space(choices: Choices, room: int) -> Space:
     request, trainer = choices.request, choices.trainer
     chip, meshes, recomputes = chip_of(request.cluster), choices.meshes(), choices.recomputes()
@@ -113,31 +138,17 @@ def _space(choices: Choices, room: int) -> Space:
     grids: list[Grid] = []
     for pp in choices.pipelines():
         schedules = np.array(choices.schedules(pp))
-        if not len(schedules) or not len((rows := _rows(choices, meshes, pp))["mesh"]):
-            continue
-        # Rules that name no schedule thin the rows first, so that few illegal layouts are ever spelt out.
-        layouts = _layouts(rows, pp, recomputes, schedules)
-        rules = trainer.all_rules(request.model, request.workload, chip, stack, layouts)
-        alive, chosen = np.ones(len(rows["mesh"]), dtype=bool), np.ones(len(schedules), dtype=bool)
-        wide = []
-        for holds, need in rules:
-            holds = np.asarray(holds)
-            if holds.ndim <= 1:
-                alive &= holds
-            else:
-                wide.append(holds)
-                chosen &= holds.any(axis=(-1, -2))
-            if not (alive.any() and chosen.any()):
-                unmet = unmet or need
-                break
-        else:
-            legal = np.ones((len(schedules), len(recomputes), int(alive.sum())), dtype=bool)
-            for holds in wide:
-                legal &= holds[..., alive] if holds.shape[-1] > 1 else holds
+        for rows in _rows(choices, meshes, pp) if len(schedules) else ():
+            layouts = _layouts(rows, pp, recomputes, schedules)
+            rules = trainer.all_rules(request.model, request.workload, chip, stack, layouts)
+            legal = _legal(rules, (len(schedules), len(recomputes), len(rows["mesh"])))
+            if isinstance(legal, str):
+                unmet = unmet or legal
+                continue
             room -= int(np.count_nonzero(legal))
             if room < 0:
                 raise _TooLargeError
-            kept = {key: rows[key][alive].astype(np.int32) for key in ("mesh", "dp", "zero", "shard")}
+            kept = {key: rows[key].astype(np.int32) for key in ("mesh", "dp", "zero", "shard")}
             grids += _split(Grid(meshes, kept, pp, recomputes, schedules, legal))
     return Space(request, trainer, stack, meshes, recomputes, grids, None if grids else unmet)
 
