@@ -147,7 +147,7 @@ def footprint(jobs: Jobs, k: Constants) -> Footprint:
     body, whole_layer = holding(dense, model.sparse.per_layer * model.layers / rest)
     table = model.vocab * model.hidden / layout.tp
     loss = jobs.trainer.loss
-    per_logit = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
+    per_logit: Column = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
     per_logit = np.where((loss == COPIED) | (loss == CHUNKED), k["copied_logit_bytes"], per_logit)
     per_logit = per_logit + ((loss == COPIED) & (layout.tp > 1)) * k["parallel_logit_bytes"]
     torch_eager = jobs.trainer.dtensor & (jobs.trainer.eager > 0)

@@ -116,7 +116,8 @@ def attention_time(jobs: Jobs, k: Constants) -> Passes:
     if np.any(kernel == NAIVE):
         softmax = softmax * (kernel != NAIVE) + _naive(jobs, k, queries) * (kernel == NAIVE)
     scan = jobs.tokens * mixing.scan_flops / jobs.layout.tp / (machine.wide_flops * k["scan_efficiency"])
-    return Passes(scan, 2 * scan) + softmax * mixing.softmax_share
+    softmax *= mixing.softmax_share
+    return softmax + Passes(scan, 2 * scan)
 
 
 def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:

@@ -86,6 +86,8 @@ class Transfer:
     forward: Column  # gathering weights
     backward: Column  # reducing gradients, and gathering weights again
     across: Column  # reducing over replicas, once a step
+    sharded_params: Column  # those that have to be gathered at all
+    updated_params: Column  # by this chip's optimizer
 
 
 def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: Column) -> Transfer:
@@ -103,4 +105,6 @@ def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: C
         gather * (zero > 0),
         reduce * np.where(zero > jobs.trainer.all_reduces_up_to, 1, 2) + gather * regathers(jobs),
         across,
+        params * (group.shards.size > 1),
+        params / np.where(zero > 0, group.shards.size, 1.0),
     )

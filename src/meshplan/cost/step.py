@@ -9,10 +9,17 @@ from meshplan.cost.bubble import idle_time
 from meshplan.cost.collectives import Route, exposed, send_route
 from meshplan.cost.footprint import Footprint
 from meshplan.cost.operators import Passes, memory_rate
-from meshplan.cost.sharding import GATHERED_CHUNKS, Group, reduces_every_microbatch, regathers, transfer_of
+from meshplan.cost.sharding import (
+    GATHERED_CHUNKS,
+    Group,
+    Transfer,
+    reduces_every_microbatch,
+    regathers,
+    transfer_of,
+)
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
+from meshplan.cost.tree import Column, combine
 from meshplan.spec.columns import DUALPIPE
 
 
@@ -77,49 +84,49 @@ def _pipeline(
     return (layout.vpp * blocking) * (2 * microbatches * hop), idle
 
 
-def _data_parallel(
-    jobs: Jobs, k: Constants, pace: Pace, held: Footprint, groups: tuple[Group, Group], slowest: Column
-) -> tuple[Column, Column]:
-    """Exposed traffic, and the optimizer. Both are the first stage's, which starts and ends the step."""
-    model, layout, trainer = jobs.model, jobs.layout, jobs.trainer
-    layers = np.ceil(model.layers / layout.pp)
-    ends = held.input_params + (layout.pp == 1) * (held.output_params - model.tied * held.table_params)
-    params = layers * held.body.params + ends
-    moved = transfer_of(jobs, k, groups[0], params, layers)
-    forward, backward, across = moved.forward, moved.backward, moved.across
-    held_params = params
-    updated = params / np.where(layout.zero > 0, groups[0].shards.size, 1.0)
-    if np.any(model.top_k):
-        experts = (layers - model.leading_dense / layout.pp) * held.body.expert_params
-        held_params = params + experts * (groups[1].shards.size > 1)
-        moved = transfer_of(jobs, k, groups[1], experts, layers * (model.top_k > 0))
-        forward, backward, across = forward + moved.forward, backward + moved.backward, across + moved.across
-        updated = updated + experts / np.where(layout.zero > 0, groups[1].shards.size, 1.0)
+def _stage_transfer(jobs: Jobs, k: Constants, held: Footprint, groups: tuple[Group, Group]) -> Transfer:
+    """That of the first stage, which starts and ends the step."""
+    model, pp = jobs.model, jobs.layout.pp
+    layers = np.ceil(model.layers / pp)
+    ends = held.input_params + (pp == 1) * (held.output_params - model.tied * held.table_params)
+    moved = transfer_of(jobs, k, groups[0], layers * held.body.params + ends, layers)
+    if not np.any(model.top_k):
+        return moved
+    experts = (layers - model.leading_dense / pp) * held.body.expert_params
+    return combine(np.add, moved, transfer_of(jobs, k, groups[1], experts, layers * (model.top_k > 0)))
 
-    per_layer = reduces_every_microbatch(jobs)
+
+def _data_parallel(jobs: Jobs, k: Constants, pace: Pace, moved: Transfer, slowest: Column) -> Column:
+    """The traffic that stays exposed."""
+    layout, trainer, count = jobs.layout, jobs.trainer, jobs.microbatches
     # Buckets hide behind the layers that follow, so the first and the last cannot.
-    ability = np.where(trainer.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
-    ability = ability * trainer.overlaps_dp * layers / (layers + 0.5)
+    layers = np.ceil(jobs.model.layers / layout.pp)
+    share = np.where(trainer.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
+    share = share * trainer.overlaps_dp * layers / (layers + 0.5)
     # An interleaved rank finishes with its later chunks a whole round of microbatches early.
-    window = slowest * (1 + (layout.pp - 1) * (1 - 1 / layout.vpp)) if np.any(layout.vpp > 1) else slowest
-    window = np.minimum(window, slowest * jobs.microbatches)
+    window = slowest * np.minimum(1 + (layout.pp - 1) * (1 - 1 / layout.vpp), count)
     ahead = window * (pace.layer.forward / pace.layer.total)
-    traffic = exposed(forward, ahead, ability) * np.where(regathers(jobs), jobs.microbatches, 1.0)
-    traffic = traffic + exposed(backward, window - ahead, ability) * np.where(
-        per_layer, jobs.microbatches, 1.0
-    )
-    # FSDP copies each layer into and out of its communication buffers, on the computing stream.
-    copying = regathers(jobs) * trainer.dtensor * (k["gather_copy_bytes"] / memory_rate(jobs, k))
-    traffic = traffic + copying * jobs.microbatches * held_params * (groups[0].shards.size > 1)
+    reducing = exposed(moved.backward, window - ahead, share)
+    traffic = exposed(moved.forward, ahead, share) * np.where(regathers(jobs), count, 1.0)
+    traffic = traffic + reducing * np.where(reduces_every_microbatch(jobs), count, 1.0)
+    if np.any(moved.across):  # it has only the part of the backward pass that the shards' traffic leaves
+        left = window - ahead - (moved.backward - reducing)
+        traffic = traffic + exposed(moved.across, left, share * k["replica_overlap"])
     refetches = trainer.dtensor & (layout.vpp > GATHERED_CHUNKS)
     if np.any(refetches):  # torch then gathers every chunk again, both ways, in each round of microbatches
-        again = forward * refetches * (2 * np.maximum(jobs.microbatches / layout.pp, 1) - 1)
-        traffic = traffic + exposed(again, slowest * jobs.microbatches, ability)
-    if np.any(across):
-        traffic = traffic + exposed(across, window - ahead, ability * k["replica_overlap"])
-    streamed = np.where(trainer.whole_graph, k["whole_graph_optimizer_bytes"], k["optimizer_bytes"])
-    fixed = np.where(trainer.whole_graph, 0.0, k["step_overhead"])
-    return traffic, updated * streamed / memory_rate(jobs, k) + fixed
+        again = moved.forward * refetches * (2 * np.maximum(count / layout.pp, 1) - 1)
+        traffic = traffic + exposed(again, slowest * count, share)
+    # FSDP copies each layer into and out of its communication buffers, on the computing stream.
+    copies = regathers(jobs) * trainer.dtensor * count * moved.sharded_params
+    return traffic + copies * (k["gather_copy_bytes"] / memory_rate(jobs, k))
+
+
+def _optimizer(jobs: Jobs, k: Constants, moved: Transfer) -> Column:
+    compiled = jobs.trainer.whole_graph
+    streamed = np.where(compiled, k["whole_graph_optimizer_bytes"], k["optimizer_bytes"])
+    return moved.updated_params * streamed / memory_rate(jobs, k) + np.where(
+        compiled, 0.0, k["step_overhead"]
+    )
 
 
 def step_time(
@@ -129,7 +136,8 @@ def step_time(
     slowest = reduce(np.maximum, (stage_time(layer, pace, stage) for stage in stages[:3]))
     work = slowest * jobs.microbatches
     sending, bubble = _pipeline(jobs, k, pace, layer, slowest, hop_time(jobs, k, held))
-    traffic, optimizer = _data_parallel(jobs, k, pace, held, groups, slowest)
+    moved = _stage_transfer(jobs, k, held, groups)
+    traffic, optimizer = _data_parallel(jobs, k, pace, moved, slowest), _optimizer(jobs, k, moved)
     # Every collective waits for its slowest rank, and the slowest of many is slower.
     jitter = np.where(jobs.machine.torus, k["tpu_jitter"], k["gpu_jitter"]) * np.log2(jobs.machine.chips)
     stragglers = work * jitter
