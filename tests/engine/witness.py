@@ -25,7 +25,7 @@ def misses(rehearsal):
 
 
 def fills_pipeline(job):
-    """With fewer microbatches the estimate of memory is only an upper bound."""
+    """With fewer microbatches, chunks finish in turn and the estimate of memory is rougher."""
     return job.layout.pp == 1 or job.microbatches >= 2 * job.layout.pp
 
 

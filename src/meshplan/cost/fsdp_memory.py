@@ -4,6 +4,7 @@ Each moment is given in bytes beyond the stage's state. `meshplan rehearse` coun
 """
 
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -86,11 +87,10 @@ def layers_in_flight(jobs: Jobs, stage: Stage, chunks: Column) -> Column:
     return firsts * stage.first_chunk + (chunks - firsts) * others
 
 
-def in_pipeline(jobs: Jobs, held: Footprint, stage: Stage, reducing: Column) -> tuple[Column, Column]:
-    """Saved activations and the peak, once the pipeline is full and every chunk has a whole gradient.
-
-    With fewer than two microbatches for each stage, those two may never coincide, and this is too high.
-    """
+def in_pipeline(
+    jobs: Jobs, held: Footprint, stage: Stage, states: tuple[State, State], reducing: Column
+) -> tuple[Column, Column, Column]:
+    """Gradients not yet made, saved activations, and the peak."""
     layout, size, count = jobs.layout, jobs.machine.element_bytes, jobs.microbatches
     schedule, vpp, body = layout.schedule, layout.vpp, held.body
     layer, table = body.params + body.expert_params, held.table_params
@@ -109,21 +109,80 @@ def in_pipeline(jobs: Jobs, held: Footprint, stage: Stage, reducing: Column) -> 
     )
     in_head = np.maximum(held.loss_bytes, size * table + held.logit_bytes)
     in_embedding = size * table - stage.first_chunk * body.saved_bytes
+    starved = count < 2 * layout.pp
+    last_chunk = np.where(vpp > 1, (stage.layers - stage.first_chunk) / np.maximum(vpp - 1, 1), stage.layers)
     splits = (schedule == ZERO_BUBBLE) | (schedule == ZBV)
     if np.any(splits):
         # Until its weight gradient, a chunk keeps its activations and the gradients of its matmuls' outputs.
         # That gradient then stays beside the fp32 sum until the chunk's next backward pass.
-        waiting = (schedule == ZERO_BUBBLE) * stage.rank
+        waiting = (schedule == ZERO_BUBBLE) * np.minimum(stage.rank, count - 1)
         deferred = held.deferred_bytes * np.where(
             stage.predicts, np.floor(stage.layers / vpp), stage.layers / vpp
         )
-        unsummed = (stage.layers - stage.embeds * stage.first_chunk) * layer + stage.predicts * table
+        begun = np.where(starved, last_chunk, stage.layers - stage.embeds * stage.first_chunk)
+        unsummed = (begun * layer + stage.predicts * table) * (count > 2)
         logits = stage.predicts * held.logit_bytes
         held_now = held_now + waiting * deferred + splits * size * unsummed
         in_layer = np.where(splits, held.working_bytes + deferred / 2 + 3 * logits, in_layer)
         in_head = np.where(splits, held.loss_bytes, in_head)
     steady = _most((stage.layers > 0) * in_layer, stage.predicts * in_head, stage.embeds * in_embedding)
-    largest = np.maximum((stage.embeds | stage.predicts) * table, (stage.layers > 0) * layer)
-    return saved, buffers + np.maximum(
-        held_now + steady + stage.predicts * held.logit_bytes, largest * (reducing - size)
+    steady = steady + stage.predicts * held.logit_bytes
+    reduced = np.maximum((stage.embeds | stage.predicts) * table, (stage.layers > 0) * layer) * (
+        reducing - size
+    )
+    # With enough microbatches, the pipeline is still full when every chunk has a whole gradient.
+    full = np.maximum(held_now + steady, reduced)
+    if not np.any(starved):
+        return 0.0, saved, buffers + full
+    in_first = np.maximum((stage.first_chunk > 0) * in_layer, stage.embeds * in_embedding)
+    parts = _Parts(chunks >= vpp * count, last_chunk, held_now, steady, in_first, reduced)
+    gradients, early, late, left = _in_turn(jobs, held, stage, states, parts)
+    peak = np.where(starved, np.minimum(np.maximum(early, late), full), full) + buffers
+    saved = np.where(starved & (late > early), left, saved)
+    absent = np.clip(saved - peak, 0, gradients)  # at the least
+    return absent, np.minimum(saved, np.maximum(peak + absent, 0)), peak
+
+
+class _Parts(NamedTuple):
+    all_forward: Column  # every forward pass comes before the first backward pass
+    last_chunk: Column  # its layers
+    in_flight: Column
+    working: Column  # in whichever backward pass needs most
+    working_first: Column  # in the first chunk's
+    reducing: Column
+
+
+def _in_turn(
+    jobs: Jobs, held: Footprint, stage: Stage, states: tuple[State, State], parts: _Parts
+) -> tuple[Column, Column, Column, Column]:
+    """With few microbatches, a rank's chunks go backward in turn, and each is reduced as it ends.
+
+    Gives the whole gradients, the peaks in the last chunk and in the first, and what is still saved then.
+    """
+    layout, body, count = jobs.layout, held.body, jobs.microbatches
+
+    def stored(kind: str, layers: Column, tables: Column) -> Column:
+        ordinary, experts = (getattr(state, kind) for state in states)
+        params = layers * body.params + tables * held.table_params
+        return params * ordinary + layers * body.expert_params * experts
+
+    alone, ends = layout.vpp == 1, 1.0 * stage.embeds + stage.predicts
+    gradients = stored("gradients", stage.layers, ends)
+    made = stored("gradients", parts.last_chunk, stage.predicts | (alone & stage.embeds))
+    at_first = parts.all_forward * (parts.in_flight + parts.working)
+    after_first = parts.in_flight - parts.all_forward * parts.last_chunk * body.saved_bytes + made
+    after_first = after_first + np.where(count > 1, parts.working, parts.reducing)
+    rest = stage.layers - stage.first_chunk, stage.predicts & np.logical_not(alone)
+    first = stage.first_chunk * (body.params + body.expert_params) + (ends - rest[1]) * held.table_params
+    freed = stored("gradients", *rest) - stored("weights", *rest) + stored("copies", stage.layers, ends)
+    freed = freed - jobs.machine.element_bytes * first
+    # In a V, the later chunk is not done when the earlier begins.
+    behind = (layout.schedule >= ZBV) * np.maximum(count - (layout.pp - stage.rank), 0)
+    left = ((count - 1) * stage.first_chunk + np.maximum(behind - 1, 0) * parts.last_chunk) * body.saved_bytes
+    late = (left + parts.working_first) * (count > 1) - (behind == 0) * freed
+    return (
+        gradients,
+        np.maximum(at_first, after_first) - gradients,
+        np.maximum(late, parts.reducing - freed),
+        left,
     )

@@ -117,7 +117,7 @@ def peak_of(jobs: Jobs, held: Footprint, storage: Storage, stage: Stage) -> Peak
     def under_fsdp2() -> _Moment:
         return _either(
             jobs.layout.pp > 1,
-            lambda: (0.0, *in_pipeline(jobs, held, stage, storage.reducing[0])),
+            lambda: in_pipeline(jobs, held, stage, (storage.ordinary, storage.experts), storage.reducing[0]),
             fsdp2_alone,
         )
 
