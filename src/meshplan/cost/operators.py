@@ -116,8 +116,8 @@ def attention_time(jobs: Jobs, k: Constants) -> Passes:
     if np.any(kernel == NAIVE):
         softmax = softmax * (kernel != NAIVE) + _naive(jobs, k, queries) * (kernel == NAIVE)
     scan = jobs.tokens * mixing.scan_flops / jobs.layout.tp / (machine.wide_flops * k["scan_efficiency"])
-    softmax *= mixing.softmax_share
-    return softmax + Passes(scan, 2 * scan)
+    mixed: Passes = softmax * mixing.softmax_share + Passes(scan, 2 * scan)
+    return mixed
 
 
 def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
