@@ -52,6 +52,7 @@ def test_dragging_stepping_history_links_and_reset(explorer):
     page.mouse.up()
     expect(per_chip).to_have_text("64")
     expect(page.locator('[data-meter="all.dp"] .badge:visible')).to_have_text("communication-bound")
+    expect(page.locator('#why [data-field="batch"]').last).to_have_value("4")
     curve.press("ArrowRight")
     expect(per_chip).to_have_text("80")
     page.reload()

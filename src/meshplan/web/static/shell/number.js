@@ -18,6 +18,7 @@ import { current, set, watch } from "./store.js";
  * @property {string} [placeholder] Shown while there is no fallback either.
  * @property {number} [start] Where stepping starts from a blank.
  * @property {boolean} [inline] Sits in a sentence, as wide as its text.
+ * @property {() => boolean} [asleep] While true, it follows the state only when it is configured.
  */
 
 const DECADE = [1, 1.1, 1.2, 1.4, 1.5, 1.8, 2, 2.2, 2.5, 2.8, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9];
@@ -165,7 +166,7 @@ export function numberInput(options) {
       move(value(), steps);
     },
   });
-  watch(refresh);
+  watch(() => options.asleep?.() || refresh());
   return Object.assign(h("span", { class: inline ? "number-input inline" : "number-input" }, input), {
     configure(/** @type {Partial<NumberOptions>} */ changes) {
       options = { ...options, ...changes };

@@ -72,8 +72,8 @@ export function unfollow(element) {
   for (const each of followers) if (each.element === element) followers.delete(each);
 }
 
-/** @param {Follower} follower */
-function inSight({ element }) {
+/** @param {{ element: Element }} follower */
+export function inSight({ element }) {
   const beat = element.closest(".beat");
   return !beat || !outOfSight.has(beat);
 }

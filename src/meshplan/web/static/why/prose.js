@@ -2,7 +2,7 @@
 
 import { h } from "../shell/dom.js";
 import { numberInput } from "../shell/number.js";
-import { follow } from "./answer.js";
+import { follow, inSight } from "./answer.js";
 
 /** @typedef {import("../shell/dom.js").Leaf} Leaf */
 /** @typedef {import("../shell/dom.js").Child} Child */
@@ -126,7 +126,12 @@ export function value(ref) {
 export function input(name) {
   const shared = IN_THE_BAR.includes(name);
   const control = numberInput({ ...INPUTS[name], key: shared ? name : `why.${name}`, inline: true });
-  if (shared) return control;
+  if (shared) {
+    // These stand in most passages, and laying them all out anew would slow a drag.
+    const asleep = () => !inSight({ element: control });
+    control.configure({ asleep });
+    return follow(control, {}, () => control.configure({}));
+  }
   control.dataset.key = name;
   return follow(control, {}, ({ inputs, most }) => {
     const exact = Number.isInteger(inputs[name]) && inputs[name] < 1e6;
