@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshplan.cost.bubble import chunks_in_flight
 from meshplan.cost.footprint import Footprint
-from meshplan.cost.sharding import Group, State, regathers
+from meshplan.cost.in_flight import in_flight
+from meshplan.cost.sharding import Group, State, regathers, stored_bytes
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import Column
@@ -75,18 +75,6 @@ def without_pipeline(
     return saved + start - single * gradients, end - table_done - single * copies
 
 
-def layers_in_flight(jobs: Jobs, stage: Stage, chunks: Column) -> Column:
-    """A rank's first chunk waits longest for its backward pass, which matters where chunks are uneven."""
-    layout, count = jobs.layout, jobs.microbatches
-    others = (stage.layers - stage.first_chunk) / np.maximum(layout.vpp - 1, 1)
-    group = np.ceil(count / np.maximum(np.floor(count / layout.pp), 1))
-    laps_ahead = (stage.first_chunk > others) & np.logical_not(stage.predicts)
-    firsts = np.where(laps_ahead, np.minimum(np.minimum(2 * group, chunks - 1), count), group)
-    firsts = np.where(layout.schedule >= ZBV, np.maximum(chunks - stage.rank - 1, chunks / 2), firsts)
-    firsts = np.where(layout.vpp > 1, firsts, chunks)
-    return firsts * stage.first_chunk + (chunks - firsts) * others
-
-
 def in_pipeline(
     jobs: Jobs, held: Footprint, stage: Stage, states: tuple[State, State], reducing: Column
 ) -> tuple[Column, Column, Column]:
@@ -94,10 +82,7 @@ def in_pipeline(
     layout, size, count = jobs.layout, jobs.machine.element_bytes, jobs.microbatches
     schedule, vpp, body = layout.schedule, layout.vpp, held.body
     layer, table = body.params + body.expert_params, held.table_params
-    chunks = chunks_in_flight(schedule, layout.pp, vpp, count, stage.rank)
-    saved = layers_in_flight(jobs, stage, chunks) * body.saved_bytes
-    if np.any(stage.leading):
-        saved = saved + chunks * stage.leading / vpp * (held.leading.saved_bytes - body.saved_bytes)
+    chunks, saved = in_flight(jobs, held, stage)
     # Receive buffers exist for every microbatch. Schedules of several chunks also keep all that they send;
     # for a chunk in flight, its input is among those buffers and its gradient is yet to be sent.
     links, keeps_sent = 2 * vpp - stage.embeds - stage.predicts * 1, schedule >= INTERLEAVED
@@ -162,9 +147,8 @@ def _in_turn(
     layout, body, count = jobs.layout, held.body, jobs.microbatches
 
     def stored(kind: str, layers: Column, tables: Column) -> Column:
-        ordinary, experts = (getattr(state, kind) for state in states)
         params = layers * body.params + tables * held.table_params
-        return params * ordinary + layers * body.expert_params * experts
+        return stored_bytes(states, kind, params, layers * body.expert_params)
 
     alone, ends = layout.vpp == 1, 1.0 * stage.embeds + stage.predicts
     gradients = stored("gradients", stage.layers, ends)

@@ -5,16 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshplan.cost.anatomy import Matmul, PartShape
+from meshplan.cost.attention import attention_time
 from meshplan.cost.collectives import exchange_route, exposed, gather_route, span_of
-from meshplan.cost.operators import (
-    Passes,
-    attention_time,
-    elementwise_time,
-    matmul_time,
-    memory_rate,
-    moe_age,
-    moe_lag,
-)
+from meshplan.cost.operators import Passes, elementwise_time, matmul_time, memory_rate, moe_age, moe_lag
 from meshplan.cost.recompute import redone
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.traffic import cp_bytes, dispatch_bytes, pooled_bytes, stream_bytes

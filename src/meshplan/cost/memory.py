@@ -6,10 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from meshplan.cost.bubble import chunks_in_flight
 from meshplan.cost.footprint import Footprint
-from meshplan.cost.fsdp_memory import in_pipeline, layers_in_flight, reducing_bytes, without_pipeline
-from meshplan.cost.sharding import Group, State, groups_of, reduces_every_microbatch, regathers, state_of
+from meshplan.cost.fsdp_memory import in_pipeline, reducing_bytes, without_pipeline
+from meshplan.cost.in_flight import in_flight
+from meshplan.cost.sharding import (
+    Group,
+    State,
+    groups_of,
+    reduces_every_microbatch,
+    regathers,
+    state_of,
+    stored_bytes,
+)
 from meshplan.cost.stages import Stage, stage_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, combine
@@ -30,6 +38,10 @@ class Storage:
     head_gradient: Column
     layer_buffers: Column  # a layer's gathered weights and unreduced gradient, and the next one's weights
     table_buffers: Column  # the same for the embedding or the head
+
+    @property
+    def states(self) -> tuple[State, State]:
+        return self.ordinary, self.experts
 
 
 @dataclass(frozen=True)
@@ -59,70 +71,66 @@ def storage_of(jobs: Jobs, k: Constants, held: Footprint, groups: tuple[Group, G
     )
 
 
-def _activations(jobs: Jobs, held: Footprint, stage: Stage) -> Column:
-    layout = jobs.layout
-    if not np.any(layout.pp > 1):
-        layers, leading = stage.layers, stage.leading
-    else:
-        chunks = chunks_in_flight(layout.schedule, layout.pp, layout.vpp, jobs.microbatches, stage.rank)
-        layers = layers_in_flight(jobs, stage, chunks)
-        leading = chunks * (stage.leading / layout.vpp)
-    saved = layers * held.body.saved_bytes
-    if np.any(leading):
-        saved = saved + leading * (held.leading.saved_bytes - held.body.saved_bytes)
-    return saved
+@dataclass(frozen=True)
+class _Rank:
+    """One chip of a stage, and each way to find its fullest moment."""
+
+    jobs: Jobs
+    held: Footprint
+    storage: Storage
+    stage: Stage
+    params: Column
+    expert_params: Column
+    end_params: Column  # those of `params` that are outside the layers
+
+    def stored(self, kind: str) -> Column:
+        return stored_bytes(self.storage.states, kind, self.params, self.expert_params)
+
+    def in_general(self) -> _Moment:
+        """The peak comes as the backward pass starts, or as it ends if gradients outweigh activations."""
+        jobs, held, storage, stage = self.jobs, self.held, self.storage, self.stage
+        saved, unpiped = in_flight(jobs, held, stage)[1], jobs.layout.pp == 1
+        in_layer = (stage.layers > 0) * (held.working_bytes + storage.layer_buffers)
+        start = saved + np.maximum(stage.predicts * (held.loss_bytes + storage.head_gradient), in_layer)
+        if not np.any(unpiped):
+            return 0.0, saved, start
+        gathered = self.end_params * regathers(jobs) * jobs.machine.element_bytes
+        absent = self._absent_gradients() * unpiped
+        end = np.maximum(in_layer + held.body.saved_bytes, storage.table_buffers * (2 - jobs.model.tied))
+        return self._fuller(absent, saved, start + gathered - absent, (end + gathered) * unpiped)
+
+    def under_fsdp2(self) -> _Moment:
+        return _either(self.jobs.layout.pp > 1, self._fsdp2_piped, self._fsdp2_alone)
+
+    def _fsdp2_piped(self) -> _Moment:
+        return in_pipeline(self.jobs, self.held, self.stage, self.storage.states, self.storage.reducing[0])
+
+    def _fsdp2_alone(self) -> _Moment:
+        jobs, held, storage = self.jobs, self.held, self.storage
+        saved = in_flight(jobs, held, self.stage)[1]
+        gradients, copies = self.stored("gradients"), self.stored("copies")
+        start, end = without_pipeline(jobs, held, storage.states, storage.reducing, saved, gradients, copies)
+        return self._fuller(self._absent_gradients(), saved, start, end)
+
+    def _absent_gradients(self) -> Column:
+        """Bytes not yet made as the backward pass starts, without a pipeline."""
+        return (self.jobs.trainer.frees_gradients & (self.jobs.microbatches == 1)) * self.stored("gradients")
+
+    def _fuller(self, absent: Column, saved: Column, start: Column, end: Column) -> _Moment:
+        at_start, at_end = (absent, saved, start), (0.0, self.held.body.saved_bytes, end)
+        return _either(end > start, lambda: at_end, lambda: at_start)
 
 
 def peak_of(jobs: Jobs, held: Footprint, storage: Storage, stage: Stage) -> Peak:
-    model, fsdp2 = jobs.model, jobs.trainer.dtensor
     body = stage.layers - stage.leading
     ends = stage.embeds * held.input_params + stage.predicts * held.output_params
-    ends = ends - (stage.embeds & stage.predicts & model.tied) * held.table_params
+    ends = ends - (stage.embeds & stage.predicts & jobs.model.tied) * held.table_params
     params, expert_params = body * held.body.params + ends, 0.0
-    if np.any(model.top_k):
+    if np.any(jobs.model.top_k):
         params, expert_params = params + stage.leading * held.leading.params, body * held.body.expert_params
-
-    def stored(kind: str) -> Column:
-        return params * getattr(storage.ordinary, kind) + expert_params * getattr(storage.experts, kind)
-
-    def unpiped_gradients() -> Column:
-        return (jobs.trainer.frees_gradients & (jobs.microbatches == 1)) * stored("gradients")
-
-    def in_general() -> _Moment:
-        """The peak comes as the backward pass starts, or as it ends if gradients outweigh activations."""
-        activations = _activations(jobs, held, stage)
-        in_layer = (stage.layers > 0) * (held.working_bytes + storage.layer_buffers)
-        start = activations + np.maximum(stage.predicts * (held.loss_bytes + storage.head_gradient), in_layer)
-        if not np.any(jobs.layout.pp == 1):
-            return 0.0, activations, start
-        gathered = ends * regathers(jobs) * jobs.machine.element_bytes
-        absent = unpiped_gradients() * (jobs.layout.pp == 1)
-        end = np.maximum(in_layer + held.body.saved_bytes, storage.table_buffers * (2 - model.tied))
-        return fuller(
-            absent, activations, start + gathered - absent, (end + gathered) * (jobs.layout.pp == 1)
-        )
-
-    def fuller(absent: Column, activations: Column, start: Column, end: Column) -> _Moment:
-        return _either(
-            end > start, lambda: (0.0, held.body.saved_bytes, end), lambda: (absent, activations, start)
-        )
-
-    def fsdp2_alone() -> _Moment:
-        saved, states = _activations(jobs, held, stage), (storage.ordinary, storage.experts)
-        moments = without_pipeline(
-            jobs, held, states, storage.reducing, saved, stored("gradients"), stored("copies")
-        )
-        return fuller(unpiped_gradients(), saved, *moments)
-
-    def under_fsdp2() -> _Moment:
-        return _either(
-            jobs.layout.pp > 1,
-            lambda: in_pipeline(jobs, held, stage, (storage.ordinary, storage.experts), storage.reducing[0]),
-            fsdp2_alone,
-        )
-
-    absent, activations, beyond = _either(fsdp2, under_fsdp2, in_general)
-    return Peak(params, expert_params, absent, activations, stored("total") + storage.fixed_buffers + beyond)
+    rank = _Rank(jobs, held, storage, stage, params, expert_params, ends)
+    absent, saved, beyond = _either(jobs.trainer.dtensor, rank.under_fsdp2, rank.in_general)
+    return Peak(params, expert_params, absent, saved, rank.stored("total") + storage.fixed_buffers + beyond)
 
 
 def _either(condition: Column, chosen: Callable[[], _Moment], otherwise: Callable[[], _Moment]) -> _Moment:

@@ -59,6 +59,12 @@ class State:
         return self.weights + self.gradients + self.optimizer + self.copies
 
 
+def stored_bytes(states: tuple[State, State], kind: str, params: Column, expert_params: Column) -> Column:
+    """One kind of state, such as "gradients", over ordinary parameters and routed experts'."""
+    ordinary, experts = states
+    return params * getattr(ordinary, kind) + expert_params * getattr(experts, kind)
+
+
 def state_of(jobs: Jobs, group: Group) -> State:
     trainer, zero, size = jobs.trainer, jobs.layout.zero, jobs.machine.element_bytes
     share = 1 / group.shards.size

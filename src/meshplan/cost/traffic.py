@@ -1,4 +1,4 @@
-"""Sizes in bytes of the activations that parallelism moves, for one microbatch and layer."""
+"""Sizes of the activations that parallelism moves, for one microbatch and layer."""
 
 import numpy as np
 
@@ -22,6 +22,11 @@ def dispatch_bytes(jobs: Jobs) -> Column:
     """What one rank sends to experts, its own included."""
     model = jobs.model
     return jobs.tokens / jobs.layout.tp * model.top_k * model.routed_width * jobs.machine.element_bytes
+
+
+def routed_elements(jobs: Jobs) -> Column:
+    """What a rank's experts receive."""
+    return jobs.routed_tokens * jobs.model.top_k * jobs.model.routed_width
 
 
 def pooled_bytes(jobs: Jobs) -> Column:
