@@ -1,4 +1,4 @@
-"""Accelerate's FSDP2 around a Hugging Face model. It runs the jobs of the framework `fsdp`."""
+"""Accelerate's FSDP2 around a Hugging Face model."""
 
 from collections.abc import Iterator
 
@@ -35,6 +35,7 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
 
 TRAINER = base.Trainer(
     name="accelerate",
+    framework="fsdp",
     title="Accelerate",
     version="1.16.0",
     rules=rules,

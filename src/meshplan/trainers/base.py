@@ -7,7 +7,7 @@ import numpy as np
 
 from meshplan.spec.columns import SCHEDULES, Array, Layouts
 from meshplan.spec.hardware import Hardware
-from meshplan.spec.job import Precision, Recompute, Schedule, Stack, Workload
+from meshplan.spec.job import Framework, Precision, Recompute, Schedule, Stack, Workload
 from meshplan.spec.model import Model
 
 # A mask that is True where the rule holds, and the words that follow "<trainer> needs".
@@ -20,6 +20,7 @@ class Trainer:
     """The rules say what is legal. The tuples say what a search should try when nothing is pinned."""
 
     name: str
+    framework: Framework  # the `stack.framework` of the jobs that it runs
     title: str
     version: str
     rules: Rules

@@ -34,7 +34,7 @@ class Behaviour:
     # Operators.
     eager: Any = 0.0  # the share of norms, rotary embeddings and gates that run as chains of small kernels
     whole_graph: Any = False  # one compiled program, so no kernel launches and planned memory
-    dtensor: Any = False
+    dtensor: Any = False  # it runs on torch's own FSDP2, DTensor and pipeline schedules
     keeps_embedding: Any = False  # gathered for the whole step, as it is in the outermost FSDP unit
     fuses_norms: Any = False  # even in eager mode
     fp8_engine: Any = True  # casts are fused into the kernels around a matmul, and only their result is saved
@@ -46,6 +46,14 @@ class Behaviour:
     overlaps_dp: Any = True
     overlaps_cp: Any = True
     overlaps_p2p: Any = False
+
+
+_MASTER_WEIGHTS = {
+    "weight_bytes": 4.0,
+    "optimizer_bytes": 8.0,
+    "frees_gradients": True,
+    "fuses_accumulation": False,
+}
 
 
 def best_kernel(stack: Stack, chip: Hardware) -> AttentionKernel:
@@ -126,27 +134,24 @@ def _nanotron() -> dict[str, Any]:
     }
 
 
-_MASTER_WEIGHTS = {
-    "weight_bytes": 4.0,
-    "optimizer_bytes": 8.0,
-    "frees_gradients": True,
-    "fuses_accumulation": False,
-}
-
-
-def behaviour_of(stack: Stack, chip: Hardware, precision: str, *, moe: bool) -> Behaviour:
+def _framework_traits(stack: Stack, chip: Hardware, moe: bool) -> dict[str, Any]:
     """An `other` framework is taken to be like XLA if it compiles, and like Megatron if not."""
     framework = stack.framework
     if framework == "maxtext" or chip.fabric == "torus" or (framework == "other" and stack.compile):
-        traits = _xla()
-    elif framework in ("torchtitan", "fsdp"):
-        traits = _pytorch(stack)
-    else:
-        traits = {"deepspeed": _deepspeed(stack), "nanotron": _nanotron()}.get(
-            framework, _megatron(stack, moe)
-        )
-    if framework == "other" and not traits.get("whole_graph"):
-        traits |= {"gradient_bytes": 2.0, "reduce_bytes": 2.0}  # the usual 16 bytes a parameter
+        return _xla()
+    if framework in ("torchtitan", "fsdp"):
+        return _pytorch(stack)
+    if framework == "deepspeed":
+        return _deepspeed(stack)
+    if framework == "nanotron":
+        return _nanotron()
+    if framework == "other":  # with the usual 16 bytes a parameter
+        return _megatron(stack, moe) | {"gradient_bytes": 2.0, "reduce_bytes": 2.0}
+    return _megatron(stack, moe)
+
+
+def behaviour_of(stack: Stack, chip: Hardware, precision: str, *, moe: bool) -> Behaviour:
+    traits = _framework_traits(stack, chip, moe)
     if stack.bf16_gradients or precision == "fp16":
         traits["reduce_bytes"] = 2.0
     if stack.bf16_gradients and not traits.get("frees_gradients"):

@@ -18,6 +18,7 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
 
 TRAINER = base.Trainer(
     name="deepspeed",
+    framework="deepspeed",
     title="DeepSpeed",
     version="0.19.8",
     rules=rules,

@@ -70,6 +70,7 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
 
 TRAINER = base.Trainer(
     name="maxtext",
+    framework="maxtext",
     title="MaxText",
     version="0.2.5",
     rules=rules,

@@ -45,6 +45,7 @@ def rules(model: Model, workload: Workload, chip: Hardware, layouts: Layouts) ->
 
 TRAINER = base.Trainer(
     name="megatron",
+    framework="megatron",
     title="Megatron",
     version="0.19.2",
     rules=rules,

@@ -7,7 +7,7 @@ from meshplan.spec.job import Job
 from meshplan.trainers import accelerate, deepspeed, maxtext, megatron, torchtitan
 from meshplan.trainers.base import Trainer
 
-# The ones that a search covers. Each runs the framework of its own name.
+# The ones that a search covers.
 TRAINERS: dict[str, Trainer] = {
     module.TRAINER.name: module.TRAINER for module in (megatron, torchtitan, deepspeed, maxtext)
 }
@@ -19,6 +19,11 @@ def trainer_named(name: str, among: dict[str, Trainer] = EXPORT_TARGETS) -> Trai
     if key not in among:
         raise InputError(f"Unknown trainer {shown(name)}. {suggestion(name, among)}")
     return among[key]
+
+
+def trainer_of_framework(framework: str) -> str:
+    """The name of the trainer that runs it. Where none does, its own, which `trainer_named` refuses."""
+    return next((each.name for each in EXPORT_TARGETS.values() if each.framework == framework), framework)
 
 
 def refusal(job: Job, trainer_name: str) -> str | None:

@@ -81,6 +81,7 @@ def stack_rules(stack: Stack, layouts: Layouts) -> Iterator[base.Rule]:
 
 TRAINER = base.Trainer(
     name="torchtitan",
+    framework="torchtitan",
     title="torchtitan",
     version="0.3.0",
     rules=rules,
