@@ -88,6 +88,7 @@ def test_any_request_spends_its_budget_within_its_cap_and_can_be_drawn(flops, se
     ("flags", "status", "cause"),
     [
         ("", 2, "No budget"),
+        ("--hardware h100 --chips 64", 2, "for how long"),
         ("--flops 1e22 --target-loss 2", 2, "Give one"),
         ("--flops lots", 2, "not a number"),
         ("--flops -1", 2, "flops"),
@@ -111,3 +112,8 @@ def test_refusals(cli, flags, status, cause):
     outcome = cli("budget", *flags.split())
     assert (outcome.status, outcome.out) == (status, "")
     assert cause in outcome.err
+
+
+def test_a_budget_prints_as_its_answer():
+    assert repr(budget(flops=5.76e23)).startswith("<Budget 72.4B parameters on 1.33T tokens: loss 1.97")
+    assert " active) on " in repr(budget(flops=1e21, moe=True))

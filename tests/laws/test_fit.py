@@ -169,3 +169,8 @@ def test_nonsense_gives_finite_numbers_and_is_never_trusted(seed, rows, spread, 
         fit = fit_law(LossTable("x", tuple(map(Run, range(rows), n, d, loss, unique)), {}), 40)
     json.dumps(plain(fit), allow_nan=False)
     assert fit.warnings
+
+
+def test_a_fit_prints_as_its_constants():
+    expected = "<Fit to 20 runs: E 1.8, A 480, B 2100, alpha 0.35, beta 0.37; mean error 0.0%>"
+    assert repr(fit_law(table(GRID), 0)) == expected

@@ -123,3 +123,22 @@ def test_every_preset_and_chip_has_a_roofline():
         result = roofline(model_named(model), hardware_named(chip), setting)
         assert 1 <= result.dp_opt <= 256
         assert result.schemes["dp"].ratio == pytest.approx(result.schemes["fsdp"].ratio)
+
+
+def test_memory_says_when_only_the_activations_are_too_much():
+    def hinted(batch_tokens, dp):
+        result = roofline(
+            model_named("llama-3-70b"), hardware_named("h100"), Setting(batch_tokens=batch_tokens, dp=dp)
+        )
+        return any("whole batch's activations" in note for note in result.notes)
+
+    assert hinted(2**23, 512)  # 170 GB of activations on a chip, beside 1.4 GB of state
+    assert not hinted(2**19, 512)  # it fits
+    assert not hinted(2**23, 4)  # the state alone is too much
+
+
+def test_a_roofline_prints_its_verdicts_on_one_line():
+    setting = Setting(batch_tokens=2_000_000, dp=512, tp=8)
+    text = repr(roofline(model_named("llama-3-70b"), hardware_named("tpu-v5p"), setting))
+    assert text.startswith("<Roofline on 4,096 chips: DP compute-bound")
+    assert "\n" not in text

@@ -8,7 +8,7 @@ from meshplan.budget.law_choice import choose_law, surface_under
 from meshplan.budget.purchase import purchase
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Budget, ClusterPlan, Limits
-from meshplan.budget.shapes import EXPERT_SHARE, embedding_params
+from meshplan.budget.shapes import EXPERT_SHARE, inner_params
 from meshplan.errors import NoAnswerError
 from meshplan.formatting import count
 from meshplan.laws.allocation import allocate, interval
@@ -20,6 +20,15 @@ from meshplan.spec.law import Law
 from meshplan.spec.profile import Profile
 
 _MANY_EPOCHS = 16  # about where Muennighoff et al. find that repeats stop helping
+
+
+@dataclass(frozen=True)
+class _Answer:
+    size: float  # as the law counts parameters
+    params: float
+    active_params: float
+    inner_params: float  # active, and without embeddings where the shape is known
+    tokens: float
 
 
 def _flops_for(surface: Surface, loss: float) -> float:
@@ -48,29 +57,15 @@ def decide(request: BudgetRequest, profile: Profile | None = None) -> Budget:
 
         bought = purchase(request)
         plan, size = best_on_cluster(request, bought, law, surface, profile)
-        model, tokens = plan.job.model, plan.run.tokens
-        params, active, inner = (
-            model.params,
-            model.active_params,
-            model.active_params - embedding_params(model),
-        )
+        model = plan.job.model
         notes += [*bought.notes, *plan.run.assumptions]
-        answer = _Answer(size, params, active, inner, tokens)
+        answer = _Answer(size, model.params, model.active_params, inner_params(model), plan.run.tokens)
     else:
         best = allocate(surface, law, flops)
         answer = _Answer(best.params, best.params * total_per_active, best.params, best.params, best.tokens)
         if request.moe:
             notes.append(f"The total takes {EXPERT_SHARE:.0%} of the active parameters to be in experts.")
     return _describe(answer, request, law, limits, plan, notes)
-
-
-@dataclass(frozen=True)
-class _Answer:
-    size: float  # as the law counts parameters
-    params: float
-    active_params: float
-    inner_params: float  # active, without embeddings where the shape is known
-    tokens: float
 
 
 def _describe(

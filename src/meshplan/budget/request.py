@@ -62,6 +62,8 @@ class BudgetRequest(Value):
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
         given = [key for key in ("flops", "days", "money", "target_loss") if getattr(self, key)]
+        if not given and self.hardware and self.chips:
+            raise ValueError("Chips alone are no budget. Say for how long you have them, as in --days 30.")
         if not given:
             raise ValueError(
                 "No budget is given. Give --flops 1e23, --hardware h100 --chips 512 --days 30, "

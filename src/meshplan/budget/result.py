@@ -5,7 +5,7 @@ from typing import Any
 
 from meshplan.cost.calendar import TrainingRun
 from meshplan.estimator.result import Estimate
-from meshplan.formatting import Result
+from meshplan.formatting import Result, count
 from meshplan.laws.hyperparameters import Hyperparameters
 from meshplan.laws.result import Range
 from meshplan.spec.job import Job
@@ -106,3 +106,11 @@ class Budget(Result):
     cluster_plan: ClusterPlan | None
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        active = f" ({count(self.active_params)} active)" * (self.active_params < self.params)
+        summary = (
+            f"<Budget {count(self.params)} parameters{active} on {count(self.tokens)} tokens: "
+            f"loss {self.loss:.4g}, {count(self.flops)} FLOPs>"
+        )
+        return "\n".join([summary, *self.warnings])

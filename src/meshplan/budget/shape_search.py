@@ -9,8 +9,8 @@ from meshplan.budget.hf_config import to_hf_config
 from meshplan.budget.purchase import Purchase
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Candidate, ClusterPlan
-from meshplan.budget.shapes import Outline, embedding_params, model_of, nearest, outlines
-from meshplan.catalog.hardware import chip_of
+from meshplan.budget.shapes import Outline, inner_params, model_of, nearest, outlines
+from meshplan.catalog.hardware import chip_of, usual_flops
 from meshplan.cost.calendar import DAY_S, TrainingRun, goodput, training_run
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.formatting import count
@@ -76,8 +76,7 @@ class _ShapeSearch:
     def _first_guess(self) -> float:
         if self.request.target_loss:
             return self.surface.flops_for(self.request.target_loss)
-        chip = chip_of(self.cluster)
-        peak = chip.peak_flops("fp16") or chip.peak_flops("bf16") or chip.fp32_flops or 0
+        peak = usual_flops(chip_of(self.cluster))
         return self.request.flops or max(_FIRST_GUESS_MFU * peak * self.cluster.chips * self.useful_s, 1e12)
 
     def _fixed_tokens(self, size: int) -> float | None:
@@ -91,7 +90,7 @@ class _ShapeSearch:
 
     def _plan_request(self, model: Model, tokens: float) -> PlanRequest:
         request = self.request
-        low, high = hyperparameters(model.active_params - embedding_params(model), tokens).batch_tokens
+        low, high = hyperparameters(inner_params(model), tokens).batch_tokens
         batch = request.batch or choose_batch(low, high, self.cluster.chips, request.seq_len)
         workload = Workload(seq_len=request.seq_len, global_batch=batch, precision=request.precision)
         return PlanRequest(model=model, cluster=self.cluster, workload=workload, trainers=request.trainers)

@@ -54,8 +54,9 @@ def model_of(outline: Outline, request: BudgetRequest) -> Model:
     return build(outline.hidden, outline.layers, request, name)
 
 
-def embedding_params(model: Model) -> int:
-    return model.vocab * model.hidden * (1 if model.tied else 2)
+def inner_params(model: Model) -> int:
+    """Active parameters besides the embedding and the head."""
+    return model.active_params - model.vocab * model.hidden * (1 if model.tied else 2)
 
 
 def _depths(hidden: int) -> list[int]:
@@ -69,7 +70,7 @@ def outlines(request: BudgetRequest, *, with_embeddings: bool) -> list[Outline]:
     found = []
     for hidden in _WIDTHS:
         one, two = build(hidden, 1, request), build(hidden, 2, request)
-        left_out = 0 if with_embeddings else embedding_params(one)
+        left_out = 0 if with_embeddings else one.active_params - inner_params(one)
         for layers in _depths(hidden):  # parameters are linear in depth
             active = one.active_params + (layers - 1) * (two.active_params - one.active_params)
             params = one.params + (layers - 1) * (two.params - one.params)

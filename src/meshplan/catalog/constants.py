@@ -1,12 +1,11 @@
 """The constants of the cost model. `python -m meshplan.evidence.refit` regenerates their file."""
 
-import json
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-CONSTANTS_FILE = Path(__file__).parent / "data" / "constants.json"
+from meshplan.catalog.shipped import DATA, shipped
+
+CONSTANTS_FILE = DATA / "constants.json"
 
 # Factors by which a profile's measurements differ from the model. They are 1 without a profile.
 MEASURED_LINKS = tuple(
@@ -30,10 +29,8 @@ class Constant:
     meaning: str
 
 
-@cache
 def constants_file() -> dict[str, Any]:
-    data: dict[str, Any] = json.loads(CONSTANTS_FILE.read_bytes())
-    return data
+    return shipped(CONSTANTS_FILE.name)
 
 
 def constants() -> dict[str, Constant]:

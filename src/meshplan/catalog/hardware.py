@@ -1,31 +1,25 @@
 """The accelerators that meshplan knows."""
 
-import json
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any
 
+from meshplan.catalog.shipped import shipped
 from meshplan.errors import InputError, shown, suggestion
 from meshplan.formatting import GIB
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.hardware import Hardware
 
+LARGEST_HOST = 16  # larger domains are racks or pods, which a scheduler fills with whole groups
 _GIVEN = {"basis": "estimated", "note": "given by the user"}
 
 
-@cache
-def _catalogue() -> dict[str, Any]:
-    data: dict[str, Any] = json.loads((Path(__file__).parent / "data" / "hardware.json").read_bytes())
-    return data
-
-
 def hardware_names() -> list[str]:
-    return list(_catalogue()["chips"])
+    return list(shipped("hardware.json")["chips"])
 
 
 @cache
 def hardware_named(name: str) -> Hardware:
-    chips, key = _catalogue()["chips"], name.strip().lower()
+    chips, key = shipped("hardware.json")["chips"], name.strip().lower()
     if key not in chips:
         raise InputError(f"Unknown hardware {shown(name)}. {suggestion(name, chips)}")
     return Hardware.parse({"name": key, **chips[key]})
@@ -41,7 +35,7 @@ def with_figures(hardware: Hardware, figures: dict[str, Any], *, at: str = "clus
 
 def variant_of(cluster: Cluster) -> dict[str, Any] | None:
     """The known variant that the memory size identifies, with its `note` and `figures`."""
-    for variant in _catalogue()["variants"]:
+    for variant in shipped("hardware.json")["variants"]:
         if (variant["of"], variant["hbm_gib"]) == (cluster.hardware, cluster.hbm_gib):
             return dict(variant)
     return None
@@ -58,12 +52,17 @@ def chip_of(cluster: Cluster) -> Hardware:
     if cluster.scale_out_gbit_per_chip:
         figures["scale_out_bandwidth"] = cluster.scale_out_gbit_per_chip * 1e9 / 8
     # Hosts of a rack-scale domain or a pod are joined by the fast fabric, so their size sets no boundary.
-    if cluster.chips_per_node and chip.scale_up_domain <= 16:
+    if cluster.chips_per_node and chip.scale_up_domain <= LARGEST_HOST:
         figures["scale_up_domain"] = cluster.chips_per_node
     return with_figures(chip, figures | (cluster.overrides or {}))
 
 
+def usual_flops(chip: Hardware) -> float:
+    """The peak that a chip is quoted at: in 16 bits, where it has them."""
+    return chip.bf16_flops or chip.fp16_flops or chip.fp32_flops or 0
+
+
 def rated_power_w(chip: Hardware) -> float:
     """The power at which the catalogue's speeds hold. A chip of the user's own is at its rating."""
-    rated: float = _catalogue()["chips"].get(chip.name, {}).get("tdp_w") or chip.tdp_w or 1.0
+    rated: float = shipped("hardware.json")["chips"].get(chip.name, {}).get("tdp_w") or chip.tdp_w or 1.0
     return rated

@@ -1,11 +1,9 @@
 """The published scaling laws, and well-known models to compare with."""
 
-import json
 import math
-from functools import cache
-from pathlib import Path
 from typing import Any
 
+from meshplan.catalog.shipped import shipped
 from meshplan.errors import InputError, shown, suggestion
 from meshplan.spec.law import Law
 
@@ -14,14 +12,8 @@ REPEATED_DATA_LAW = "muennighoff"
 MOE_LAW = "moe"
 
 
-@cache
-def _catalogue() -> dict[str, Any]:
-    data: dict[str, Any] = json.loads((Path(__file__).parent / "data" / "laws.json").read_bytes())
-    return data
-
-
 def law_names() -> list[str]:
-    return list(_catalogue()["laws"])
+    return list(shipped("laws.json")["laws"])
 
 
 def _with_experts(law: dict[str, Any], terms: dict[str, float], expansion: float) -> dict[str, float]:
@@ -34,10 +26,10 @@ def _with_experts(law: dict[str, Any], terms: dict[str, float], expansion: float
 
 def law_named(name: str, *, expansion: float = 1) -> Law:
     """`expansion` is experts over active experts. Only the mixture-of-experts law depends on it."""
-    laws, key = _catalogue()["laws"], name.strip().lower()
+    laws, key = shipped("laws.json")["laws"], name.strip().lower()
     if key not in laws:
         raise InputError(f"Unknown law {shown(name)}. {suggestion(name, laws)}")
-    law = laws[key] | {"name": key, "fitted_on": _catalogue()["extents"][laws[key]["fitted_on"]]}
+    law = laws[key] | {"name": key, "fitted_on": shipped("laws.json")["extents"][laws[key]["fitted_on"]]}
     if terms := law.pop("by_experts", None):
         law |= _with_experts(law, terms, expansion)
         law["title"] += ", dense" if expansion == 1 else f", 1 expert in {expansion:.3g} active"
@@ -46,4 +38,4 @@ def law_named(name: str, *, expansion: float = 1) -> Law:
 
 def known_models() -> list[tuple[str, float, float]]:
     """Name, parameters and training tokens."""
-    return [(each["name"], each["params"], each["tokens"]) for each in _catalogue()["known_models"]]
+    return [(each["name"], each["params"], each["tokens"]) for each in shipped("laws.json")["known_models"]]

@@ -1,20 +1,18 @@
 """The models that meshplan knows by name."""
 
-import json
 import re
 from functools import cache
-from pathlib import Path
 from typing import Any
 
+from meshplan.catalog.shipped import DATA, shipped
 from meshplan.errors import InputError, shown, suggestion
 from meshplan.spec.model import Model
 
-PRESETS_FILE = Path(__file__).parent / "data" / "models.json"
+PRESETS_FILE = DATA / "models.json"
 
 
-@cache
 def _presets() -> dict[str, Any]:
-    presets: dict[str, Any] = json.loads(PRESETS_FILE.read_bytes())["models"]
+    presets: dict[str, Any] = shipped(PRESETS_FILE.name)["models"]
     return presets
 
 

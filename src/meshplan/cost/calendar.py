@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from meshplan.catalog.hardware import chip_of, hardware_named
+from meshplan.catalog.hardware import chip_of, hardware_named, usual_flops
 from meshplan.errors import NoAnswerError
 from meshplan.formatting import Result, seconds
 from meshplan.spec.base import Value
@@ -84,7 +84,7 @@ def goodput(chips: int, reliability: Reliability) -> float:
 def assumed_price(cluster: Cluster) -> float:
     """Dollars per chip-hour: an H100's, times the geometric mean of relative speed and memory bandwidth."""
     chip, h100 = chip_of(cluster), hardware_named("h100")
-    speed = (chip.bf16_flops or chip.fp16_flops or chip.fp32_flops or 0) / (h100.bf16_flops or 1)
+    speed = usual_flops(chip) / usual_flops(h100)
     return max(
         round(ASSUMED_H100_PRICE * math.sqrt(speed * chip.hbm_bandwidth / h100.hbm_bandwidth), 2), 0.01
     )

@@ -84,3 +84,8 @@ class Fit(Result):
     skipped: tuple[SkippedRow, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        constants = ", ".join(f"{name} {value:.4g}" for name, value in self.law.constants.items())
+        summary = f"<Fit to {len(self.runs):,} runs: {constants}; mean error {self.mean_error:.1%}>"
+        return "\n".join([summary, *self.warnings])

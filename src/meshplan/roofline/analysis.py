@@ -9,7 +9,7 @@ from meshplan.roofline.explanation import Explanation, explain, finite, with_the
 from meshplan.roofline.expression import Scope, Symbol
 from meshplan.roofline.inputs import shape_of
 from meshplan.roofline.setting import Setting, scope_of
-from meshplan.roofline.symbols import EP, PP, TORUS, E, N
+from meshplan.roofline.symbols import EP, HBM, PP, TORUS, E, N
 from meshplan.roofline.vocabulary import words_for
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.model import Model
@@ -84,6 +84,13 @@ class Roofline(Result):
     notes: tuple[str, ...]
     formulas: tuple[Explanation, ...]  # empty unless they are asked for
 
+    def __repr__(self) -> str:
+        verdicts = ", ".join(
+            f"{scheme.title} {'compute' if scheme.compute_bound else 'communication'}-bound"
+            for scheme in self.schemes.values()
+        )
+        return f"<Roofline on {self.chips:,} chips: {verdicts}>"
+
 
 def roofline(model: Model, hardware: Hardware, setting: Setting, *, explained: bool = False) -> Roofline:
     """`ep` and `pp` are among the schemes when their degree is above 1, and `pods` on a torus."""
@@ -110,7 +117,12 @@ def roofline(model: Model, hardware: Hardware, setting: Setting, *, explained: b
             for clocks in present
         },
         memory={key: Held(scope[held], bool(scope[fits])) for key, (held, fits) in _HELD.items()},
-        notes=(*model_notes(model, scope), *_ep_hint(scope), words.fill(training.rule_of_thumb(scope))),
+        notes=(
+            *model_notes(model, scope),
+            *_ep_hint(scope),
+            *_memory_hint(scope),
+            words.fill(training.rule_of_thumb(scope)),
+        ),
         formulas=tuple(explain(symbol, scope, words) for symbol in used if explained),
         **{name: scope[symbol] for name, symbol in _TOTALS.items()},
     )
@@ -122,6 +134,16 @@ def model_notes(model: Model, scope: Scope) -> tuple[str, ...]:
         return shape.notes
     counted = f"Memory counts {count(rough)} parameters by a rough rule; the model has {count(shape.params)}."
     return (*shape.notes, counted)
+
+
+def _memory_hint(scope: Scope) -> tuple[str, ...]:
+    """Where it is the activations that do not fit, a real layout may well."""
+    if scope[memory.FSDP_FITS] or scope[memory.STATE] / scope[N] > scope[HBM]:
+        return ()
+    return (
+        "Memory here holds the whole batch's activations at once. Microbatches and recomputation need "
+        "far less, and `meshplan plan` counts them.",
+    )
 
 
 def _ep_hint(scope: Scope) -> tuple[str, ...]:

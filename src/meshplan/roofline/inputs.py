@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from meshplan.catalog.hardware import with_figures
+from meshplan.catalog.hardware import usual_flops, with_figures
 from meshplan.errors import InputError
 from meshplan.roofline.sustained import sustained_factors
 from meshplan.spec.hardware import Hardware
@@ -78,7 +78,7 @@ def figures_of(hardware: Hardware) -> dict[str, float]:
     torus = hardware.fabric == "torus"
     return {
         "torus": torus,
-        "peak_flops": hardware.bf16_flops or hardware.fp16_flops or hardware.fp32_flops or 0,
+        "peak_flops": usual_flops(hardware),
         "link_bandwidth": hardware.scale_up_bandwidth * (2 if torus else 1),
         "network_bandwidth": hardware.scale_out_bandwidth,
         "domain": hardware.scale_up_domain,

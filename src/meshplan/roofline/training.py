@@ -1,5 +1,6 @@
 """A whole step and a whole run: the bytes that each chip sends, and the days that it takes."""
 
+from meshplan.cost.calendar import DAY_S
 from meshplan.roofline.dense import DP_MAX_CHIPS
 from meshplan.roofline.expression import Expression, Scope, Symbol, smaller, when
 from meshplan.roofline.memory import ACTIVE_PARAMS, PARAMS
@@ -31,7 +32,7 @@ RUN_FLOPS = Symbol("run_flops", "Φ_run", "FLOPs of the whole run", "FLOPs", 6 *
 
 def _days_on(chips: Symbol) -> Expression:
     """The MFU already holds every loss, so the peak is never derated here."""
-    return RUN_FLOPS / (chips * C_SPEC * MFU * 86400)
+    return RUN_FLOPS / (chips * C_SPEC * MFU * DAY_S)
 
 
 DAYS = Symbol("days", "t", "time to train", "days", _days_on(N))

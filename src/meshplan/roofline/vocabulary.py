@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from meshplan.catalog.hardware import LARGEST_HOST
 from meshplan.spec.hardware import Hardware
 
 
@@ -25,6 +26,6 @@ def words_for(hardware: Hardware) -> Words:
         chip="GPU" if hardware.vendor in links else "chip",
         link="PCIe" if hardware.fabric == "pcie" else links.get(hardware.vendor, "the fast link"),
         link_basis="one way",
-        domain="node" if hardware.scale_up_domain <= 16 else "rack",
+        domain="node" if hardware.scale_up_domain <= LARGEST_HOST else "rack",
         network="the scale-out network",
     )
