@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from meshplan.cost.footprint import Footprint
-from meshplan.cost.fsdp_memory import in_pipeline, reducing_bytes, without_pipeline
+from meshplan.cost.fsdp_memory import reducing_bytes, without_pipeline
+from meshplan.cost.fsdp_pipeline_memory import in_pipeline
 from meshplan.cost.in_flight import in_flight
 from meshplan.cost.sharding import (
     Group,
