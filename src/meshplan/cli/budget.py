@@ -9,7 +9,7 @@ from meshplan.cli import calendar_options as calendar
 from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, WorkloadFlags, with_flag_groups
 from meshplan.cli.options import given, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, save_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, say, warn
 from meshplan.cli.tables import print_facts, print_table
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
@@ -54,9 +54,7 @@ def command(
     cluster: ClusterFlags,
     profile: options.ProfileOption = None,
     work: WorkloadFlags,
-    trainer: Annotated[
-        list[str] | None, text_option("--trainer", "NAME", "Search only these trainers.", options.WORK)
-    ] = None,
+    trainer: options.TrainersOption = None,
     price: calendar.PriceOption = None,
     mtbf_hours: calendar.MtbfOption = None,
     restart_minutes: calendar.RestartOption = None,
@@ -99,7 +97,7 @@ def command(
             seq_len=work.seq_len,
             batch=sequences,
             precision=work.precision,
-            trainers=trainer and [name.strip() for names in trainer for name in names.split(",")],
+            trainers=options.items_of(trainer),
             price=calendar.price_from(price),
             reliability=calendar.reliability_from(
                 mtbf_hours, restart_minutes, checkpoint_seconds, checkpoint_every_minutes
@@ -131,9 +129,8 @@ def command(
 def _show(budget: "Budget", *, saved: bool) -> None:
     from meshplan.charts import budget as view
 
-    out = console()
-    out.print(view.headline(budget), style="bold")
-    out.print(f"{budget.law.title}: {budget.law.formula}\n")
+    say(view.headline(budget), style="bold")
+    say(f"{budget.law.title}: {budget.law.formula}\n")
     print_facts(view.facts(budget))
     notes = list(budget.notes)
     if plan := budget.cluster_plan:
@@ -144,4 +141,4 @@ def _show(budget: "Budget", *, saved: bool) -> None:
         print_table(view.laws_table(budget), view.laws_caption(budget))
         print_table(view.smaller_table(budget), "Smaller, for longer")
         print_table(view.known_table(budget), "Beside known models")
-    out.print("\n".join(notes), style="dim")
+    say(*notes, style="dim")

@@ -9,8 +9,9 @@ import typer
 
 from meshplan.catalog.hardware import chip_of, hardware_names
 from meshplan.cli import options
+from meshplan.cli.hardware import figure_text
 from meshplan.cli.options import count_of, given, profile_of, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, table, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, say, table, warn
 from meshplan.errors import InputError
 from meshplan.evidence.calibrate import RunFit, check_measured, check_possible, run_fits
 from meshplan.evidence.links import check_links, describe
@@ -28,7 +29,7 @@ Files = list[Path] | None
 
 
 def _job_in(path: Path, hardware: str | None) -> Job:
-    if path.suffix.lower() not in (".sh", ".bash", ".sbatch", ".slurm"):
+    if path.suffix.lower() not in options.SCRIPT_SUFFIXES:
         return read_job(path)
     from meshplan.handoff.dialect import Given
     from meshplan.handoff.launch import read_launch
@@ -68,24 +69,22 @@ def _named_in(device: str | None) -> str | None:
 
 
 def _print(profile: Profile, fits: list[RunFit], summary: dict[str, Any]) -> None:
-    out = console()
     for name, value in profile.figures.items():
-        out.print(f"{name} is {value:.4g}.")
+        say(f"{name} is {figure_text(name, value)}.")
     for link in profile.links:
-        out.print(f"{describe(link)}, after {seconds(link.latency_s)}.")
+        say(f"{describe(link)}, after {seconds(link.latency_s)}.")
     if fits:
         rows = table("run", "measured", "before", "after")
         for place, fit in enumerate(fits[:40], 1):
             errors = (f"{each / fit.measured_s - 1:+.1%}" for each in (fit.before_s, fit.after_s))
             rows.add_row(str(place if fit.id is None else fit.id), seconds(fit.measured_s), *errors)
         before, after = (summary[when]["median_error"] for when in ("before", "after"))
-        out.print(
-            rows, f"\nThe median error on these runs goes from {before:.1%} to {after:.1%} (in sample)."
-        )
+        console().print(*[""] * bool(profile.figures or profile.links), rows)
+        say(f"\nThe median error on these runs goes from {before:.1%} to {after:.1%} (in sample).")
 
 
 def command(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="PROFILE", help="The profile to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The profile to write.")],
     runs: Annotated[Files, text_option("--runs", "FILE", "Jobs with their measurements.", _FROM)] = None,
     tests: Annotated[
         Files, text_option("--nccl", "FILE", "Output of nccl-tests or rccl-tests.", _FROM)
@@ -99,9 +98,7 @@ def command(
     ] = False,
     ranks: Annotated[str | None, text_option("--ranks", "N", "Ranks for --probe to start.", _FROM)] = None,
     profile: Annotated[Path | None, text_option("--profile", "FILE", "A profile to add to.", _FROM)] = None,
-    hardware: Annotated[
-        str | None, text_option("--hardware", "NAME", "The chip that was tested.", _NCCL)
-    ] = None,
+    hardware: options.HardwareOption = None,
     scale_out_gbit: options.ScaleOutOption = None,
     collective: Annotated[
         str | None, text_option("--collective", "NAME", "Such as all_reduce.", _NCCL)

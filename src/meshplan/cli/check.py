@@ -10,7 +10,7 @@ import typer
 from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, with_flag_groups
 from meshplan.cli.options import count_of, given, profile_of, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, say, warn
 from meshplan.cli.show import memory_text, print_estimate
 from meshplan.errors import InputError, shown
 from meshplan.formatting import seconds
@@ -55,11 +55,10 @@ def _print_better(check: Check, better: Better) -> None:
         verdict = "fits"
     else:
         verdict = "is legal" if check.refusal else "fits with more room"
-    out.print(f"\nThis layout {verdict}: {layout_text(better.job)}", style="bold", soft_wrap=True)
-    out.print(
-        f"A step takes {seconds(better.estimate.step_time_s)}, at {better.estimate.mfu:.1%} MFU. "
-        + memory_text(better.estimate.memory),
-        soft_wrap=True,
+    say(f"\nThis layout {verdict}: {layout_text(better.job)}", style="bold")
+    say(
+        f"A step takes {seconds(better.estimate.step_time_s)}, at {better.estimate.mfu:.1%} MFU.",
+        memory_text(better.estimate.memory),
     )
     for change in better.changes:
         out.print(f"  {_change_text(change)}", soft_wrap=True)
@@ -70,19 +69,18 @@ def _print_check(check: Check) -> None:
     print_estimate(check.job, check.estimate)
     if check.notes or check.unmodelled or check.refusal:
         out.print()
-    for note in check.notes:
-        out.print(note, soft_wrap=True)
+    say(*check.notes)
     if check.unmodelled:
         out.print("These options may change time or memory, and are not modelled:")
         out.print(*(f"  {option}" for option in check.unmodelled), sep="\n", soft_wrap=True)
     if check.refusal:
-        out.print(check.refusal, style="bold red", soft_wrap=True)
+        say(check.refusal, style="bold red")
     if check.better:
         _print_better(check, check.better)
     elif check.estimate.fits:
-        out.print("\nNo other layout for this trainer is clearly better.", style="bold")
+        say("\nNo other layout for this trainer is clearly better.", style="bold")
     else:
-        out.print("\nNo layout for this trainer fits. `meshplan plan` says what would.", style="bold")
+        say("\nNo layout for this trainer fits. `meshplan plan` says what would.", style="bold")
 
 
 @with_flag_groups
@@ -141,8 +139,9 @@ def command(
     check = check_launch(launch_file, known, profile_of(profile))
     if output:
         save_json(output, check.job.to_dict(), force=force)
-        warn(f"Wrote {output}.")
     if as_json:
         print_json(check)
     else:
         _print_check(check)
+    if output:
+        warn(f"Wrote {output}.")

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -21,7 +21,7 @@ from meshplan.cli.options import cluster_of, given, profile_of, text_option, wor
 from meshplan.cli.output import ForceFlag, JsonFlag, print_json, warn
 from meshplan.cli.show import print_estimate, print_estimates
 from meshplan.cost.table import machine_of
-from meshplan.errors import InputError
+from meshplan.errors import InputError, shown, suggestion
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.files import check_writable, write_text
 from meshplan.formatting import plain
@@ -32,9 +32,9 @@ from meshplan.readers.models import load_model
 from meshplan.search.describe import degrees_text
 from meshplan.search.request import Plan
 from meshplan.spec.change import changed
-from meshplan.spec.job import Job
+from meshplan.spec.job import Framework, Job
 from meshplan.spec.profile import Profile
-from meshplan.trainers.registry import TRAINERS, refusal
+from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, refusal
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
 
@@ -67,6 +67,19 @@ def _checked(entry: Job | BadJob, work: WorkloadFlags, parts: dict[str, Any]) ->
     except InputError as error:
         return BadJob(entry.id, str(error))
     return job
+
+
+def _framework_of(trainer: str) -> str:
+    """Every name that `plan --trainer` takes, and the frameworks that only a job can name."""
+    name = trainer.strip().lower()
+    if name in EXPORT_TARGETS:
+        return EXPORT_TARGETS[name].framework
+    frameworks = get_args(Framework)
+    if name not in frameworks:
+        raise InputError(
+            f"Unknown trainer {shown(trainer)}. {suggestion(name, {*EXPORT_TARGETS, *frameworks})}"
+        )
+    return name
 
 
 def _write_trace(job: Job, profile: Profile | None, path: Path, force: bool) -> None:
@@ -107,15 +120,19 @@ def command(
     """Price one layout, or a file of them: step time, its causes, and memory. Flags override a file."""
     check_writable(filter(None, [trace]), force=force)
     terms, measured = run.terms(), profile_of(profile)
-    software = stack.keys() | given(framework="fsdp" if trainer == "accelerate" else trainer)
+    if target.lower().endswith(options.SCRIPT_SUFFIXES):
+        raise InputError(f"{target} is a launch script, not a job. Give it to `meshplan check`.")
+    software = stack.keys() | given(framework=trainer and _framework_of(trainer))
     entries: list[Job | BadJob]
     if _holds_jobs(target):
         machine = cluster.keys() | given(hardware=hardware and load_hardware(hardware), chips=chips)
         parts = {"cluster": machine, "layout": layout.keys(), "stack": software}
         entries = [_checked(entry, work, parts) for entry in read_jobs(Path(target))]
     else:
+        model = load_model(target)
+        options.require_setting(hardware, chips, work.seq_len, work.batch or work.batch_tokens)
         data: dict[str, Any] = {
-            "model": load_model(target),
+            "model": model,
             "cluster": (machines := cluster_of(hardware, chips, **cluster.keys())),
         }
         usual = {"framework": "maxtext"} if chip_of(machines).fabric == "torus" else {}

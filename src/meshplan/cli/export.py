@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from meshplan.cli.options import text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, say
 from meshplan.handoff.export import Export, export_files, read_job_for, write_export
 from meshplan.trainers.registry import EXPORT_TARGETS
 
@@ -18,14 +17,17 @@ def print_export(export: Export, paths: list[Path]) -> None:
         out.print(line, soft_wrap=True)
     for line in export.supply:
         out.print(f"  {line}", soft_wrap=True)
-    out.print("", *export.notes, sep="\n", style="dim", soft_wrap=True)
+    say("", *export.notes, style="dim")
 
 
 def command(
     job_file: Annotated[Path, typer.Argument(metavar="JOB_FILE", help="A file of one job (- for stdin).")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
     to: Annotated[
-        str | None, text_option("--to", "TRAINER", f"{', '.join(EXPORT_TARGETS)}. By default, the job's own.")
+        str | None,
+        typer.Option(
+            "--to", "--trainer", metavar="NAME", help=f"{', '.join(EXPORT_TARGETS)}. Default: the job's own."
+        ),
     ] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Also write a Slurm script.")] = False,
     force: ForceFlag = False,

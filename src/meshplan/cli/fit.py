@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from meshplan.cli.options import count_of, given, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, progress_bar, say, warn
 from meshplan.cli.tables import print_table
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
@@ -75,13 +75,9 @@ def command(
 
 
 def _with_progress(table: "LossTable", resamples: int) -> "Fit":
-    from rich.console import Console
-    from rich.progress import Progress
-
     from meshplan.laws.fit import fit_law
 
-    errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not (resamples and errors.is_terminal)) as bar:
+    with progress_bar(shown=resamples > 0) as bar:
         task = bar.add_task("Bootstrap", total=resamples)
         return fit_law(table, resamples, lambda done: bar.update(task, completed=done))
 
@@ -89,10 +85,9 @@ def _with_progress(table: "LossTable", resamples: int) -> "Fit":
 def _show(fit: "Fit") -> None:
     from meshplan.charts import laws as view
 
-    out = console()
-    out.print(fit.law.title, style="bold")
-    out.print(f"{fit.law.formula}\n")
+    say(fit.law.title, style="bold")
+    say(f"{fit.law.formula}\n")
     print_table(view.constants_table(fit))
     print_table(view.allocations_table(fit))
-    out.print("\n".join(view.findings(fit)))
-    out.print("\n".join((view.columns_read(fit), *fit.notes)), style="dim")
+    say(*view.findings(fit))
+    say(view.columns_read(fit), *fit.notes, style="dim")

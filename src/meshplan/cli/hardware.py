@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from meshplan.catalog.hardware import hardware_named, hardware_names
-from meshplan.cli.output import JsonFlag, console, print_json, table
+from meshplan.cli.output import JsonFlag, console, print_json, say, table
 from meshplan.formatting import GIB, significant
 from meshplan.readers.hardware import load_hardware
 from meshplan.spec.hardware import Hardware
@@ -38,7 +38,7 @@ def _as_file(chip: Hardware) -> dict[str, Any]:
     return {"version": 1} | chip.to_dict()
 
 
-def _figure(key: str, value: object, *, unit: bool = True) -> str:
+def figure_text(key: str, value: object, *, unit: bool = True) -> str:
     scale, suffix = next((each for ending, each in _UNITS.items() if key.endswith(ending)), (1, ""))
     if not isinstance(value, float):
         return "-" if value is None else str(value)
@@ -56,12 +56,12 @@ def _print_chips(chips: list[Hardware]) -> None:
         "network\nGB/s": "scale_out_bandwidth",
     }
     rows = table("chip", "fabric", "16-bit\nTFLOP/s", *columns, left=2)
-    rows.collapse_padding = True
     for chip in chips:
-        half = _figure("bf16_flops", chip.bf16_flops or chip.fp16_flops, unit=False)
-        figures = (_figure(key, getattr(chip, key), unit=False) for key in columns.values())
+        half = figure_text("bf16_flops", chip.bf16_flops or chip.fp16_flops, unit=False)
+        figures = (figure_text(key, getattr(chip, key), unit=False) for key in columns.values())
         rows.add_row(chip.name, chip.fabric, half, *figures)
-    console().print(rows, f"\n{_CONVENTIONS}\n`meshplan hardware NAME` gives each figure's source.")
+    console().print(rows)
+    say(f"\n{_CONVENTIONS}", "`meshplan hardware NAME` gives each figure's source.")
 
 
 def _print_chip(chip: Hardware) -> None:
@@ -72,10 +72,10 @@ def _print_chip(chip: Hardware) -> None:
             continue
         if source := chip.sources.get(key):
             mark = f"[{urls.index(source.url) + 1}] " if source.url else ""
-            rows.add_row(key, _figure(key, value), source.basis, mark + (source.note or ""))
+            rows.add_row(key, figure_text(key, value), source.basis, mark + (source.note or ""))
         else:
             origin = "given without a source" if key in chip.model_fields_set else "the default"
-            rows.add_row(key, _figure(key, value), "estimated", origin)
+            rows.add_row(key, figure_text(key, value), "estimated", origin)
     console().print(f"{chip.name} ({chip.vendor}), {chip.fabric} fabric\n", rows, f"\n{_CONVENTIONS}")
     for number, url in enumerate(urls, 1):
         print(f"[{number}] {url}")  # unwrapped, so that it can be clicked

@@ -5,9 +5,10 @@ import io
 import os
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from meshplan import __version__
 from meshplan.errors import InputError, NoAnswerError
@@ -30,6 +31,23 @@ COMMANDS = (
 )
 
 
+class _BareSwitches:
+    """Typer's help shows `--json <bool>`, as if a switch took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        params = super().get_params(ctx)  # type: ignore[misc]
+        for param in params:
+            if getattr(param, "is_flag", False):
+                param.metavar = ""
+        return params
+
+
+class _Command(_BareSwitches, TyperCommand): ...
+
+
+class _Group(_BareSwitches, TyperGroup): ...
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"meshplan {__version__}")
@@ -45,10 +63,17 @@ def _root(
 
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Group,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+        epilog="Try: meshplan plan gpt2 --hardware h100 --chips 8 --seq-len 1024 --batch 512",
+    )
     app.callback()(_root)
     for name in names:
-        app.command(name)(import_module(f"meshplan.cli.{name}").command)
+        app.command(name, cls=_Command)(import_module(f"meshplan.cli.{name}").command)
     return app
 
 

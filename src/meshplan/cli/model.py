@@ -8,7 +8,7 @@ from rich.table import Table
 from meshplan.catalog.model_summary import ModelSummary, summarise
 from meshplan.catalog.models import model_named, model_names
 from meshplan.cli.options import SeqLenOption, workload_of
-from meshplan.cli.output import JsonFlag, console, print_json, table
+from meshplan.cli.output import JsonFlag, console, print_json, say, table
 from meshplan.formatting import count
 from meshplan.readers.models import load_model
 
@@ -33,12 +33,12 @@ def command(
 
 
 def _print_presets(presets: list[ModelSummary]) -> None:
-    rows = table("preset", "family", "layers", "hidden", "parameters", "active", "FLOPs/token", left=2)
+    rows = table("preset", "layers", "hidden", "parameters", "active", "FLOPs/token")
     for each in presets:
         sizes = map(count, (each.params, each.active_params, each.flops_per_token))
-        rows.add_row(each.name, each.model.family, str(each.model.layers), f"{each.model.hidden:,}", *sizes)
+        rows.add_row(each.name, str(each.model.layers), f"{each.model.hidden:,}", *sizes)
     console().print(rows)
-    print(
+    say(
         f"\nFLOPs are for training at {presets[0].seq_len:,} tokens. `meshplan model NAME` shows one in full."
     )
 
@@ -58,9 +58,9 @@ def _print_model(summary: ModelSummary) -> None:
     if summary.approximations or summary.source:
         out.print()
     for sentence in summary.approximations:
-        out.print(f"Approximate: {sentence}")
+        say(f"Approximate: {sentence}")
     if summary.source:
-        print(f"From the config of {summary.source['hub_id']}: {summary.source['url']}")
+        say(f"From the config of {summary.source['hub_id']}: {summary.source['url']}")
 
 
 def _totals(summary: ModelSummary) -> Table:

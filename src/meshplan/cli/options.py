@@ -5,13 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
+from meshplan.cli.output import warn
 from meshplan.errors import InputError
+from meshplan.formatting import count
+from meshplan.spec.batch import sequences_in
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Workload
 from meshplan.spec.profile import Profile
 from meshplan.spec.quantity import parse_count, parse_quantity
 
 CLUSTER, WORK = "Cluster", "Workload"
+SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
+_IMPLAUSIBLE_STEP = 2**30  # tokens; published runs stay under a tenth of this
 
 
 def text_option(flag: str, metavar: str, help: str, panel: str | None = None) -> Any:
@@ -51,6 +56,34 @@ PrecisionOption = Annotated[
 TokensOption = Annotated[
     str | None, text_option("--tokens", "TOKENS", "Tokens in the whole run, such as 15T.", WORK)
 ]
+TrainersOption = Annotated[
+    list[str] | None,
+    text_option(
+        "--trainer",
+        "NAME",
+        "Search only these: megatron, torchtitan, deepspeed, accelerate, maxtext.",
+        "Software",
+    ),
+]
+
+
+def items_of(values: list[str] | None) -> list[str]:
+    """Of a flag that may be repeated, or hold a list with commas."""
+    return [item.strip() for value in values or [] for item in value.split(",") if item.strip()]
+
+
+def require_setting(hardware: object, chips: object, seq_len: object, batch: object) -> None:
+    """Name all that is missing at once, so that the next try works."""
+    flags = {
+        "--hardware h100": hardware,
+        "--chips 512": chips,
+        "--seq-len 8192": seq_len,
+        "--batch 512": batch,
+    }
+    missing = [example for example, value in flags.items() if not value]
+    if len(missing) > 1:
+        *first, last = (example.split()[0] for example in missing)
+        raise InputError(f"{', '.join(first)} and {last} are missing. Add them, as in {' '.join(missing)}.")
 
 
 def required(flag: str, value: str | None, example: str) -> str:
@@ -114,16 +147,18 @@ def workload_of(
     seq_len: str | None, batch: str | None, batch_tokens: str | None, precision: str | None
 ) -> Workload:
     length = count_of("--seq-len", required("--seq-len", seq_len, "8192"))
+    if seq_len and seq_len[-1] in "kK" and length % 1000 == 0 and (length // 1000).bit_count() == 1:
+        kibi = length // 1000
+        warn(f"--seq-len {seq_len} is {length:,} tokens. For {kibi * 1024:,}, write {kibi}Ki.")
     if batch_tokens is None:
         sequences = count_of("--batch", required("--batch", batch, "512, or --batch-tokens 4Mi"))
+        if sequences >= 2**17 and sequences * length >= _IMPLAUSIBLE_STEP:
+            warn(
+                f"--batch is in sequences: a step is {count(sequences * length)} tokens. See --batch-tokens."
+            )
     elif batch is not None:
         raise InputError("--batch and --batch-tokens both set the batch. Give one of them.")
     else:
-        sequences, left = divmod(count_of("--batch-tokens", batch_tokens), length)
-        if left:
-            nearest = " or ".join(str(each * length) for each in (sequences, sequences + 1) if each)
-            raise InputError(
-                f"--batch-tokens {batch_tokens} is not a whole number of {length}-token sequences. "
-                f"Use {nearest}. (4M is 4,000,000; 4Mi is 4,194,304.)"
-            )
+        tokens = count_of("--batch-tokens", batch_tokens)
+        sequences = sequences_in(tokens, length, f"--batch-tokens {batch_tokens}")
     return Workload.parse(given(seq_len=length, global_batch=sequences, precision=precision), at="workload")

@@ -1,5 +1,6 @@
 """meshplan plan"""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,29 +20,28 @@ from meshplan.cli.options import (
     CLUSTER,
     amount_of,
     cluster_of,
+    items_of,
     profile_of,
     required,
     text_option,
     workload_of,
 )
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, save_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, say, warn
 from meshplan.cli.show import print_ranking, print_scaling
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.files import check_writable, write_text
 from meshplan.formatting import plain, significant
+from meshplan.readers.documents import read_document
 from meshplan.readers.models import load_model
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
 from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, ScalingRow, scaling_table, smallest_for_deadline
 from meshplan.search.space import trainers_for
 from meshplan.spec.job import Job
+from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
 
 Several = list[str] | None
-
-
-def _items(values: Several) -> list[str]:
-    return [item.strip() for value in values or [] for item in value.split(",") if item.strip()]
 
 
 def _chip_counts(values: Several) -> list[str]:
@@ -56,7 +56,7 @@ def _chip_counts(values: Several) -> list[str]:
                 )
             counts.append(value)
         else:
-            counts += _items([value])
+            counts += items_of([value])
     return counts
 
 
@@ -77,14 +77,9 @@ def command(
     run: RunFlags,
     days: Annotated[
         str | None,
-        text_option("--days", "N", "A deadline: find the smallest cluster that meets it.", CLUSTER),
+        text_option("--days", "DAYS", "A deadline: find the smallest cluster that meets it.", CLUSTER),
     ] = None,
-    trainer: Annotated[
-        Several,
-        text_option(
-            "--trainer", "NAME", "megatron, torchtitan, deepspeed, accelerate or maxtext.", "Software"
-        ),
-    ] = None,
+    trainer: options.TrainersOption = None,
     stack: StackFlags,
     pins: LayoutFlags,
     top: Annotated[str, typer.Option("--top", metavar="N", help="How many layouts to show.")] = "5",
@@ -103,15 +98,17 @@ def command(
     terms, measured = run.terms(), profile_of(profile)
     if days and terms is None:
         raise InputError("--days needs the length of the run. Add --tokens.")
+    shape = _model_of(model)
+    options.require_setting(hardware, chips or days, work.seq_len, work.batch or work.batch_tokens)
     common: dict[str, Any] = {
-        "model": load_model(model),
+        "model": shape,
         "workload": workload_of(**vars(work)),
-        "trainers": tuple(_items(trainer)),
+        "trainers": tuple(items_of(trainer)),
         "layout": pins.keys(),
         "stack": stack.keys(),
         "top": top,
     }
-    names = _items(hardware) or [required("--hardware", None, "h100")]
+    names = items_of(hardware) or [required("--hardware", None, "h100")]
     counts = _chip_counts(chips) or [
         cluster.slices or "1" if days else required("--chips", None, "512, or --days 30")
     ]
@@ -146,6 +143,27 @@ def command(
             f"Wrote {', '.join(map(str, write_export(files, export, force=force)))}. "
             "See the top of launch.sh."
         )
+
+
+def _model_of(name: str) -> Model:
+    try:
+        return load_model(name)
+    except InputError:
+        if name.lower().endswith(options.SCRIPT_SUFFIXES):
+            raise InputError(
+                f"{name} is a launch script, not a model. Give it to `meshplan check`."
+            ) from None
+        if os.path.isfile(name) and _is_job(Path(name)):
+            raise InputError(f"{name} is a job, not a model. Give it to `meshplan estimate`.") from None
+        raise
+
+
+def _is_job(path: Path) -> bool:
+    try:
+        data = read_document(path)
+    except InputError:
+        return False
+    return isinstance(data, dict) and {"model", "cluster"} <= data.keys()
 
 
 def _exportable(request: PlanRequest) -> PlanRequest:
@@ -214,11 +232,11 @@ def _compare(
             f"the quickest takes {significant(min(r.days for r, _ in runs))}. "
             "Allow more days, or a larger batch, which spreads over more chips."
         )
-    job = min(in_time, key=lambda each: each[0].cost)[1]
+    run, job = min(in_time, key=lambda each: each[0].cost)
     if not as_json:
-        console().print(
-            f"The cheapest that finishes in {days:g} days is {job.cluster.chips:,} "
-            f"{job.cluster.hardware_name}.",
+        say(
+            f"\nThe cheapest that finishes in {days:g} days{', at these prices,' * run.price_assumed} "
+            f"is {job.cluster.chips:,} {job.cluster.hardware_name}.",
             style="bold",
         )
     return job

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meshplan.cli.output import JsonFlag, console, print_json, table, warn
-from meshplan.cli.run import JobArgument, progress_bar
+from meshplan.cli.output import JsonFlag, console, print_json, progress_bar, say, table, warn
+from meshplan.cli.run import JobArgument
 from meshplan.formatting import GIB, significant
 
 if TYPE_CHECKING:
@@ -53,10 +53,11 @@ def _flops(flops: float) -> str:
 
 
 def _show(job: "Job", rehearsal: "Rehearsal") -> None:
+    from meshplan.estimator.estimate import estimate_job
     from meshplan.search.describe import layout_text
 
     stage = f", stage {rehearsal.stage} of 0-{job.layout.pp - 1}" if job.layout.pp > 1 else ""
-    print(f"{job.model.name}, one step on one of {job.cluster.chips:,} ranks{stage}: {layout_text(job)}\n")
+    say(f"{job.model.name}, one step on one of {job.cluster.chips:,} ranks{stage}: {layout_text(job)}\n")
     totals = table("", "rehearsed", "estimated", "difference")
     for key, (ours, theirs) in rehearsal.beside_estimate().items():
         text = _flops if key.endswith("flops") else _size
@@ -70,6 +71,11 @@ def _show(job: "Job", rehearsal: "Rehearsal") -> None:
             traffic.add_row(each.kind, each.group, f"{each.ranks:,}", f"{each.calls:,}", _size(each.bytes))
         print()
         console().print(traffic)
-    print("\nLive tensors leave out the GPU allocator's cache, kernel workspaces and communication buffers.")
+    say("\nLive tensors leave out the GPU allocator's cache, kernel workspaces and communication buffers.")
+    own = estimate_job(job).memory.stages[rehearsal.stage].allocated_gib
+    say(
+        f"Both columns are for the engine's plain PyTorch. On the job's own stack, {job.stack.framework}"
+        f"{', compiled' * job.stack.compile}, `meshplan estimate` gives {own:,.1f} GiB allocated."
+    )
     if job.model.moe:
         print("Every expert is given the same number of tokens.")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.table import Column, Table
 
 from meshplan.cli import options
-from meshplan.cli.output import JsonFlag, console, print_json, table, warn
+from meshplan.cli.output import JsonFlag, console, print_json, say, table, warn
 from meshplan.formatting import count, seconds, significant
 
 if TYPE_CHECKING:
@@ -35,8 +36,12 @@ def _assumed(flag: str, text: str) -> Any:
 def command(
     model: options.ModelArgument,
     hardware: options.HardwareOption = None,
+    seq_len: options.SeqLenOption = None,
+    batch: options.BatchOption = None,
     batch_tokens: options.BatchTokensOption = None,
-    dp: Annotated[str | None, _layout("--dp", "Data-parallel or FSDP degree. Default: 1.")] = None,
+    dp: Annotated[
+        str | None, _layout("--dp", "Data-parallel or FSDP degree; chips are dp × tp. Default: 1.")
+    ] = None,
     tp: Annotated[str | None, _layout("--tp", "Tensor-parallel degree. Default: 1.")] = None,
     pp: Annotated[str | None, _layout("--pp", "Pipeline stages, taken on their own.")] = None,
     ep: Annotated[str | None, _layout("--ep", "Expert-parallel degree, taken on its own.")] = None,
@@ -68,6 +73,8 @@ def command(
     from meshplan.roofline.setting import Setting
     from meshplan.roofline.vocabulary import words_for
 
+    if seq_len or batch:
+        batch_tokens = str(options.workload_of(seq_len, batch, batch_tokens, None).tokens)
     chosen = options.given(
         batch_tokens=options.required("--batch-tokens", batch_tokens, "4Mi"),
         dp=dp,
@@ -91,9 +98,10 @@ def command(
     result = roofline(shape, chip, setting, explained=explain)
     if json:
         return print_json(result)
-    console().print(
-        f"{shape.name} on {result.chips:,} × {chip.name} (dp {setting.dp} × tp {setting.tp}), "
-        f"{count(setting.batch_tokens)} tokens a step, {'sustained' if sustained else 'paper'} speeds\n"
+    say(
+        f"{shape.name} on {result.chips:,} {chip.name} (dp {setting.dp} × tp {setting.tp}), "
+        f"{count(setting.batch_tokens)} tokens a step, {'sustained' if sustained else 'paper'} speeds\n",
+        style="bold",
     )
     _print_schemes(result, words_for(chip))
     _print_totals(result, words_for(chip))
@@ -120,9 +128,7 @@ def _print_schemes(result: Roofline, words: Words) -> None:
         timed.setdefault(scheme.timed, []).append(scheme.title)
     console().print(rows)
     covers = "; ".join(f"{work} ({', '.join(titles)})" for work, titles in timed.items())
-    console().print(
-        f"\nTimes cover {covers}. Each scheme has only the {words.chip}s of its own degree.\n", style="dim"
-    )
+    say(f"\nTimes cover {covers}. Each scheme has only the {words.chip}s of its own degree.\n", style="dim")
 
 
 def _print_totals(result: Roofline, words: Words) -> None:
@@ -145,10 +151,12 @@ def _print_totals(result: Roofline, words: Words) -> None:
         "Training": f"{quantity(result.days, 'days')} for {count(inputs['tokens'])} tokens at "
         f"{quantity(inputs['mfu'], 'share')} MFU",
     }
+    grid = Table.grid(Column(no_wrap=True), "", padding=(0, 2))
     for label, text in lines.items():
         if text:
-            console().print(f"{label:<14}{text}")
-    console().print("", *result.notes, sep="\n", style="dim")
+            grid.add_row(label, text)
+    console().print(grid)
+    say("", *result.notes, style="dim")
 
 
 def _print_formulas(result: Roofline) -> None:

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from meshplan.cli.options import amount_of, count_of, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, table, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, progress_bar, table, warn
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
 from meshplan.formatting import count, seconds
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from meshplan.engine.run import Run
 
 JobArgument = Annotated[Path, typer.Argument(metavar="JOB_FILE", help="A job in JSON, YAML or TOML.")]
@@ -22,28 +20,19 @@ _MAX_STEPS = 1_000_000
 _LOSSES_SHOWN = 10
 
 
-def progress_bar(*, shown: bool) -> "Progress":
-    """On standard error, and only where that is a terminal."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    errors = Console(stderr=True)
-    return Progress(console=errors, transient=True, disable=not (shown and errors.is_terminal))
-
-
 def command(
     job_file: JobArgument,
-    steps: Annotated[str, text_option("--steps", "K", "Optimizer steps in all (default 20).")] = "20",
+    steps: Annotated[str, text_option("--steps", "N", "Optimizer steps in all. Default: 20.")] = "20",
     shrink: Annotated[
         bool, typer.Option("--shrink", help="Run a small job with the same kinds of parallelism.")
     ] = False,
     text: Annotated[Path | None, text_option("--text", "FILE", "Train on this text, byte by byte.")] = None,
     learning_rate: Annotated[
-        str, text_option("--learning-rate", "RATE", "The peak (default 1e-3).")
+        str, text_option("--learning-rate", "RATE", "The peak. Default: 1e-3.")
     ] = "1e-3",
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of weights and data.")] = 0,
     checkpoint: Annotated[Path | None, text_option("--checkpoint", "DIR", "Save here at the end.")] = None,
-    save_every: Annotated[str | None, text_option("--save-every", "K", "Also save every K steps.")] = None,
+    save_every: Annotated[str | None, text_option("--save-every", "N", "Also save every N steps.")] = None,
     resume: Annotated[
         Path | None, text_option("--resume", "DIR", "Go on from a checkpoint, under any layout.")
     ] = None,
@@ -105,10 +94,12 @@ def command(
         if as_json:
             print_json(run)
         else:
-            _show(run, output)
+            _show(run)
+        if output:
+            warn(f"Wrote {output}.")
 
 
-def _show(run: "Run", output: Path | None) -> None:
+def _show(run: "Run") -> None:
     losses, last = table("step", "loss", left=0), len(run.losses) - 1
     for index in sorted({last * row // (_LOSSES_SHOWN - 1) for row in range(_LOSSES_SHOWN)}):
         losses.add_row(str(run.first_step + index + 1), f"{run.losses[index]:.4f}")
@@ -118,5 +109,3 @@ def _show(run: "Run", output: Path | None) -> None:
     print(f"\n{seconds(run.step_time_s)} a step, {rate} tokens/s, on {chips}.")
     if run.checkpoint:
         print(f"Checkpoint: {run.checkpoint}")
-    if output:
-        print(f"Measured run: {output}")

@@ -12,7 +12,7 @@ HOST = "127.0.0.1"
 
 
 def command(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes any free one.")] = 8765,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8765,
     browser: Annotated[bool, typer.Option(help="Open the page in a browser, when run in a terminal.")] = True,
 ) -> None:
     """Open the explorer: plans, rooflines and budgets that follow as you drag."""

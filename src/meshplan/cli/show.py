@@ -1,11 +1,12 @@
 """Estimates and rankings for the terminal."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from rich.table import Table
 
 from meshplan.cli.calendar_options import run_summary
-from meshplan.cli.output import console, table
+from meshplan.cli.output import console, say, table
 from meshplan.cost.calendar import TrainingRun
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
 from meshplan.formatting import count, seconds, significant
@@ -52,18 +53,18 @@ def _speed_cells(estimate: Estimate) -> list[str]:
 
 
 def _print_notes(notes: Iterable[str]) -> None:
-    for note in dict.fromkeys(notes):
-        console().print(note, style="dim", soft_wrap=True)
+    say(*dict.fromkeys(notes), style="dim")
 
 
 def _print_nearest(estimate: Estimate, most: int) -> None:
-    out = console()
-    if not estimate.nearest_runs:
-        out.print("No published run is near this one.", style="dim")
-    for index, run in enumerate(estimate.nearest_runs[:most]):
-        lead = "Also near" if index else "Nearest published run"
-        out.print(f"{lead}: {run.description}: {seconds(run.step_time_s)}", style="dim", soft_wrap=True)
-        out.print(f"  {run.url}", style="dim", soft_wrap=True)
+    runs = estimate.nearest_runs[:most]
+    say(
+        f"Nearest published run{'s' * (len(runs) > 1)}:" if runs else "No published run is near this one.",
+        style="dim",
+    )
+    for url, group in groupby(runs, key=lambda run: run.url):
+        lines = [*(f"{seconds(run.step_time_s)}: {run.description}" for run in group), f"  {url}"]
+        console().print("\n".join(lines), style="dim", soft_wrap=True)
 
 
 def _breakdown_table(estimate: Estimate) -> Table:
@@ -78,13 +79,16 @@ def _breakdown_table(estimate: Estimate) -> Table:
 
 def _memory_table(memory: Memory) -> Table:
     kinds = ("weights", "gradients", "optimizer", "activations", "buffers", "allocated", "reserved")
-    result = table("GiB on stage", "layers", *kinds)
     last = len(memory.stages) - 1
     fullest = max(memory.stages, key=lambda stage: stage.allocated_gib).stage
-    for stage in memory.stages:
-        if last < _STAGES_SHOWN or stage.stage in (0, 1, 2, fullest, last - 1, last):
-            sizes = (f"{getattr(stage, f'{kind}_gib'):,.1f}" for kind in kinds)
-            result.add_row(str(stage.stage), str(stage.layers), *sizes)
+    shown = [
+        s for s in memory.stages if last < _STAGES_SHOWN or s.stage in (0, 1, 2, fullest, last - 1, last)
+    ]
+    result = table("memory on stage" if last else "memory", *(str(s.stage) if last else "" for s in shown))
+    result.add_row("layers", *(str(stage.layers) for stage in shown))
+    for kind in kinds:
+        sizes = (f"{getattr(stage, f'{kind}_gib'):,.1f}" for stage in shown)
+        result.add_row(f"{kind}, GiB", *sizes, style="bold" if kind == "allocated" else None)
     return result
 
 
@@ -99,15 +103,16 @@ def memory_text(memory: Memory) -> str:
 
 
 def print_estimate(job: Job, estimate: Estimate, run: TrainingRun | None = None) -> None:
-    out = console()
-    out.print(heading(job), style="bold")
-    out.print(f"{job.stack.framework} {layout_text(job)}\n")
-    out.print(f"A step takes {_range_text(estimate)}: {count(estimate.tokens_per_s)} tokens/s.")
-    out.print(f"MFU is {estimate.mfu:.1%} with causal attention, or {estimate.mfu_unmasked:.1%} unmasked.")
-    out.print(memory_text(estimate.memory), style=None if estimate.memory.verdict == "fits" else "bold red")
+    say(heading(job), style="bold")
+    say(
+        f"{job.stack.framework} {layout_text(job)}\n",
+        f"A step takes {_range_text(estimate)}: {count(estimate.tokens_per_s)} tokens/s.",
+        f"MFU is {estimate.mfu:.1%} with causal attention, or {estimate.mfu_unmasked:.1%} unmasked.",
+    )
+    say(memory_text(estimate.memory), style=None if estimate.memory.verdict == "fits" else "bold red")
     if run:
-        out.print(run_summary(run), soft_wrap=True)
-    out.print("", _breakdown_table(estimate), "", _memory_table(estimate.memory), "")
+        say(run_summary(run))
+    console().print("", _breakdown_table(estimate), "", _memory_table(estimate.memory), "")
     _print_notes([*estimate.notes, *(run.assumptions if run else ())])
     _print_nearest(estimate, 3)
 
@@ -124,83 +129,80 @@ def print_estimates(rows: Iterable[tuple[str, Estimate]]) -> None:
         )
 
 
+def _print_rows(
+    headers: Sequence[str],
+    rows: Sequence[tuple[list[str], str]],
+    numbers: range,
+    *,
+    under: int,
+    best: int = 0,
+) -> None:
+    """Each row's details go on a line of their own, from column `under`, so that it fits 80 columns."""
+    widths = [max(map(len, column)) for column in zip(headers, *(cells for cells, _ in rows), strict=True)]
+    out, indent = console(), " " * sum(width + 2 for width in widths[:under])
+    for place, (row, details) in enumerate([(headers, ""), *rows]):
+        cells = (
+            cell.rjust(widths[at]) if at in numbers else cell.ljust(widths[at]) for at, cell in enumerate(row)
+        )
+        out.print("  ".join(cells).rstrip(), style={best: "bold", 0: "underline"}.get(place), soft_wrap=True)
+        if details:
+            out.print(indent + details, style="dim", soft_wrap=True)
+
+
 def _print_plans(plans: Sequence[Plan]) -> None:
-    """Each layout's details go on a line of their own, so that the table fits 80 columns."""
-    rows = [["#", "trainer", "layout", *_SPEED_HEADERS]]
-    rows += [
-        [str(place), plan.job.stack.framework, degrees_text(plan.job), *_speed_cells(plan.estimate)]
+    rows = [
+        (
+            [str(place), plan.job.stack.framework, degrees_text(plan.job), *_speed_cells(plan.estimate)],
+            details_text(plan.job),
+        )
         for place, plan in enumerate(plans, 1)
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    out = console()
-    for place, row in enumerate(rows):
-        cells = (
-            cell.rjust(w) if 2 < at < 7 else cell.ljust(w)
-            for at, (cell, w) in enumerate(zip(row, widths, strict=True))
-        )
-        out.print("  ".join(cells).rstrip(), style={0: "underline", 1: "bold"}.get(place), soft_wrap=True)
-        if place:
-            out.print(
-                " " * (widths[0] + widths[1] + 4) + details_text(plans[place - 1].job),
-                style="dim",
-                soft_wrap=True,
-            )
+    _print_rows(["#", "trainer", "layout", *_SPEED_HEADERS], rows, range(3, 7), under=2, best=1)
 
 
 def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | None) -> None:
-    out = console()
-    out.print(heading(request), style="bold")
-    out.print(f"Priced {ranking.searched:,} layouts in {seconds(ranking.search_cpu_s)}.\n", style="dim")
+    say(heading(request), style="bold")
+    say(f"Priced {ranking.searched:,} layouts in {seconds(ranking.search_cpu_s)}.\n", style="dim")
     if ranking.nearest_miss:
         _print_plans([ranking.nearest_miss])
-        out.print("", _memory_table(ranking.nearest_miss.estimate.memory), "")
+        console().print("", _memory_table(ranking.nearest_miss.estimate.memory), "")
         _print_notes(ranking.notes)
         return
     _print_plans(ranking.plans)
-    winner = ranking.plans[0].estimate
-    out.print(f"\n{ranking.why}", soft_wrap=True)
-    close = f" Plans 1 to {ranking.too_close_to_call + 1} are too close to call." * bool(
-        ranking.too_close_to_call
-    )
-    out.print(f"A step takes {_range_text(winner)}.{close}", soft_wrap=True)
+    winner, ties = ranking.plans[0].estimate, ranking.too_close_to_call
+    close = f" Plans 1 to {ties + 1} are too close to call." * bool(ties)
+    say(f"\n{ranking.why}", f"A step takes {_range_text(winner)}.{close}")
     if run:
-        out.print(run_summary(run), style="bold", soft_wrap=True)
-    out.print(
-        f"\nMFU counts causal attention; unmasked, the winner's is {winner.mfu_unmasked:.1%}.", style="dim"
-    )
+        say(run_summary(run), style="bold")
+    say(f"\nMFU counts causal attention; unmasked, the winner's is {winner.mfu_unmasked:.1%}.", style="dim")
     _print_notes([*ranking.notes, *winner.notes, *(run.assumptions if run else ())])
     _print_nearest(winner, 1)
 
 
 def print_scaling(request: PlanRequest, rows: Sequence[ScalingRow]) -> None:
-    priced = any(row.run for row in rows)
-    headers = (
-        "hardware",
-        "layout",
-        "chips",
-        *_SPEED_HEADERS[:4],
-        "scaling",
-        *(("days", "$/chip-h", "cost") * priced),
-    )
-    result = table(*headers, left=2)
-    for row in rows:
-        if row.plan is None:
-            result.add_row(row.hardware, "nothing fits", f"{row.chips:,}")
-            continue
-        job, run = row.plan.job, row.run
-        totals = (
-            [significant(run.days), f"{run.price_per_chip_hour:.2f}", f"${count(run.cost)}"] if run else []
-        )
-        speed = _speed_cells(row.plan.estimate)[:4]
-        layout = f"{job.stack.framework} {degrees_text(job)}"
-        result.add_row(row.hardware, layout, f"{row.chips:,}", *speed, f"{row.efficiency:.0%}", *totals)
-    out = console()
-    out.print(f"{request.model.name} ({count(request.model.params)}), {_work_text(request)}\n", style="bold")
-    out.print(result, "")
-    _print_notes(note for row in rows if row.plan for note in row.plan.estimate.notes)
     runs = [row.run for row in rows if row.run]
+    sizes = len({row.hardware for row in rows}) < len(rows)
+    headers = ["hardware", "chips", *_SPEED_HEADERS[:4], *["scaling"] * sizes, *["days", "cost"] * bool(runs)]
+    lines = []
+    for row in rows:
+        cells, details = [row.hardware, f"{row.chips:,}"], "nothing fits"
+        if row.plan:
+            cells += [*_speed_cells(row.plan.estimate)[:4], *[f"{row.efficiency:.0%}"] * sizes]
+            details = f"{row.plan.job.stack.framework} {layout_text(row.plan.job)}"
+        if row.run:
+            cells += [significant(row.run.days), f"${count(row.run.cost)}"]
+        lines.append((cells + [""] * (len(headers) - len(cells)), f"  {details}"))
+    say(f"{request.model.name} ({count(request.model.params)}), {_work_text(request)}\n", style="bold")
+    _print_rows(headers, lines, range(1, len(headers)), under=0)
+    say("")
+    _print_notes(note for row in rows if row.plan for note in row.plan.estimate.notes)
     if runs:
         lost = 1 - min(run.goodput for run in runs)
-        _print_notes([f"Days include failures and checkpoints, which take up to {lost:.1%} of the time."])
-    if any(run.price_assumed for run in runs):
-        _print_notes(["The prices are assumptions. Give yours, as in --price h200=2.80,b200=4.50."])
+        prices = {row.hardware: f"{row.run.price_per_chip_hour:.2f}" for row in rows if row.run}
+        assumed = any(run.price_assumed for run in runs)
+        say(
+            f"Days include failures and checkpoints, which take up to {lost:.1%} of the time.",
+            f"{'Assumed dollars a chip-hour, to replace with yours' if assumed else 'Dollars a chip-hour'}:",
+            f"  --price {','.join(map('='.join, prices.items()))}",
+            style="dim",
+        )

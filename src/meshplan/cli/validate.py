@@ -5,11 +5,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from meshplan.cli.options import ProfileOption, profile_of
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, console, print_json, table, warn
+from meshplan.cli.output import (
+    ForceFlag,
+    JsonFlag,
+    ReportOption,
+    console,
+    print_json,
+    progress_bar,
+    say,
+    table,
+    warn,
+)
 from meshplan.errors import InputError
 from meshplan.evidence.calibrate import check_measured
 from meshplan.evidence.published import published_runs
@@ -29,12 +37,11 @@ def _own_scores(path: Path, profile: Profile | None) -> Scores:
     for entry in bad[:10]:
         warn(f"Counted as 100% off: {entry.error}")
     check_measured(runs)
-    return validate(runs, profile, Counter(entry.source for entry in bad))
+    return validate(runs, profile, Counter(entry.source for entry in bad), warn)
 
 
 def _left_out_scores() -> Scores:
-    errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+    with progress_bar(shown=True) as bar:
         task = bar.add_task("Refitting without each source", total=None)
         return left_out(lambda done, total: bar.update(task, completed=done, total=total))[0]
 
@@ -77,8 +84,8 @@ def command(
     if as_json:
         print_json(scores)
     else:
-        console().print(BASES[scores.basis], style="bold")
-        console().print("\n".join(headlines(scores)))
+        say(BASES[scores.basis], style="bold")
+        say(*headlines(scores))
         _print_errors("step time by kind", scores.by_kind)
         _print_errors("by hardware", scores.by_hardware)
         _print_errors("by trainer", scores.by_trainer)
