@@ -1,16 +1,18 @@
 """The Python API. Each function takes what the command of the same purpose takes."""
 
+import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from meshplan.budget.decide import decide
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Budget
 from meshplan.catalog.hardware import hardware_named
+from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import Reliability, TrainingRun
-from meshplan.errors import InputError
+from meshplan.errors import InputError, NoAnswerError, shown
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import Estimate
 from meshplan.evidence.calibrate import check_measured, check_possible
@@ -19,15 +21,17 @@ from meshplan.laws import fit
 from meshplan.laws.result import Fit
 from meshplan.readers import hardware as hardware_files
 from meshplan.readers import models
-from meshplan.readers.jobs import job_from, read_job
+from meshplan.readers.jobs import BadJob, job_from, read_job, read_jobs
 from meshplan.readers.laws import load_law
-from meshplan.readers.losses import read_losses
+from meshplan.readers.losses import parse_losses, read_losses
 from meshplan.readers.profiles import read_profile
 from meshplan.roofline.analysis import Roofline, roofline
 from meshplan.roofline.setting import Setting
 from meshplan.search.rank import search
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.scaling import RunTerms
+from meshplan.spec.base import Count, Value
+from meshplan.spec.batch import sequences_in
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
@@ -37,6 +41,57 @@ from meshplan.spec.quantity import parse_quantity
 PathLike = str | os.PathLike[str]
 Keys = Mapping[str, Any]
 Quantity = int | float | str  # such as 512, 1.5e13, "15T" or "4Mi"
+AnyJob = Job | Plan | Keys | PathLike
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class DataFrame(Protocol):
+    def to_csv(self, *, index: bool) -> str: ...
+
+
+def _repr_html(result: Any) -> str:
+    from meshplan.charts.notebook import html_of
+
+    return html_of(result)
+
+
+# Results lie below the layer that presents them, so they learn here how to appear in a notebook.
+for _kind in (Ranking, Plan, Estimate, TrainingRun, Fit, Budget, Roofline):
+    _kind._repr_html_ = _repr_html  # type: ignore[union-attr]
+
+
+def _naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Its refusals name keyword arguments, not flags."""
+
+    @functools.wraps(function)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except (InputError, NoAnswerError) as error:
+            error.args = (for_python(str(error)),)
+            raise
+
+    return wrapped
+
+
+class _Step(Value):
+    seq_len: Count
+    batch: Count | None
+    batch_tokens: Count | None
+
+
+def _sequences(seq_len: Quantity, batch: Quantity | None, batch_tokens: Quantity | None) -> int:
+    step = _Step.parse({"seq_len": seq_len, "batch": batch, "batch_tokens": batch_tokens})
+    if step.batch and not step.batch_tokens:
+        return step.batch
+    if step.batch or not step.batch_tokens:
+        raise InputError("Give either batch, in sequences, or batch_tokens.")
+    return sequences_in(step.batch_tokens, step.seq_len, f"batch_tokens {batch_tokens}")
+
+
+def _names(trainer: str | Iterable[str]) -> tuple[str, ...]:
+    return (trainer,) if isinstance(trainer, str) else tuple(trainer)
 
 
 def load_model(model: Model | Keys | PathLike) -> Model:
@@ -49,6 +104,8 @@ def load_model(model: Model | Keys | PathLike) -> Model:
 
 
 def _chip(hardware: Hardware | Keys | PathLike) -> str | Hardware:
+    if isinstance(hardware, list | tuple):
+        raise InputError(f"hardware is {shown(hardware)}, but it should be one chip. Call once for each.")
     if isinstance(hardware, str | os.PathLike):
         return hardware_files.load_hardware(os.fspath(hardware))
     return hardware_files.hardware_from(dict(hardware) if isinstance(hardware, Mapping) else hardware)
@@ -60,36 +117,52 @@ def load_hardware(hardware: Hardware | Keys | PathLike) -> Hardware:
     return hardware_named(chip) if isinstance(chip, str) else chip
 
 
-def load_job(job: Job | Keys | PathLike) -> Job:
-    """A job file, or its keys as a dict."""
+def load_job(job: AnyJob) -> Job:
+    """A job file, its keys as a dict, or a plan's job."""
+    if isinstance(job, Plan):
+        return job.job
+    if isinstance(job, Ranking):
+        raise InputError("A ranking holds several plans. Give one, such as ranking.plans[0].")
     if isinstance(job, str | os.PathLike):
         return read_job(Path(job))
     return job_from(dict(job) if isinstance(job, Mapping) else job)
+
+
+def _jobs(jobs: Iterable[AnyJob] | PathLike) -> list[Job]:
+    if not isinstance(jobs, str | os.PathLike):
+        return [load_job(job) for job in jobs]
+    entries = read_jobs(Path(jobs))
+    for entry in entries:
+        if isinstance(entry, BadJob):
+            raise InputError(entry.error)
+    return [entry for entry in entries if isinstance(entry, Job)]
 
 
 def _profile(profile: Profile | PathLike | None) -> Profile | None:
     return profile if profile is None or isinstance(profile, Profile) else read_profile(Path(profile))
 
 
-def estimate(job: Job | Keys | PathLike, *, profile: Profile | PathLike | None = None) -> Estimate:
+def estimate(job: AnyJob, *, profile: Profile | PathLike | None = None) -> Estimate:
     """Step time, its causes, and memory."""
     return estimate_many([job], profile=profile)[0]
 
 
 def estimate_many(
-    jobs: Iterable[Job | Keys | PathLike], *, profile: Profile | PathLike | None = None
+    jobs: Iterable[AnyJob] | PathLike, *, profile: Profile | PathLike | None = None
 ) -> list[Estimate]:
-    """As `estimate`, and far quicker than calling it in a loop."""
-    return estimate_jobs([load_job(job) for job in jobs], _profile(profile))
+    """As `estimate`, for a list of jobs or a file of them, and far quicker than calling it in a loop."""
+    return estimate_jobs(_jobs(jobs), _profile(profile))
 
 
+@_naming_arguments
 def plan(
     model: Model | Keys | PathLike,
     *,
     hardware: Hardware | Keys | PathLike,
     chips: Quantity,
     seq_len: Quantity,
-    batch: Quantity,
+    batch: Quantity | None = None,
+    batch_tokens: Quantity | None = None,
     precision: str = "bf16",
     trainer: str | Iterable[str] = (),
     cluster: Keys | None = None,
@@ -104,11 +177,12 @@ def plan(
     """
     for key in {"hardware", "chips"} & set(cluster or ()):
         raise InputError(f"cluster has the key {key}, which is an argument of its own. Leave it out.")
+    sequences = _sequences(seq_len, batch, batch_tokens)
     request = {
         "model": load_model(model),
         "cluster": {"hardware": _chip(hardware), "chips": chips, **(cluster or {})},
-        "workload": {"seq_len": seq_len, "global_batch": batch, "precision": precision},
-        "trainers": (trainer,) if isinstance(trainer, str) else tuple(trainer),
+        "workload": {"seq_len": seq_len, "global_batch": sequences, "precision": precision},
+        "trainers": _names(trainer),
         "layout": dict(layout or {}),
         "stack": dict(stack or {}),
         "top": top,
@@ -116,19 +190,21 @@ def plan(
     return search(PlanRequest.parse(request), _profile(profile))
 
 
+@_naming_arguments
 def training_run(
-    chosen: Plan, *, tokens: Quantity, price: Quantity | None = None, reliability: Keys | None = None
+    plan: AnyJob, *, tokens: Quantity, price: Quantity | None = None, reliability: Keys | None = None
 ) -> TrainingRun:
-    """Calendar days and cost of a plan, with failures and checkpoints. `price` is that of a chip-hour."""
+    """Calendar days and cost of a plan or job, with failures and checkpoints. `price` is per chip-hour."""
     amount, rate = parse_quantity(tokens), None if price is None else parse_quantity(price)
     if amount <= 0 or (rate is not None and rate <= 0):
         raise InputError(f"tokens is {tokens} and price is {price}, but both should be above zero.")
+    chosen = plan if isinstance(plan, Plan) else Plan(job := load_job(plan), estimate(job))
     return RunTerms(amount, rate, Reliability.parse(dict(reliability or {}), at="reliability")).of(chosen)
 
 
-def calibrate(runs: Iterable[Job | Keys | PathLike]) -> Profile:
+def calibrate(runs: Iterable[AnyJob] | PathLike) -> Profile:
     """A profile from jobs that have `measured`. Its `to_dict()`, saved as JSON, is a profile file."""
-    jobs = [load_job(run) for run in runs]
+    jobs = _jobs(runs)
     if not jobs:
         raise InputError("There is nothing to calibrate from. Give at least one run.")
     check_measured(jobs)
@@ -136,21 +212,33 @@ def calibrate(runs: Iterable[Job | Keys | PathLike]) -> Profile:
     return Profile.parse({"hardware": jobs[0].cluster.hardware_name, "runs": jobs})
 
 
-def export_job(job: Job | Keys | PathLike, *, to: str | None = None, slurm: bool = False) -> dict[str, str]:
+def export_job(job: AnyJob, *, to: str | None = None, slurm: bool = False) -> dict[str, str]:
     """A trainer's launch files, as names and texts. Nothing is written."""
     return export_files(load_job(job), to, slurm=slurm).files
 
 
-def fit_law(losses: PathLike, *, resamples: int = 1000, columns: Mapping[str, str] | None = None) -> Fit:
-    """Fit a scaling law to a table of runs. `columns` maps params, tokens, flops, loss or unique_tokens
-    to its header, where that is unusual."""
-    return fit.fit_law(read_losses(Path(losses), columns), resamples)
+@_naming_arguments
+def fit_law(
+    losses: DataFrame | PathLike, *, resamples: int = 1000, columns: Mapping[str, str] | None = None
+) -> Fit:
+    """Fit a scaling law to a file or a pandas frame of runs. `columns` maps params, tokens, flops, loss
+    or unique_tokens to its header, where that is unusual."""
+    if isinstance(losses, str | os.PathLike):
+        return fit.fit_law(read_losses(Path(losses), columns), resamples)
+    if not hasattr(losses, "to_csv"):
+        raise InputError(f"losses is {shown(losses)}, but it should be a path or a pandas DataFrame.")
+    return fit.fit_law(
+        parse_losses(losses.to_csv(index=False).encode(), "the data frame", columns), resamples
+    )
 
 
+@_naming_arguments
 def plan_budget(
     *,
     law: Fit | PathLike | None = None,
     hardware: Hardware | Keys | PathLike | None = None,
+    trainer: str | Iterable[str] = (),
+    batch_tokens: Quantity | None = None,
     profile: Profile | PathLike | None = None,
     **terms: Any,
 ) -> Budget:
@@ -159,9 +247,15 @@ def plan_budget(
         terms["law"] = law.law if isinstance(law, Fit) else load_law(os.fspath(law))
     if hardware is not None:
         terms["hardware"] = _chip(hardware)
+    if trainer:
+        terms["trainers"] = _names(trainer)
+    if batch_tokens is not None:
+        seq_len = terms.get("seq_len", BudgetRequest.model_fields["seq_len"].default)
+        terms["batch"] = _sequences(seq_len, terms.get("batch"), batch_tokens)
     return decide(BudgetRequest.parse(terms), _profile(profile))
 
 
+@_naming_arguments
 def rooflines(
     model: Model | Keys | PathLike, *, hardware: Hardware | Keys | PathLike, **setting: Any
 ) -> Roofline:

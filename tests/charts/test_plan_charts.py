@@ -98,3 +98,5 @@ def test_a_comparison_report_has_every_cluster_with_its_days_and_cost(cli, tmp_p
     assert drawn == {(row["hardware"], row["run"]["days"], row["run"]["cost"]) for row in rows if row["run"]}
     assert page.count("<td>nothing fits</td>") == 2
     assert re.search("Cheapest within 2000 days</dt><dd>16 .*at an assumed price", page)
+    assert page.count("A chip fails every") == 1
+    assert "Days, 80% interval" in page

@@ -168,3 +168,9 @@ def test_ctrl_c_ends_the_server_cleanly(capfd):
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=30) == 130
     assert capfd.readouterr().err == ""
+
+
+def test_the_page_is_told_of_its_fields_and_not_of_flags(client):
+    assert "Give yours with “$ a chip-hour”." in client.post("/page/plan", json=SCENE).json()["notes"][-1]
+    refused = client.post("/page/budget", json=SCENE | {"moe": True, "law": "kaplan"}).json()
+    assert refused["error"].endswith("With experts, leave out “Law”.")

@@ -123,6 +123,10 @@ def facts(budget: Budget) -> list[Fact]:
     def within(bounds: tuple[float, float] | None, digits: int | None = None) -> str:
         return f"95%: {span(bounds, digits)}" if bounds else ""
 
+    sizes = within(budget.params_range)
+    if sizes and budget.cluster_plan:  # a quicker shape can win from outside the interval
+        sizes = f"the law's best, {sizes}"
+
     tuning = budget.hyperparameters
     rates = np.geomspace(*tuning.learning_rate, 3)
     low, middle, high = (f"{rate:.1e}".replace("e-0", "e-") for rate in rates)
@@ -130,7 +134,7 @@ def facts(budget: Budget) -> list[Fact]:
     repeats = f", {significant(budget.epochs, 2)} epochs" if budget.epochs else ""
     served = f"and {count(budget.inference_flops)} for inference" if budget.inference_flops else ""
     return [
-        Fact(_size_title(budget), count(budget.active_params), within(budget.params_range)),
+        Fact(_size_title(budget), count(budget.active_params), sizes),
         Fact("Tokens", count(budget.tokens), ratio + repeats),
         Fact("Loss", f"{budget.loss:.4f}", within(budget.loss_range, 4)),
         Fact("Training FLOPs", count(budget.flops), served),

@@ -76,7 +76,7 @@ def report(title: str, parts: Iterable[Part], *, subtitle: str = "") -> str:
     scripts = ""
     if any(isinstance(part, Chart) for part in parts):
         scripts = f"<script>{plotly_script().read_text(encoding='utf-8')}</script><script>{_DRAW}</script>"
-    body = "\n".join(map(_html, parts))
+    body = fragment(parts)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -97,6 +97,10 @@ def report(title: str, parts: Iterable[Part], *, subtitle: str = "") -> str:
 </body>
 </html>
 """
+
+
+def fragment(parts: Iterable[Part]) -> str:
+    return "\n".join(map(_html, parts))
 
 
 def _html(part: Part) -> str:

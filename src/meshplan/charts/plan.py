@@ -8,7 +8,7 @@ from meshplan.charts.page import Chart, Fact, Facts, Heading, Link, Part, Table,
 from meshplan.charts.ranks import ranks_chart
 from meshplan.charts.search import cloud_chart, cost_chart, nearby_sizes, scaling_chart
 from meshplan.charts.timeline import timeline_chart
-from meshplan.cost.calendar import TrainingRun
+from meshplan.cost.calendar import ASSUMED_H100_PRICE, DAY_S, TrainingRun
 from meshplan.estimator.result import Estimate
 from meshplan.formatting import count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text
@@ -36,10 +36,10 @@ def cluster_text(job: Job) -> str:
 def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]:
     low, high = map(seconds, estimate.step_time_range_s)
     memory = estimate.memory
-    facts = [
+    return [
         Fact("Step time", seconds(estimate.step_time_s), f"80%: {low} to {high}"),
         Fact(
-            "Tokens per second", count(estimate.tokens_per_s), f"{count(estimate.tokens_per_s * 86400)} a day"
+            "Tokens per second", count(estimate.tokens_per_s), f"{count(estimate.tokens_per_s * DAY_S)} a day"
         ),
         Fact("MFU", f"{estimate.mfu:.1%}", f"{estimate.mfu_unmasked:.1%} with no causal mask"),
         Fact(
@@ -47,18 +47,17 @@ def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]
             f"{significant(memory.allocated_gib)} GiB",
             f"of {significant(memory.capacity_gib)} usable: {memory.verdict}",
         ),
+        *(run_facts(run) if run else ()),
     ]
-    if run:
-        price = f"at {'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} a chip-hour"
-        facts.append(
-            Fact(
-                f"Days for {count(run.tokens)} tokens",
-                significant(run.days),
-                f"{significant(run.ideal_days)} with no failures",
-            )
-        )
-        facts.append(Fact("Cost", f"${count(run.cost)}", price))
-    return facts
+
+
+def run_facts(run: TrainingRun) -> list[Fact]:
+    price = f"at {'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} a chip-hour"
+    ideal = f"{significant(run.ideal_days)} with no failures"
+    return [
+        Fact(f"Days for {count(run.tokens)} tokens", significant(run.days), ideal),
+        Fact("Cost", f"${count(run.cost)}", price),
+    ]
 
 
 def _speed_cells(estimate: Estimate) -> list[str]:
@@ -151,6 +150,41 @@ def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
     return Table(headers, lines, left=2)
 
 
+def _details_table(rows: Sequence[ScalingRow]) -> Table:
+    lines = []
+    for row in rows:
+        if plan := row.plan:
+            bounds = plan.estimate.step_time_range_s
+            lines.append([cluster_text(plan.job), details_text(plan.job), " to ".join(map(seconds, bounds))])
+            if run := row.run:
+                days = (significant(run.days * bound / plan.estimate.step_time_s) for bound in bounds)
+                failures = significant(run.expected_failures, 2)
+                lines[-1] += [" to ".join(days), failures, seconds(run.checkpoint_interval_s)]
+    headers = (
+        "Cluster",
+        "Settings",
+        "Step, 80% interval",
+        "Days, 80% interval",
+        "Failures",
+        "Checkpoint every",
+    )
+    return Table(headers[: len(lines[0])], lines, left=2)
+
+
+def _run_notes(runs: Sequence[tuple[TrainingRun, Job]]) -> list[str]:
+    """One cluster's assumptions stand for all: the table has what differs."""
+    run, job = runs[0]
+    calendar = " ".join(note for note in run.assumptions if "--price" not in note)
+    prices = (
+        f"Prices are assumptions: ${ASSUMED_H100_PRICE:.2f} an hour for an H100, scaled by each chip's speed "
+        "and memory bandwidth. Real quotes may change which is cheapest."
+    )
+    return [
+        f"On {cluster_text(job)}: {calendar} The others differ only by their size.",
+        *[prices] * run.price_assumed,
+    ]
+
+
 def comparison_report(rows: Sequence[ScalingRow], days: float | None = None) -> str:
     """Several clusters for one model and batch, with any deadline. At least one of them has a plan."""
     plans = [row.plan for row in rows if row.plan]
@@ -169,23 +203,15 @@ def comparison_report(rows: Sequence[ScalingRow], days: float | None = None) -> 
         facts.append(Fact(f"Within {days:g} days", "none"))
     if runs:
         facts.append(Fact("Tokens", count(runs[0][0].tokens), "failures and checkpoints counted"))
-    intervals = [
-        [
-            cluster_text(plan.job),
-            details_text(plan.job),
-            " to ".join(map(seconds, plan.estimate.step_time_range_s)),
-        ]
-        for plan in plans
-    ]
-    notes = [note for plan in plans for note in plan.estimate.notes]
-    notes += [note for run, _ in runs for note in run.assumptions]
+    notes = list(dict.fromkeys(note for plan in plans for note in plan.estimate.notes))
     parts: list[Part] = [
         Facts(facts),
         _comparison_table(rows),
         *([cost_chart(rows, days)] if runs else []),
         *([scaling_chart(rows)] if _several_sizes(rows) else []),
         Heading("Details"),
-        Table(("Cluster", "Settings", "Step, 80% interval"), intervals, left=2),
-        *sorted(set(notes)),
+        _details_table(rows),
+        *notes,
+        *(_run_notes(runs) if runs else ()),
     ]
     return report(title, parts, subtitle=work_text(fastest.job))

@@ -144,7 +144,7 @@ def cost_chart(rows: Sequence[ScalingRow], days: float | None) -> Chart:
         }
         for name, pairs in _by_hardware(rows, [row.run for row in rows]).items()
     ]
-    x, y = axis("days", rangemode="tozero"), axis("cost", tickprefix="$")
+    x, y = axis("days", rangemode="tozero"), axis("cost", tickprefix="$", rangemode="tozero")
     caption = "Points are labelled with their chips. Days and cost are as uncertain as step times."
     deadline = [limit_line(days, "x")] if days else []
     drawn = figure(traces, x=x, y=y, height=380, showlegend=True, shapes=deadline)

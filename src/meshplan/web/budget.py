@@ -15,6 +15,7 @@ from meshplan.charts import budget as pictures
 from meshplan.charts import laws as fit_pictures
 from meshplan.charts.page import Fact, Table
 from meshplan.charts.theme import Figure
+from meshplan.charts.wording import for_page
 from meshplan.spec.base import Amount, Count
 from meshplan.spec.model import Model
 from meshplan.web.inputs import Upload
@@ -141,9 +142,9 @@ def budget(question: Question) -> Response:
         subtitle=f"{decided.law.title}: {decided.law.formula}",
         facts=pictures.facts(decided),
         cluster_facts=pictures.cluster_facts(plan) if plan else [],
-        warnings=decided.warnings,
+        warnings=tuple(map(for_page, decided.warnings)),
         cards=_cards(decided),
-        notes=decided.notes,
+        notes=tuple(map(for_page, decided.notes)),
         winner=_winner(decided, request, question),
         config=plan.config if plan else None,
     )

@@ -15,6 +15,7 @@ from meshplan.charts.ranks import ranks_chart
 from meshplan.charts.search import cloud_chart, nearby_sizes, scaling_chart
 from meshplan.charts.theme import Figure
 from meshplan.charts.timeline import timeline_chart
+from meshplan.charts.wording import for_page
 from meshplan.cost.calendar import TrainingRun
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.search.describe import degrees_text, details_text
@@ -150,7 +151,7 @@ def plan(question: Question) -> Response:
         job=job,
         charts=charts,
         nearest=[link for link in words.nearest_links(estimate) if link.safe],
-        notes=[*ranking.notes, *estimate.notes, *assumptions],
+        notes=[*map(for_page, (*ranking.notes, *estimate.notes, *assumptions))],
         versus=_versus(question, chosen),
     )
     return reply(answer)

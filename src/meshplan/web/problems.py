@@ -11,6 +11,7 @@ from fastapi.responses import Response
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
+from meshplan.charts.wording import for_page
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.spec.base import Value
 from meshplan.web.replies import reply
@@ -72,9 +73,9 @@ def _explained(request: Request, error: Exception) -> Response:
             response = refusal(error.status_code, f"{error.detail}.")
             response.headers.update(error.headers or {})
             return response
-        case FieldError():
-            return refusal(400, str(error), error.field or None)
-    return refusal(422 if isinstance(error, NoAnswerError) else 400, str(error))
+    message = for_page(str(error)) if request.url.path.startswith("/page/") else str(error)
+    field = error.field if isinstance(error, FieldError) else ""
+    return refusal(422 if isinstance(error, NoAnswerError) else 400, message, field or None)
 
 
 EXPLAINED = (RequestValidationError, HTTPException, InputError, NoAnswerError)
