@@ -167,3 +167,23 @@ def test_the_smallest_cluster_for_a_deadline_is_the_smallest():
         [request(chips=chips, batch=1024) for chips in range(8, row.chips, 8)], terms=terms
     )
     assert row.run.days <= 30 < min(each.run.days for each in smaller)
+
+
+def test_counts_with_very_many_divisors_are_thinned_out_and_not_refused():
+    moe = {"experts": 5040, "top_k": 8, "expert_ffn": 5040}
+    model = {"layers": 240, "hidden": 5040, "heads": 720, "head_dim": 64, "vocab": 80640, "moe": moe}
+    ranking = search(request(model, chips=110_880, seq_len=887_040, batch=14_414_400))
+    assert "at most 6 values" in ranking.notes[0]
+    found = (ranking.nearest_miss or ranking.plans[0]).job
+    assert refusal(found, found.stack.framework) is None
+
+
+def test_a_hopeless_deadline_still_gives_a_cluster_that_works():
+    row = smallest_for_deadline(request(batch=1024), 1e-4, RunTerms(1e12))
+    assert row.plan.estimate.fits
+    assert row.run.days > 1e-4
+
+
+def test_a_deadline_keeps_to_what_the_slices_can_hold():
+    row = smallest_for_deadline(request(hardware="tpu-v5e", cluster={"slices": 2}), 0.5, RunTerms(1e11))
+    assert row.chips <= 2 * 256

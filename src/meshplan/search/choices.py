@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshplan.search.request import PlanRequest
-from meshplan.spec.base import divisors
+from meshplan.spec.base import Value, divisors
 from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array
 from meshplan.spec.stages import chunk_layers
 from meshplan.trainers.base import Trainer
@@ -17,8 +17,14 @@ MAX_TP, MAX_ETP, MAX_PP, MAX_VPP = 64, 8, 128, 32
 MIN_CP_TOKENS = 512  # of a sequence on each context-parallel rank
 MAX_MICRO_BATCH, MAX_MICRO_BATCH_TOKENS = 256, 2**18
 _SPLITS = ((0, 0), (1, 1), (0, 1), (1, 2))  # layers that the first and the last chunk give up
+_MAX_CROSSED = 3_000_000  # rows, which bounds memory
+FEW = 6  # values of each key in a sparse search
 
 Columns = dict[str, Array]
+
+
+class TooLargeError(Exception):
+    """The search must make do with fewer choices."""
 
 
 def cross(columns: Columns, **more: Iterable[Any]) -> Columns:
@@ -26,6 +32,8 @@ def cross(columns: Columns, **more: Iterable[Any]) -> Columns:
     for key, values in more.items():
         options = np.array(list(values))
         rows = len(next(iter(columns.values()))) if columns else 1
+        if rows * len(options) > _MAX_CROSSED:
+            raise TooLargeError
         columns = {name: np.repeat(column, len(options)) for name, column in columns.items()}
         columns[key] = np.tile(options, rows) if len(options) else np.zeros(0, dtype=int)
     return columns
@@ -35,27 +43,44 @@ def keep(columns: Columns, mask: Array) -> Columns:
     return {name: column[mask] for name, column in columns.items()}
 
 
+def _few(values: list[int]) -> list[int]:
+    """Values spread evenly in their logarithm from the first to the last, with a liking for powers of two."""
+    if len(values) <= FEW:
+        return values
+    logs = np.log2(values)
+    marks = np.linspace(logs[0], logs[-1], FEW)
+    distance = np.abs(logs - marks[:, None]) + 0.5 * (logs % 1 > 0)
+    return sorted({values[place] for place in distance.argmin(axis=1)})
+
+
 @dataclass(frozen=True)
 class Choices:
-    """`coarse` leaves out values that seldom win, for a search that would otherwise be too large."""
+    """For a search that would be too large, `coarse` leaves out values that seldom win, and `sparse` thins
+    out the degrees as well."""
 
     request: PlanRequest
     trainer: Trainer
     coarse: bool = False
+    sparse: bool = False
+
+    def _holder(self, key: str) -> Value:
+        return self.request.stack if key == "tp_overlap" else self.request.layout
 
     def pinned(self, key: str) -> bool:
-        return key in (self.request.stack if key == "tp_overlap" else self.request.layout).model_fields_set
+        return key in self._holder(key).model_fields_set
 
     def of(self, key: str, usual: Iterable[Any]) -> list[Any]:
-        owner = self.request.stack if key == "tp_overlap" else self.request.layout
-        return [getattr(owner, key)] if self.pinned(key) else list(usual)
+        return [getattr(self._holder(key), key)] if self.pinned(key) else list(usual)
+
+    def degrees(self, key: str, usual: Iterable[int]) -> list[int]:
+        return self.of(key, _few(list(usual)) if self.sparse else usual)
 
     def recomputes(self) -> Array:
         return np.array([RECOMPUTES.index(each) for each in self.of("recompute", self.trainer.recomputes)])
 
     def pipelines(self) -> list[int]:
         chips, most = self.request.cluster.chips, min(self.request.model.layers, MAX_PP)
-        return [pp for pp in self.of("pp", (d for d in divisors(chips) if d <= most)) if chips % pp == 0]
+        return [pp for pp in self.degrees("pp", (d for d in divisors(chips) if d <= most)) if chips % pp == 0]
 
     def meshes(self) -> Columns:
         """The keys that decide what a microbatch costs in a layer."""
@@ -63,8 +88,8 @@ class Choices:
         seq_len, batch = workload.seq_len, workload.global_batch
         rows = cross(
             {},
-            tp=self.of("tp", (d for d in divisors(gcd(model.heads, chips)) if d <= MAX_TP)),
-            cp=self.of(
+            tp=self.degrees("tp", (d for d in divisors(gcd(model.heads, chips)) if d <= MAX_TP)),
+            cp=self.degrees(
                 "cp", (d for d in divisors(gcd(seq_len, chips)) if d == 1 or seq_len >= d * MIN_CP_TOKENS)
             ),
             sp=self.of("sp", (False, True)),
@@ -78,7 +103,7 @@ class Choices:
         if self.coarse and not self.pinned("sp"):
             wanted &= (tp == 1) | rows["sp"]
         sizes = [d for d in divisors(batch) if d <= MAX_MICRO_BATCH and not (self.coarse and d & (d - 1))]
-        rows = cross(keep(rows, wanted), micro_batch=self.of("micro_batch", sizes))
+        rows = cross(keep(rows, wanted), micro_batch=self.degrees("micro_batch", sizes))
         size = rows["micro_batch"]
         modest = (size == 1) | (size * seq_len <= MAX_MICRO_BATCH_TOKENS * rows["cp"] * rows["tp"])
         return self._with_experts(keep(rows, (batch % size == 0) & (modest | self.pinned("micro_batch"))))
@@ -91,7 +116,7 @@ class Choices:
         etp = rows["etp"]
         usual = (etp == 1) | (etp == rows["tp"]) | ((etp <= MAX_ETP) & (not self.coarse))
         rows = keep(rows, (usual | self.pinned("etp")) & ((etp == 1) | (moe is not None)))
-        rows = cross(rows, ep=self.of("ep", divisors(gcd(experts, chips))))
+        rows = cross(rows, ep=self.degrees("ep", divisors(gcd(experts, chips))))
         return keep(rows, (experts % rows["ep"] == 0) & (chips % (rows["ep"] * rows["etp"]) == 0))
 
     def shardings(self, rows: Columns, pp: int) -> Columns:
@@ -109,7 +134,7 @@ class Choices:
             return whole
         stage = self.request.cluster.chips // pp
         parts = rows if self.pinned("shard") or slices > 1 else keep(rows, rows["zero"] >= 2)
-        shards = np.array(self.of("shard", divisors(stage)))[:, None]
+        shards = np.array(self.degrees("shard", divisors(stage)))[:, None]
         legal = parts["dp"] % shards == 0
         if not self.pinned("shard"):
             legal &= (shards < parts["dp"]) & (shards * parts["cp"] * parts["tp"] >= min(8, stage))
@@ -139,7 +164,7 @@ class Choices:
         found: dict[tuple[str, tuple[int, ...]], tuple[int, int, int, int]] = {}
         for schedule in self.of("schedule", self.trainer.schedules):
             fixed = {"gpipe": 1, "1f1b": 1, "zbv": 2, "dualpipe": 2}.get(schedule)
-            for vpp in self.of("vpp", [fixed] if fixed else looped):
+            for vpp in self.degrees("vpp", [fixed] if fixed else looped):
                 if vpp != (fixed or vpp) or pp * vpp > layers + 3:
                     continue
                 for split in splits:

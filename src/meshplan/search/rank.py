@@ -21,7 +21,7 @@ from meshplan.spec.profile import Profile
 
 # Layouts of one job share most of their error, so their order is surer than the interval suggests.
 CLOSE_SHARE = 0.35  # of the interval's half-width
-_TRIAL_LAYOUTS = 1_000_000  # a search that only asks whether anything would fit
+TRIAL_LAYOUTS = 1_000_000  # a search that only asks whether anything would fit
 
 
 def _plans(candidates: list[Candidate], profile: Profile | None) -> list[Plan]:
@@ -34,11 +34,17 @@ def _best(found: Finalists, top: int) -> list[Candidate]:
     return sorted((found.roomy or found.tight).values(), key=lambda each: each.score)[:top]
 
 
+def winner_or_miss(request: PlanRequest, profile: Profile | None, limit: int | None) -> Plan | None:
+    """The fastest layout that fits, or else the nearest miss. None if nothing is legal."""
+    tuning = tuning_for(profile, request.cluster.hardware_name)
+    found = finalists(spaces_of(request, limit)[0], tuning, 1)
+    return _plans(_best(found, 1) or [found.leanest], profile)[0] if found.leanest else None
+
+
 def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Plan | None:
     """The winner alone, or None if nothing is legal or fits."""
-    tuning = tuning_for(profile, request.cluster.hardware_name)
-    best = _best(finalists(spaces_of(request, limit)[0], tuning, 1), 1)
-    return _plans(best, profile)[0] if best else None
+    plan = winner_or_miss(request, profile, limit)
+    return plan if plan and plan.estimate.fits else None
 
 
 def _nothing_fits(
@@ -46,7 +52,7 @@ def _nothing_fits(
 ) -> tuple[Plan, str, list[str]]:
     def fits(changed: PlanRequest) -> bool:
         try:
-            return fastest(changed, profile, limit=_TRIAL_LAYOUTS) is not None
+            return fastest(changed, profile, limit=TRIAL_LAYOUTS) is not None
         except InputError:
             return False
 

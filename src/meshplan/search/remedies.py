@@ -70,7 +70,8 @@ def no_layout(request: PlanRequest, spaces: list[Space]) -> InputError:
         except InputError as error:
             return error
         shown = ", ".join(f"{key} {value}" for key, value in pins_of(request).items())
-        return InputError(f"No layout is legal with {shown}. Unpin one of them.")
+        fix = "Unpin one of them" if len(pins_of(request)) > 1 else "Unpin it"
+        return InputError(f"No layout is legal with {shown}. {fix}, or change the chip count.")
     chips, batch = request.cluster.chips, request.workload.global_batch
     return InputError(
         f"No layout spreads a batch of {batch:,} sequences over {chips:,} chips: "

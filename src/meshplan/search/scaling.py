@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from meshplan.catalog.hardware import chip_of
-from meshplan.cost.calendar import Reliability, TrainingRun, goodput, training_run
+from meshplan.cost.calendar import DAY_S, Reliability, TrainingRun, goodput, training_run
 from meshplan.cost.table import peak_of
 from meshplan.errors import InputError
-from meshplan.search.rank import fastest
+from meshplan.search.rank import TRIAL_LAYOUTS, fastest, winner_or_miss
 from meshplan.search.request import Plan, PlanRequest
 from meshplan.spec.base import divisors
 from meshplan.spec.profile import Profile
@@ -67,32 +68,49 @@ def _sizes(request: PlanRequest) -> list[int]:
     """Chip counts that suit the batch: a divisor of it, times a power of two, times 1, 3, 5 or 7."""
     odd = [d for d in divisors(request.workload.global_batch) if d % 2 and d <= 15]
     sizes = {factor << power for factor in {1, 3, 5, 7, *odd} for power in range(18)}
-    return sorted(size for size in sizes if size <= MOST_CHIPS and (size % 8 == 0 or size in (1, 2, 4)))
+    sizes = {size for size in sizes if size <= MOST_CHIPS and (size % 8 == 0 or size in (1, 2, 4))}
+    if not (slices := request.cluster.slices):
+        return sorted(sizes)
+    chip = chip_of(request.cluster)
+    most = slices * chip.scale_up_domain if chip.fabric == "torus" else MOST_CHIPS
+    return sorted(size for size in sizes if size % slices == 0 and size <= most)
 
 
 def smallest_for_deadline(
     request: PlanRequest, days: float, terms: RunTerms, profile: Profile | None = None
 ) -> ScalingRow:
     """The smallest cluster of the request's hardware that finishes in time, or else the quickest tried."""
-    workload = request.workload
+
+    def sized(chips: int) -> PlanRequest:
+        return request.model_copy(update={"cluster": request.cluster.model_copy(update={"chips": chips})})
+
+    @cache
+    def trial(chips: int) -> Plan | None:
+        return winner_or_miss(sized(chips), profile, TRIAL_LAYOUTS)
+
+    def fitting(chips: int) -> Plan | None:
+        # Powers of two divide best: where the next one runs out of memory, so does this.
+        above = 1 << (chips - 1).bit_length()
+        if above in sizes and (miss := trial(above)) and not miss.estimate.fits:
+            return None
+        return plan if (plan := trial(chips)) and plan.estimate.fits else None
+
+    workload, name = request.workload, request.cluster.hardware_name
     flops = request.model.flops_per_token(workload.seq_len) * terms.tokens
     peak = peak_of(chip_of(request.cluster), workload.precision)
-    best_mfu, misses = _BEST_MFU, 0
-    quickest = ScalingRow(request.cluster.hardware_name, MOST_CHIPS, None, None, None)
-    for chips in (size for size in _sizes(request) if size % (request.cluster.slices or 1) == 0):
-        if flops / (chips * peak * best_mfu) > days * 86400 * goodput(
-            chips, terms.reliability or Reliability()
-        ):
+    sizes, reliability = _sizes(request), terms.reliability or Reliability()
+    best_mfu, misses, days_on = _BEST_MFU, 0, dict[int, float]()
+    for chips in sizes:
+        hopeless = flops / (chips * peak * best_mfu) > days * DAY_S * goodput(chips, reliability)
+        if hopeless or not (plan := fitting(chips)):
             continue
-        cluster = request.cluster.model_copy(update={"chips": chips})
-        row = scaling_table([request.model_copy(update={"cluster": cluster})], profile, terms)[0]
-        if row.plan and row.run:
-            if row.run.days <= days:
-                return row
-            if quickest.run is None or row.run.days < quickest.run.days:
-                quickest, misses = row, 0
-            elif (misses := misses + 1) > 6:  # the batch is spread as thin as it goes
-                break
-            if chips & (chips - 1) == 0:  # powers of two divide best, and larger clusters do little better
-                best_mfu = min(best_mfu, 1.1 * row.plan.estimate.mfu)
-    return quickest
+        days_on[chips] = terms.of(plan).days
+        misses = 0 if days_on[chips] == min(days_on.values()) else misses + 1
+        if days_on[chips] <= days or misses > 6:  # or the batch is spread as thin as it goes
+            break
+        if chips & (chips - 1) == 0:  # larger clusters do little better than a power of two
+            best_mfu = min(best_mfu, 1.1 * plan.estimate.mfu)
+    chosen = min(days_on, key=days_on.__getitem__, default=None) or next(filter(fitting, sizes[::-1]), None)
+    if chosen is None:
+        return ScalingRow(name, MOST_CHIPS, None, None, None)
+    return scaling_table([sized(chosen)], profile, terms)[0]

@@ -3,13 +3,14 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.search.choices import Choices, Columns, keep
+from meshplan.search.choices import FEW, Choices, Columns, TooLargeError, keep
 from meshplan.search.request import PlanRequest
 from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts
 from meshplan.spec.job import Job, Layout, Stack
@@ -17,6 +18,10 @@ from meshplan.trainers.base import Rule, Trainer
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named
 
 MAX_LAYOUTS = 12_000_000  # a larger search is made with coarser choices
+_MAX_MESHES = 250_000  # all are priced at once
+# What it costs to look at a mesh for one pipeline, at a row, and at a layout that may be illegal, in layouts.
+_MESH_COST, _ROW_COST, _CELL_COST = 0.2, 1.0, 0.05
+_LEAST_EFFORT = 1_000_000
 _GRID_SIZE = 60_000  # layouts priced at once: few enough to stay in the processor's cache
 _MESHES_AT_ONCE = 8192
 _SCHEDULE_KEYS = ("schedule", "vpp", "first_stage_less", "last_stage_less")
@@ -77,8 +82,18 @@ class Space:
         )
 
 
-class _TooLargeError(Exception):
-    pass
+@dataclass
+class _Allowance:
+    """The layouts that a search may still price, and the effort that it may spend to find them."""
+
+    layouts: float
+    effort: float
+
+    def spend(self, *, layouts: int = 0, effort: float = 0) -> None:
+        self.layouts -= layouts
+        self.effort -= effort
+        if min(self.layouts, self.effort) < 0:
+            raise TooLargeError
 
 
 def _rows(choices: Choices, meshes: Columns, pp: int) -> Iterator[Columns]:
@@ -131,23 +146,26 @@ def _legal(rules: Iterator[Rule], shape: tuple[int, int, int]) -> Array | str:
     return legal
 
 
-def _space(choices: Choices, room: int) -> Space:
+def _space(choices: Choices, allowance: _Allowance) -> Space:
     request, trainer = choices.request, choices.trainer
     chip, meshes, recomputes = chip_of(request.cluster), choices.meshes(), choices.recomputes()
     stack, unmet = _stack(request, trainer), None
     grids: list[Grid] = []
+    if len(meshes["tp"]) > _MAX_MESHES:
+        raise TooLargeError
+    allowance.spend(effort=_MESH_COST * len(meshes["tp"]) * len(choices.pipelines()))
     for pp in choices.pipelines():
         schedules = np.array(choices.schedules(pp))
         for rows in _rows(choices, meshes, pp) if len(schedules) else ():
+            shape = len(schedules), len(recomputes), len(rows["mesh"])
+            allowance.spend(effort=_ROW_COST * shape[2] + _CELL_COST * prod(shape))
             layouts = _layouts(rows, pp, recomputes, schedules)
             rules = trainer.all_rules(request.model, request.workload, chip, stack, layouts)
-            legal = _legal(rules, (len(schedules), len(recomputes), len(rows["mesh"])))
+            legal = _legal(rules, shape)
             if isinstance(legal, str):
                 unmet = unmet or legal
                 continue
-            room -= int(np.count_nonzero(legal))
-            if room < 0:
-                raise _TooLargeError
+            allowance.spend(layouts=int(np.count_nonzero(legal)))
             kept = {key: rows[key].astype(np.int32) for key in ("mesh", "dp", "zero", "shard")}
             grids += _split(Grid(meshes, kept, pp, recomputes, schedules, legal))
     return Space(request, trainer, stack, meshes, recomputes, grids, None if grids else unmet)
@@ -197,18 +215,23 @@ def spaces_of(request: PlanRequest, limit: int | None = None) -> tuple[list[Spac
     """Each trainer's layouts, and notes on what was left out."""
     trainers, notes = trainers_for(request)
     most = min(limit or MAX_LAYOUTS, MAX_LAYOUTS)
-    for coarse in (False, True):
+    usual = "microbatches that are powers of two, sp with tp, etp of 1 or tp, and no hybrid sharding"
+    for coarse, sparse, kept in (
+        (False, False, None),
+        (True, False, usual),
+        (True, True, f"at most {FEW} values of each degree, {usual}"),
+    ):
+        allowance = _Allowance(most, max(most, _LEAST_EFFORT))
         try:
-            spaces: list[Space] = []
-            for trainer in trainers:
-                spaces.append(_space(Choices(request, trainer, coarse), most - sum(s.size for s in spaces)))
-            return spaces, notes
-        except _TooLargeError:
+            spaces = [_space(Choices(request, trainer, coarse, sparse), allowance) for trainer in trainers]
+        except TooLargeError:
+            continue
+        if kept:
             notes.append(
-                f"There are over {most:,} layouts, so the search kept to microbatches that are powers of "
-                "two, "
-                "sp with tp, etp of 1 or tp, and no hybrid sharding. Pin a degree to search the rest in full."
+                f"There are too many layouts to price, so the search kept to {kept}. "
+                "Pin a degree to search the rest in full."
             )
+        return spaces, notes
     raise InputError(
         f"This search has over {most:,} layouts. Pin a degree such as tp, or choose one trainer."
     )
