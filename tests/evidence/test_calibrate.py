@@ -8,6 +8,7 @@ from meshplan.catalog.hardware import hardware_named
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.evidence.links import check_links
+from meshplan.evidence.validate import validate
 from meshplan.search.rank import search
 from meshplan.spec.job import Measured
 from meshplan.spec.profile import Link, Profile
@@ -155,3 +156,14 @@ def test_what_cannot_have_been_measured_is_refused(cli, tmp_path, measurement, m
     done = cli("calibrate", "--runs", tmp_path / "run.json", "-o", tmp_path / "profile.json")
     assert (done.status, message in done.err) == (2, True)
     assert not (tmp_path / "profile.json").exists()
+
+
+def test_one_run_in_the_wrong_unit_does_not_carry_its_twins_away():
+    slipped = profile_of(*[measured(job())] * 3, measured(job(), 1000))
+    assert estimate_job(job(), slipped).step_time_s < 1.5 * estimate_job(job()).step_time_s
+
+
+def test_a_run_that_its_chip_cannot_run_is_counted_and_the_rest_are_scored():
+    impossible, warnings = job(hardware="a100-80gb", precision="fp8", measured={"step_time_s": 9}), []
+    assert validate([measured(job()), impossible], warn=warnings.append).unpriced == 1
+    assert ["Run 2" in each and "fp8" in each for each in warnings] == [True]

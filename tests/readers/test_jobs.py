@@ -179,3 +179,36 @@ def test_any_value_anywhere_is_a_job_or_refused(place, value):
     with contextlib.suppress(InputError):
         job = job_from(data, files=False)
         assert job_from(job.to_dict(), files=False).to_dict() == job.to_dict()
+
+
+def test_null_is_an_omitted_key_but_hides_no_misspelling():
+    nulls = {"layout": {"tp": 2, "vpp": None}, "stack": None, "model": SHAPE | {"mtp_layers": None}}
+    assert job_from(JOB | nulls).layout == job_from(JOB).layout
+    with pytest.raises(InputError, match=r"Unknown key layout\.vp"):
+        job_from(JOB | {"layout": {"vp": None}})
+
+
+def test_omitted_keys_suit_the_chip():
+    assert job_from(JOB | {"cluster": {"hardware": "v100-32gb", "chips": 8}}).workload.precision == "fp16"
+    on_tpus = JOB | {"cluster": {"hardware": "tpu-v4", "chips": 8}}
+    assert job_from(on_tpus).stack.framework == "maxtext"
+    assert job_from(on_tpus | {"stack": {"framework": "other"}}).stack.framework == "other"
+
+
+def test_comments_and_fences_in_json_lines_are_no_jobs():
+    line = json.dumps(JOB)
+    assert parse_jobs(f"```json\n// two\n{line}\n{line}\n```\n", "runs.jsonl") == [job_from(JOB)] * 2
+
+
+def test_names_in_a_profile_mean_what_they_do_in_a_job():
+    run = JOB | {"model": "gpt2", "cluster": {"hardware": "H100", "chips": 8}, "measured": {"step_time_s": 1}}
+    profile = parse_profile(json.dumps({"hardware": "H100", "runs": [run]}), "profile.json")
+    assert profile.hardware == profile.runs[0].cluster.hardware == "h100"
+    assert profile.runs[0].model.layers == 12
+
+
+@pytest.mark.parametrize("keys", [{"chips": 2**21}, {"nodes": 17}, {"bus_bandwidth": 1e300}])
+def test_an_impossible_link_is_refused(keys):
+    link = {"collective": "all_gather", "chips": 16, "nodes": 2, "latency_s": 0, "bus_bandwidth": 1e9}
+    with pytest.raises(InputError, match=next(iter(keys))):
+        parse_profile(json.dumps({"hardware": "h100", "links": [link | keys]}), "profile.json")

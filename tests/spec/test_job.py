@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from jobs import job
 
 from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_job
 from meshplan.spec.change import changed
 from meshplan.spec.job import Job
 from meshplan.spec.quantity import parse_count, parse_quantity
@@ -75,3 +76,8 @@ def test_a_change_works_out_again_what_followed_from_the_old_value():
 def test_no_layer_is_lost_between_chunks(layers, chunks, first, last):
     counts = chunk_layers(layers, chunks, first, last)
     assert (len(counts), sum(counts)) == (chunks, layers)
+
+
+@pytest.mark.parametrize("keys", [{"schedule": "zbv"}, {"zero": 0, "shard": 2}])
+def test_a_key_without_effect_is_pointed_out(keys):
+    assert any("no effect" in note for note in estimate_job(job(**keys)).notes)

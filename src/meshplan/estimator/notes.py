@@ -1,9 +1,21 @@
 """What a reader of an estimate should know besides its numbers."""
 
+from collections.abc import Iterator
+
 from meshplan.catalog.hardware import chip_of, variant_of
 from meshplan.evidence.interval import shipped_evidence
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
+
+
+def _idle_keys(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if layout.pp == 1 and layout.schedule != "1f1b":
+        yield f"The {layout.schedule} schedule has no effect without a pipeline."
+    if layout.zero == 0 and layout.shard < layout.dp:
+        yield "shard has no effect: zero 0 shards nothing."
+    if layout.pp > job.model.layers + 2:
+        yield f"pp is {layout.pp}, but the model has {job.model.layers} layers, so some stages stand empty."
 
 
 def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
@@ -19,6 +31,7 @@ def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
             f"chips_per_node has no effect: the fast links of {hardware} join up to {domain:,} chips across "
             "hosts. To change that, override scale_up_domain."
         )
+    notes += _idle_keys(job)
     if job.model.moe:
         notes.append(
             "Routing is taken to be balanced. Unforced routing has been seen to add 9-24% to the step."

@@ -15,13 +15,15 @@ from meshplan.evidence.links import link_factors
 from meshplan.evidence.observed import Observed
 from meshplan.evidence.solver import Problem, solve
 from meshplan.evidence.tuning import Tuning
+from meshplan.formatting import GIB
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job, Measured
 from meshplan.spec.profile import Profile
 
-# Standard deviations of logarithms: of one run, of a whole cluster, and of a constant against its prior's.
-_RUN_NOISE, _CLUSTER_NOISE, _CONSTANT_NOISE = 0.02, 0.1, 1.0
+# Standard deviations of logarithms: of one run, and of a whole cluster.
+_RUN_NOISE, _CLUSTER_NOISE = 0.02, 0.1
 _UNSHARED = 0.1  # the part of a run's leftover error that not even its twin would have
+_WILD = 1.0  # a run that is further off is likely a slip of units, and must not drag its like along
 _ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
 
 
@@ -52,16 +54,16 @@ def check_possible(runs: Sequence[Job]) -> None:
                 f"peak of {chip.name}, which needs at least {least_s:.3g} s. Check the batch, "
                 "the chips and the unit."
             )
-        if (measured.peak_memory_gib or 0) * 2**30 > 1.02 * chip.hbm_bytes:
+        if (measured.peak_memory_gib or 0) * GIB > 1.02 * chip.hbm_bytes:
             raise InputError(
                 f"{name}: measured.peak_memory_gib is {measured.peak_memory_gib:g}, but {chip.name} has "
-                f"{chip.hbm_bytes / 2**30:.1f} GiB. Check the unit, or set cluster.hbm_gib."
+                f"{chip.hbm_bytes / GIB:.1f} GiB. Check the unit, or set cluster.hbm_gib."
             )
 
 
 def _free(kind: str, k: Mapping[str, float]) -> dict[str, Constant]:
     return {
-        name: replace(each, prior=k[name], spread=each.spread * _CONSTANT_NOISE)
+        name: replace(each, prior=k[name])
         for name, each in constants().items()
         if each.fitted_to == kind and each.spread
     }
@@ -90,7 +92,7 @@ def adjusted(
     known = [runs[row] for row in own]
     traits = list(work_traits_of(known))
     covariance = likeness(traits, traits) + _UNSHARED * np.eye(len(own))
-    pulls = np.linalg.solve(covariance, -observed.time_errors(values)[own])
+    pulls = np.linalg.solve(covariance, -observed.time_errors(values)[own].clip(-_WILD, _WILD))
     return Tuning(values, figures, tuple(known), tuple(pulls.tolist()))
 
 
@@ -105,6 +107,7 @@ def _measured_chip(profile: Profile) -> Hardware:
 
 
 def tuned(profile: Profile, hardware: str) -> Tuning:
+    check_measured(profile.runs)
     k, own = fitted_values(), hardware == profile.hardware
     figures = dict(profile.figures) if own else {}
     if own and profile.links:

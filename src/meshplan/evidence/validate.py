@@ -1,11 +1,15 @@
 """Score the model on runs: as it ships, with a profile, or leaving each source out of the fit."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from meshplan.catalog.hardware import chip_of
 from meshplan.cost.price import price
+from meshplan.cost.table import machine_of
+from meshplan.errors import InputError
 from meshplan.evidence.fit import left_out_constants
 from meshplan.evidence.interval import COVERAGE, Evidence, half_widths
 from meshplan.evidence.likeness import work_traits_of
@@ -33,10 +37,33 @@ def _predict(runs: Sequence[Job], labels: Array, tuning_of: Callable[[str], Tuni
     return Predictions(*columns)
 
 
+def _priceable(runs: Sequence[Job], unpriced: Counter[str], warn: Callable[[str], None] | None) -> list[Job]:
+    """The runs that their chips can run. The others are added to `unpriced`."""
+    kept, errors = [], []
+    for place, run in enumerate(runs, 1):
+        try:
+            machine_of(run.cluster, chip_of(run.cluster), run.workload.precision)
+            kept.append(run)
+        except InputError as error:
+            unpriced[source_of(run)] += 1
+            errors.append(f"Run {place if run.id is None else run.id}: {error}")
+    if errors and not kept:
+        raise InputError(errors[0])
+    if warn:
+        for message in errors[:10]:
+            warn(f"Counted as 100% off: {message}")
+    return kept
+
+
 def validate(
-    runs: Sequence[Job], profile: Profile | None = None, unpriced: Mapping[str, int] | None = None
+    runs: Sequence[Job],
+    profile: Profile | None = None,
+    unpriced: Mapping[str, int] | None = None,
+    warn: Callable[[str], None] | None = None,
 ) -> Scores:
     """In sample if the shipped fit or the profile has seen any of the runs."""
+    unpriced = Counter(unpriced)
+    runs = _priceable(runs, unpriced, warn)
     hardware = np.array([run.cluster.hardware_name for run in runs])
     made = _predict(runs, hardware, lambda name: tuning_for(profile, name))
     fitted = {row["source"]["key"] for row in published_rows()}
@@ -44,7 +71,7 @@ def validate(
     basis: Basis = (
         "in sample" if any(source_of(run) in fitted or run in calibrated for run in runs) else "unseen"
     )
-    return score(Observed.of(runs), made, basis, unpriced or {})
+    return score(Observed.of(runs), made, basis, unpriced)
 
 
 def interval_widths(errors: Array, widening: Array, observed: Observed, among: Array) -> dict[str, float]:

@@ -12,13 +12,15 @@ from meshplan.readers.documents import check_version, parse_documents, parse_jso
 from meshplan.readers.hardware import hardware_from, load_hardware
 from meshplan.readers.text import MIB, name_of, naming, read_text
 from meshplan.spec.cluster import Cluster
-from meshplan.spec.job import Job
-from meshplan.spec.model import Model
+from meshplan.spec.job import Job, Layout, Measured, Source, Stack, Workload
+from meshplan.spec.model import MLA, Model, MoE
 
 MAX_JOBS = 100_000
 MAX_FILE_BYTES = 96 * MIB
 
-_LINE = re.compile(r"^[ \t]*+[^\s#].*", re.MULTILINE)
+_PARTS = (Job, Model, MoE, MLA, Cluster, Workload, Layout, Stack, Measured, Source)
+_KEYS = {key for part in _PARTS for key in part.model_fields}
+_LINE = re.compile(r"^[ \t]*+(?!//|```)[^\s#].*", re.MULTILINE)  # neither a comment nor a Markdown fence
 _ONE_LINE_OBJECT = re.compile(r'^\{ *".*\}[ \t]*$', re.MULTILINE)
 _INDENTED_OBJECT = re.compile(r"^\{[ \t]*\n(?:[ \t].*+\n)*+\}?", re.MULTILINE)
 _ID = re.compile(r'"id"\s*:\s*(?:"([^"\\]{0,200})"|(-?[0-9]{1,18})\s*[,}])')
@@ -45,12 +47,13 @@ class _Resolver:
             return Job.parse(data)
         _refuse_lookalikes(data)
         check_version(data, "job")
+        data = _without_nulls(data)
         parts = {
             key: self._once(key, data[key], resolve)
             for key, resolve in (("model", self._model), ("cluster", self._cluster))
             if key in data
         }
-        return Job.parse(data | parts)
+        return Job.parse(data | parts | _suited_to_chip(data, parts.get("cluster")))
 
     def _once(self, part: str, value: Any, resolve: Callable[[Any], Any]) -> Any:
         if not isinstance(value, str | dict):
@@ -86,6 +89,28 @@ class _Resolver:
         cluster = Cluster.parse(value, at="cluster")
         chip_of(cluster)  # refuses an unknown name or override
         return cluster
+
+
+def _without_nulls(data: dict[str, Any], depth: int = 2) -> dict[str, Any]:
+    """Data frames and spreadsheets write null for a key that a row leaves out."""
+    return {
+        key: _without_nulls(value, depth - 1) if depth and isinstance(value, dict) else value
+        for key, value in data.items()
+        if value is not None or key not in _KEYS
+    }
+
+
+def _suited_to_chip(data: dict[str, Any], cluster: Cluster | None) -> dict[str, Any]:
+    """The defaults for a chip that cannot run the usual ones."""
+    if cluster is None:
+        return {}
+    chip, stack, workload = chip_of(cluster), data.get("stack", {}), data.get("workload")
+    parts = {}
+    if chip.fabric == "torus" and isinstance(stack, dict):
+        parts["stack"] = {"framework": "maxtext"} | stack
+    if chip.fp16_flops and not chip.bf16_flops and isinstance(workload, dict):
+        parts["workload"] = {"precision": "fp16"} | workload
+    return parts
 
 
 def _refuse_lookalikes(data: dict[str, Any]) -> None:

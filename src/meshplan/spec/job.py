@@ -62,8 +62,8 @@ class Stack(Value):
 
 
 class Measured(Value):
-    step_time_s: Amount | None = None
-    peak_memory_gib: Amount | None = None
+    step_time_s: Annotated[Amount, Field(ge=1e-9, le=1e9)] | None = None
+    peak_memory_gib: Annotated[Amount, Field(ge=1e-9, le=1e15)] | None = None
     memory_kind: Literal["allocated", "reserved"] | None = None
     oom: bool | None = None
 
