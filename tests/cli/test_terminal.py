@@ -23,6 +23,7 @@ def words(text):
     [
         f"plan {ON} {WORK} --tokens 1T",
         f"plan llama-3-8b --hardware gb200,tpu-v5p --chips 1,16,64 {WORK} --tokens 1T",
+        f"plan {ON} {WORK} --pp 2 --tp 2 --vpp 2 --last-stage-less 1 --recompute selective",
         f"estimate {ON} {WORK} --pp 8",
         "model",
         "hardware",
@@ -80,6 +81,12 @@ def test_a_natural_mistake_is_told_the_way(cli, command, message):
 def test_a_likely_slip_of_units_is_obeyed_with_a_warning(cli, work, warning):
     done = cli("estimate", *ON.split(), *work.split(), "--json")
     assert (done.status, done.err) == (0, warning)
+
+
+def test_a_trace_that_is_refused_is_the_only_message(cli, tmp_path):
+    flags = ["--pp", 2, "--trainer", "deepspeed", "--seq-len", 128, "--batch", "1Mi"]
+    refused = cli("estimate", *ON.split()[:-1], 2, *flags, "--trace", tmp_path / "t.json")
+    assert (refused.status, refused.out, refused.err.count("\n")) == (2, "", 1)
 
 
 def test_roofline_takes_the_batch_as_its_siblings_do(cli):

@@ -35,6 +35,9 @@ def test_a_student_sees_why_experts_need_large_batches(explorer):
     press(explorer, "Qwen3-30B-A3B on 512 H100")
     expect(result(page, "all.dp_min_tokens_per_chip")).to_have_text("39,560")  # 128 / 8 times as many
     expect(page.get_by_text("expert parallelism", exact=True)).to_be_visible()
+    expect(page.get_by_text("the group stays inside one")).to_be_visible()
+    explorer.type("why.ep", "16")
+    expect(page.get_by_text("the group stays inside one")).to_be_hidden()
     explorer.type("why.active_experts", "200")
     expect(page.locator(".field-problem")).to_contain_text("taken as 128")
     expect(result(page, "all.dp_min_tokens_per_chip")).to_have_text("2,472")

@@ -68,4 +68,5 @@ def _parts(result: Shown) -> list[Part]:
 
 
 def html_of(result: Shown) -> str:
-    return fragment(for_python(part) if isinstance(part, str) else part for part in _parts(result))
+    body = fragment(for_python(part) if isinstance(part, str) else part for part in _parts(result))
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # dollars are not mathematics

@@ -39,7 +39,7 @@ def _argument(flag: re.Match[str]) -> str:
     if name not in _ARGUMENTS:
         return flag[0]  # a trainer's own
     if not value:
-        return f"{key}={'True' * (name == 'moe')}"
+        return f"{key}={'True' if name == 'moe' else '…'}"
     return f"{key}={value}" if re.fullmatch(r"[\d.e]+", value) else f'{key}="{value}"'
 
 

@@ -87,7 +87,6 @@ def _write_trace(job: Job, profile: Profile | None, path: Path, force: bool) -> 
     from meshplan.estimator.timeline import pipeline_timeline
 
     write_text(path, json.dumps(trace(pipeline_timeline(job, profile))), force=force)
-    warn(f"Wrote {path}. Open it at https://ui.perfetto.dev.")
 
 
 @with_flag_groups
@@ -148,6 +147,8 @@ def command(
     if terms and len(entries) > 1 and not as_json:
         raise InputError("The table of many jobs has no room for --tokens. Add --json, or keep one job.")
     plans = list(map(Plan, jobs, estimate_jobs(jobs, measured)))
+    if trace and jobs:
+        _write_trace(jobs[0], measured, trace, force)
     if as_json:
         results = (
             plain(plan.estimate) | {"run": terms.of(plan)} if terms else plan.estimate for plan in plans
@@ -164,7 +165,7 @@ def command(
         for entry in bad[1:]:
             warn(entry.error)
     if trace and jobs:
-        _write_trace(jobs[0], measured, trace, force)
+        warn(f"Wrote {trace}. Open it at https://ui.perfetto.dev.")
     if bad:
         raise InputError(
             f"{len(bad):,} of {len(entries):,} jobs could not be priced. The first: {bad[0].error}"

@@ -17,7 +17,7 @@ from meshplan.spec.job import Job
 
 _BAR = 28
 _STAGES_SHOWN = 8
-_BOTTLENECKS = {"memory_bound": "memory", "launch": "launches"} | {
+_BOTTLENECKS = {"memory_bound": "HBM speed", "launch": "launches"} | {
     axis: f"{axis} traffic" for axis in ("tp", "cp", "ep", "pp", "dp")
 }
 _SPEED_HEADERS = ("step", "tokens/s", "MFU", "GiB", "bottleneck")
@@ -146,7 +146,7 @@ def _print_rows(
         )
         out.print("  ".join(cells).rstrip(), style={best: "bold", 0: "underline"}.get(place), soft_wrap=True)
         if details:
-            out.print(indent + details, style="dim", soft_wrap=True)
+            out.print(indent[: max(out.width - len(details), 0)] + details, style="dim", soft_wrap=True)
 
 
 def _print_plans(plans: Sequence[Plan]) -> None:
@@ -170,7 +170,7 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
         return
     _print_plans(ranking.plans)
     winner, ties = ranking.plans[0].estimate, ranking.too_close_to_call
-    close = f" Plans 1 to {ties + 1} are too close to call." * bool(ties)
+    close = f" Plans 1 {'to' if ties > 1 else 'and'} {ties + 1} are too close to call." * bool(ties)
     say(f"\n{ranking.why}", f"A step takes {_range_text(winner)}.{close}")
     if run:
         say(run_summary(run), style="bold")

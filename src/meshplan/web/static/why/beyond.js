@@ -8,7 +8,7 @@ import { ganttFigure } from "./gantt.js";
 import { gapFigure } from "./gap.js";
 import { clockBars, meter, outcome } from "./meters.js";
 import { podDiagram } from "./pods.js";
-import { beat, chapter, fold, input, moral, only, p, panel, value, verdict } from "./prose.js";
+import { beat, chapter, either, fold, input, moral, only, p, panel, t, value, verdict } from "./prose.js";
 import { scenarios } from "./scenarios.js";
 
 function denseAgainstSparse() {
@@ -73,7 +73,11 @@ export function experts() {
             equation("ep_across"),
             p`As with TP, the batch cancels and width decides: $F$ must exceed ${value("ep_min_ffn")}, and is ${input("ffn")}. ${verdict("ep")}`,
             p`Across {domain}s there are two ways to stay compute-bound. Keep to a few, so that one copy of a token serves several
-              experts; at this degree that takes $F$ above ${value("ep_narrow_min_ffn")}. Or make experts wider than
+              experts${either(
+                "ep_narrow_min_ffn",
+                t`; at this degree that takes $F$ above ${value("ep_narrow_min_ffn")}`,
+                t` (at this degree the group stays inside one {domain})`,
+              )}. Or make experts wider than
               ${value("ep_wide_min_ffn")}, and spread as far as you like.`,
           ],
           meter(
