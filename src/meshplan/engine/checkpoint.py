@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from meshplan.engine.experts import local
+from meshplan.engine.meshes import local
 from meshplan.engine.model import SECOND_COPY
 from meshplan.errors import InputError, shown
 from meshplan.files import write_text
@@ -93,9 +93,9 @@ def changes(saved: Manifest, now: Manifest, path: Path) -> list[str]:
     changed = [
         words.get(key, key) for key in (*words, "workload") if getattr(saved, key) != getattr(now, key)
     ]
-    return [f"Changed since {path}, so losses will differ from that run's: {', '.join(changed)}."] * bool(
-        changed
-    )
+    if not changed:
+        return []
+    return [f"Changed since {path}, so losses will differ from that run's: {', '.join(changed)}."]
 
 
 def save(state: dict[str, Tensor], folder: Path, manifest: Manifest) -> Path:

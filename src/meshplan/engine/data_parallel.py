@@ -22,8 +22,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResul
 from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
 from torch.distributed.tensor import Shard
 
-from meshplan.engine.experts import local
-from meshplan.engine.meshes import Meshes
+from meshplan.engine.meshes import Meshes, local
 from meshplan.engine.model import Chunk
 from meshplan.spec.job import Job
 

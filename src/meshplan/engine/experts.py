@@ -4,16 +4,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.functional import gelu, grouped_mm, silu
 
 from meshplan.engine.layers import FeedForward
+from meshplan.engine.meshes import local
 from meshplan.spec import blocks
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's share."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class Experts(nn.Module):

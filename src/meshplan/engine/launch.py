@@ -22,9 +22,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from meshplan.errors import InputError, NoAnswerError
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 Report = Callable[[Any], None]
-Task = Callable[[torch.device, Report], Result]
+Task = Callable[[torch.device, Report], Answer]
 
 MAX_CPU_RANKS = 64
 
@@ -87,7 +87,7 @@ def world_for(ranks: int | None, *, cpu_if_few_gpus: bool = False) -> World:
     return World(ranks, "cpu")
 
 
-def launch(task: Task[Result], world: World, report: Report = lambda _: None) -> Result:
+def launch(task: Task[Answer], world: World, report: Report = lambda _: None) -> Answer:
     """What the task returns and reports on rank 0; under torchrun, on this rank."""
     if world.joined:
         return _as_torchrun_rank(task, world, report)
@@ -106,7 +106,7 @@ def launch(task: Task[Result], world: World, report: Report = lambda _: None) ->
                 process.start()
                 ranks[ours] = process
                 theirs.close()
-            result: Result = _supervise(ranks, report)
+            result: Answer = _supervise(ranks, report)
             return result
         finally:
             for each in ranks.values():
@@ -196,7 +196,7 @@ def _as_own_rank(task: Task[Any], world: World, rank: int, rendezvous: str, pipe
     watcher.join()  # leaving now would cut off peers that still need what we sent
 
 
-def _as_torchrun_rank(task: Task[Result], world: World, report: Report) -> Result:
+def _as_torchrun_rank(task: Task[Answer], world: World, report: Report) -> Answer:
     try:
         result = task(_join(world, int(os.environ.get("LOCAL_RANK", 0))), report)
         dist.barrier()

@@ -1,4 +1,4 @@
-"""The ranks of a job, arranged along its axes of parallelism."""
+"""The ranks of a job, arranged along its axes of parallelism, and a rank's share of a tensor."""
 
 from dataclasses import dataclass
 from math import gcd
@@ -6,9 +6,16 @@ from typing import Any
 
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the "fake" backend)
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from meshplan.spec.job import Layout
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's share."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from meshplan.engine.experts import local
 from meshplan.engine.kernels import pairs_attended
+from meshplan.engine.meshes import local
 
 # Each collective's kind, and which argument is the whole array; None where that is the result.
 _COLLECTIVES = {

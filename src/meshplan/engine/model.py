@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from meshplan.engine.experts import MixtureOfExperts, local
+from meshplan.engine.experts import MixtureOfExperts
 from meshplan.engine.layers import Attention, FeedForward, RMSNorm, Span
+from meshplan.engine.meshes import local
 from meshplan.spec import blocks
 from meshplan.spec.model import Model
 from meshplan.spec.tensors import Block

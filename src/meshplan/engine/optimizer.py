@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
-from meshplan.engine.experts import local
+from meshplan.engine.meshes import local
 
 BETAS = 0.9, 0.95
 WEIGHT_DECAY = 0.1

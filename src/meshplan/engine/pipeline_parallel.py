@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshplan.engine.experts import local
+from meshplan.engine.meshes import local
 from meshplan.engine.model import Chunk
 from meshplan.engine.support import whole_backward
 from meshplan.spec.job import Job

@@ -21,8 +21,9 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.functional import embedding
 
-from meshplan.engine.experts import MixtureOfExperts, Routed, local
+from meshplan.engine.experts import MixtureOfExperts, Routed
 from meshplan.engine.layers import Attention, FeedForward
+from meshplan.engine.meshes import local
 from meshplan.engine.model import Layer, Output
 
 TOKENS = Shard(0)

@@ -9,8 +9,7 @@ from torch.nn.functional import cross_entropy
 from meshplan.engine.context_parallel import span_of
 from meshplan.engine.data_parallel import before_microbatch, share_weights
 from meshplan.engine.expert_parallel import spread_experts
-from meshplan.engine.experts import local
-from meshplan.engine.meshes import build_meshes
+from meshplan.engine.meshes import build_meshes, local
 from meshplan.engine.model import SECOND_COPY, Chunk
 from meshplan.engine.optimizer import AdamW
 from meshplan.engine.pipeline_parallel import build_schedule, layers_of_stage, sum_tied_gradients
