@@ -7,7 +7,15 @@ import numpy as np
 from meshplan.cost.anatomy import Matmul, PartShape
 from meshplan.cost.attention import attention_time
 from meshplan.cost.collectives import exchange_route, exposed, gather_route, span_of
-from meshplan.cost.operators import Passes, elementwise_time, matmul_time, memory_rate, moe_age, moe_lag
+from meshplan.cost.operators import (
+    Passes,
+    elementwise_time,
+    matmul_time,
+    memory_rate,
+    moe_age,
+    moe_lag,
+    tuned_experts,
+)
 from meshplan.cost.recompute import redone
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.traffic import cp_bytes, dispatch_bytes, pooled_bytes, stream_bytes
@@ -73,7 +81,7 @@ def _expert_parallel(jobs: Jobs, k: Constants) -> Passes:
     model, machine, layout = jobs.model, jobs.machine, jobs.layout
     span = span_of(machine, layout.ep, layout.etp)
     # A dispatcher made for experts sends a token once to each place that needs it.
-    tuned = jobs.trainer.tuned_experts & (jobs.trainer.year >= 2025)
+    tuned = tuned_experts(jobs) & (jobs.trainer.year >= 2025) & np.logical_not(jobs.trainer.whole_graph)
 
     def copies(places: Column) -> Column:
         return np.where(
@@ -85,7 +93,8 @@ def _expert_parallel(jobs: Jobs, k: Constants) -> Passes:
         dispatch_bytes(jobs) * np.where(tuned & machine.fp8, 0.75, 1.0)
     )  # one way is in fp8
     gather = gather_route(machine, k, span_of(machine, layout.etp, 1)).time(pooled_bytes(jobs))
-    each_way = 2 * (exchange * moe_age(jobs, k) + gather) * model.sparse.per_layer
+    exchange = exchange * np.where(tuned, moe_age(jobs, k), 1.0)  # the newest hide part of it
+    each_way = 2 * (exchange + gather) * model.sparse.per_layer
     return Passes(each_way, each_way)
 
 

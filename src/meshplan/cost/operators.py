@@ -104,7 +104,7 @@ def matmul_time(jobs: Jobs, k: Constants, matmul: Matmul, *, wide: bool = False)
 
 
 def _grouped_efficiency(jobs: Jobs, k: Constants) -> Column:
-    on_gpu = np.where(jobs.trainer.tuned_experts, k["grouped_efficiency"], k["plain_grouped_efficiency"])
+    on_gpu = np.where(tuned_experts(jobs), k["grouped_efficiency"], k["plain_grouped_efficiency"])
     return np.where(jobs.machine.torus, k["tpu_grouped_efficiency"], on_gpu)
 
 
@@ -136,12 +136,17 @@ def elementwise_time(jobs: Jobs, k: Constants, part: PartShape) -> Passes:
     if np.any(part.routed_params):
         routed = jobs.tokens * (part.routed_projected + part.routed_activated) / jobs.layout.tp
         permuted = routed_elements(jobs) * (part.routed_params > 0)
-        passes = passes + routed * k["inner_passes"] * np.where(trainer.tuned_experts, fused, unfused)
+        passes = passes + routed * k["inner_passes"] * np.where(tuned_experts(jobs), fused, unfused)
         passes = passes + permuted * k["permute_passes"] * moe_lag(jobs, k)
         elements = elements + routed + permuted
     casts = machine.fp8 * np.where(trainer.fp8_engine, k["fp8_cast_passes"], k["unfused_cast_passes"])
     forward = (passes + casts * elements) * machine.element_bytes / memory_rate(jobs, k)
     return Passes(forward, 1.5 * forward, _accumulation_time(jobs, k, part))
+
+
+def tuned_experts(jobs: Jobs) -> Column:
+    """FSDP without expert parallelism is taken to wrap a plain Hugging Face model."""
+    return jobs.trainer.tuned_experts & ((jobs.layout.ep > 1) | np.logical_not(jobs.trainer.dtensor))
 
 
 def moe_age(jobs: Jobs, k: Constants) -> Column:
@@ -151,4 +156,4 @@ def moe_age(jobs: Jobs, k: Constants) -> Column:
 
 def moe_lag(jobs: Jobs, k: Constants) -> Column:
     """What routing costs against a tuned stack of 2025."""
-    return moe_age(jobs, k) * np.where(jobs.trainer.tuned_experts, 1.0, k["plain_routing"])
+    return moe_age(jobs, k) * np.where(tuned_experts(jobs), 1.0, k["plain_routing"])

@@ -8,7 +8,7 @@ from meshplan.cost.anatomy import Matmul, PartShape
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL, SELECTIVE
-from meshplan.trainers.behaviour import ALL_BUT_SCORES, EVERY_OTHER_MATMUL, MATMULS
+from meshplan.trainers.behaviour import ALL_BUT_CHEAP, ALL_BUT_SCORES, EVERY_OTHER_MATMUL, MATMULS
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Redone:
     jobs: Jobs
     full: Column
     alternate: Column
+    cheap: Column
     attention: Column
     elementwise: Column
     tp: Column
@@ -28,8 +29,11 @@ class Redone:
         if part is model.mixer:
             # Of q, k, v and the output projection, every other one is k and the output.
             keys = model.mixing.kv_heads * model.mixing.qk_dim
-            return self.full + self.alternate * np.where(
-                matmul.row, 1.0, keys / np.maximum(part.projected, keys)
+            expansion = self.cheap * matmul.column * (part.latent > 0)
+            return (
+                self.full
+                + expansion
+                + self.alternate * np.where(matmul.row, 1.0, keys / np.maximum(part.projected, keys))
             )
         skipped = self.jobs.trainer.stops_recompute_early & matmul.row & np.logical_not(matmul.routed)
         # Of gate, up and down it is up. Grouped expert matmuls are never kept.
@@ -48,6 +52,7 @@ def redone(jobs: Jobs) -> Redone:
         jobs,
         full,
         alternate,
+        cheap=selective * (style == ALL_BUT_CHEAP),
         attention=full + selective * ((style == ALL_BUT_SCORES) | (style == MATMULS)),
         elementwise=full + selective * (style != ALL_BUT_SCORES),
         tp=full * (1 - last_scatter) + alternate / 2,

@@ -58,13 +58,13 @@ def peak_of(chip: Hardware, precision: str) -> float:
 
 
 def _density(chip: Hardware) -> float:
-    """From the catalogue's figures, so that a chip that is only made faster is never throttled more."""
-    if chip.name not in hardware_names() or chip.fabric == "torus":
-        return 1e-3 if chip.vendor == "other" else 1.0  # nothing says that an unknown kind of chip throttles
-    rated, h100 = hardware_named(chip.name), hardware_named("h100")
-    return (
-        peak_of(rated, "fp16") / peak_of(h100, "fp16") * (h100.tdp_w or 1) / (rated.tdp_w or h100.tdp_w or 1)
-    )
+    """A catalogue chip keeps its rated figures here, so that overriding its speed does not throttle it."""
+    rated, h100 = hardware_named(chip.name) if chip.name in hardware_names() else chip, hardware_named("h100")
+    if chip.vendor == "other" and not rated.tdp_w:
+        return 1e-3  # nothing says that an unknown kind of chip throttles
+    if not (peak := rated.peak_flops("fp16")) or not (rated.tdp_w and h100.tdp_w):
+        return 1.0
+    return peak / peak_of(h100, "fp16") * h100.tdp_w / rated.tdp_w
 
 
 def machine_of(cluster: Cluster, chip: Hardware, precision: str) -> Machine:

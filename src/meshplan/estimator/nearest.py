@@ -30,7 +30,8 @@ def _nearby(index: int) -> NearbyRun:
     )
     description = (
         f"{row['model']['name']} on {cluster['chips']:,} {cluster['hardware']}, {row['stack']['framework']} "
-        f"{degrees}, {workload['precision']}, {workload['global_batch']:,} × {workload['seq_len']:,} tokens"
+        f"{degrees}, {workload['precision']}, {workload['global_batch']:,} × {workload['seq_len']:,} tokens "
+        f"({row['source']['key']})"
     )
     return NearbyRun(row["id"], description, row["source"]["url"], row["measured"]["step_time_s"])
 
