@@ -27,7 +27,8 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     by_lower = {each.lower(): each for each in names}
     wanted = name[:100].lower()
     close = get_close_matches(wanted, by_lower, n=3, cutoff=0.6)
-    close = close or [each for each in by_lower if len(wanted) > 1 and wanted in each][:3]
+    begun = [each for each in by_lower if len(wanted) > 2 and each.startswith(wanted)][:3]
+    close = begun or close or [each for each in by_lower if len(wanted) > 1 and wanted in each][:3]
     if close:
         return f"Did you mean {' or '.join(by_lower[each] for each in close)}?"
     return f"Choose from {', '.join(names[:30])}{', …' if len(names) > 30 else '.'}"

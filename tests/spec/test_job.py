@@ -81,3 +81,7 @@ def test_no_layer_is_lost_between_chunks(layers, chunks, first, last):
 @pytest.mark.parametrize("keys", [{"schedule": "zbv"}, {"zero": 0, "shard": 2}])
 def test_a_key_without_effect_is_pointed_out(keys):
     assert any("no effect" in note for note in estimate_job(job(**keys)).notes)
+
+
+def test_names_are_read_in_any_case():
+    assert job(precision="FP8", framework=" Megatron ") == job(precision="fp8", framework="megatron")

@@ -10,7 +10,7 @@ import numpy as np
 from meshplan.cost.footprint import footprint
 from meshplan.cost.memory import TIGHT, capacity_of, needed, peak_of, reserved, storage_of
 from meshplan.cost.price import fullest
-from meshplan.cost.sharding import groups_of
+from meshplan.cost.sharding import groups_of, stored_bytes
 from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import take
@@ -36,7 +36,7 @@ def stage_memories(table: Jobs, k: Constants) -> list[tuple[StageMemory, ...]]:
     storage = storage_of(jobs, k, held, groups_of(jobs))
     peak = peak_of(jobs, held, storage, stage)
     weights, gradients, optimizer = (
-        peak.params * getattr(storage.ordinary, kind) + peak.expert_params * getattr(storage.experts, kind)
+        stored_bytes((storage.ordinary, storage.experts), kind, peak.params, peak.expert_params)
         for kind in ("weights", "gradients", "optimizer")
     )
     kinds = [weights, gradients - peak.absent_gradients, optimizer, peak.activations]

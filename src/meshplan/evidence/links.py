@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from math import ceil
 from statistics import geometric_mean
 
+from meshplan.catalog.hardware import LARGEST_HOST
 from meshplan.cost.collectives import (
-    LARGEST_HOST,
     Span,
     exchange_route,
     gather_route,

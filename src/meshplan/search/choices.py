@@ -10,7 +10,7 @@ import numpy as np
 from meshplan.search.request import PlanRequest
 from meshplan.spec.base import Value, divisors
 from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array
-from meshplan.spec.stages import chunk_layers
+from meshplan.spec.stages import FIXED_VPP, chunk_layers
 from meshplan.trainers.base import Trainer
 
 MAX_TP, MAX_ETP, MAX_PP, MAX_VPP = 64, 8, 128, 32
@@ -163,7 +163,7 @@ class Choices:
         )
         found: dict[tuple[str, tuple[int, ...]], tuple[int, int, int, int]] = {}
         for schedule in self.of("schedule", self.trainer.schedules):
-            fixed = {"gpipe": 1, "1f1b": 1, "zbv": 2, "dualpipe": 2}.get(schedule)
+            fixed = FIXED_VPP.get(schedule)
             for vpp in self.degrees("vpp", [fixed] if fixed else looped):
                 if vpp != (fixed or vpp) or pp * vpp > layers + 3:
                     continue

@@ -14,8 +14,9 @@ from meshplan.search.choices import FEW, Choices, Columns, TooLargeError, keep
 from meshplan.search.request import PlanRequest
 from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts
 from meshplan.spec.job import Job, Layout, Stack
+from meshplan.spec.stages import SPLITS_BACKWARD
 from meshplan.trainers.base import Rule, Trainer
-from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named
+from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named, trainer_of_framework
 
 MAX_LAYOUTS = 12_000_000  # a larger search is made with coarser choices
 _MAX_MESHES = 250_000  # all are priced at once
@@ -120,12 +121,10 @@ def _layouts(rows: Columns, pp: int, recomputes: Array, schedules: Array) -> Lay
 
 def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
     usual = dict(trainer.stack)
-    if request.layout.schedule in ("zero-bubble", "zbv", "dualpipe") and not trainer.for_tpus:
+    if request.layout.schedule in SPLITS_BACKWARD and not trainer.for_tpus:
         usual["compile"] = False  # torch cannot split the backward pass of a compiled block
     pinned = {key: getattr(request.stack, key) for key in request.stack.model_fields_set}
-    return Stack.parse(
-        usual | pinned | {"framework": "fsdp" if trainer.name == "accelerate" else trainer.name}
-    )
+    return Stack.parse(usual | pinned | {"framework": trainer.framework})
 
 
 def _legal(rules: Iterator[Rule], shape: tuple[int, int, int]) -> Array | str:
@@ -191,7 +190,7 @@ def trainers_for(request: PlanRequest) -> tuple[list[Trainer], list[str]]:
     """The trainers to search, and why others that would usually be are not."""
     chip, names = chip_of(request.cluster), request.trainers
     if "framework" in request.stack.model_fields_set:
-        framework = "accelerate" if request.stack.framework == "fsdp" else request.stack.framework
+        framework = trainer_of_framework(request.stack.framework)
         if names and names != (framework,):
             raise InputError(
                 f"stack.framework is {framework}, but the trainer is {names[0]}. Give one of them."

@@ -13,6 +13,7 @@ Whole = Annotated[int, BeforeValidator(parse_count)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 Amount = Annotated[float, Field(gt=0), BeforeValidator(parse_quantity)]
+ANY_CASE = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
 
 
 class Value(BaseModel):
@@ -27,6 +28,9 @@ class Value(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             raise InputError(_explain(cls, error, at)) from None
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        return ((key, value) for key, value in super().__repr_args__() if value not in (None, ()))
 
     def to_dict(self) -> dict[str, Any]:
         """The plain data that `parse` takes."""

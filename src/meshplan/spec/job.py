@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from meshplan.spec.base import Amount, Count, Value, Whole
+from meshplan.spec.base import ANY_CASE, Amount, Count, Value, Whole
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.model import Model
+from meshplan.spec.stages import FIXED_VPP
 from meshplan.spec.validity import check_layout
 
 Precision = Literal["bf16", "fp16", "fp8", "fp32"]
@@ -23,7 +24,7 @@ _FULLY_SHARDED = ("torchtitan", "fsdp", "maxtext")
 class Workload(Value):
     seq_len: Annotated[Count, Field(le=2**24)]
     global_batch: Annotated[Count, Field(le=2**24)]  # sequences per optimizer step
-    precision: Precision = "bf16"
+    precision: Annotated[Precision, ANY_CASE] = "bf16"
 
     @property
     def tokens(self) -> int:
@@ -44,17 +45,17 @@ class Layout(Value):
     sp: bool = False
     vpp: Annotated[Count, Field(le=1024)] = 1
     micro_batch: Degree = 1
-    recompute: Recompute = "none"
-    schedule: Schedule = "1f1b"
+    recompute: Annotated[Recompute, ANY_CASE] = "none"
+    schedule: Annotated[Schedule, ANY_CASE] = "1f1b"
     # Layers that the first and last pipeline chunks give up to make room for the embedding and the loss.
     first_stage_less: Annotated[Whole, Field(ge=-1024, le=1024)] = 0
     last_stage_less: Annotated[Whole, Field(ge=-1024, le=1024)] = 0
 
 
 class Stack(Value):
-    framework: Framework = "megatron"
+    framework: Annotated[Framework, ANY_CASE] = "megatron"
     year: Annotated[Count, Field(ge=2017, le=2100)] = CURRENT_YEAR
-    attention: AttentionKernel | None = None  # None: the best that the chip and the year offer
+    attention: Annotated[AttentionKernel, ANY_CASE] | None = None  # None: the best of the chip and year
     compile: bool = False
     tp_overlap: bool = False
     dp_overlap: bool = True
@@ -113,7 +114,7 @@ class Job(Value):
         dp = layout.dp if "dp" in given else max(self.cluster.chips // (layout.tp * layout.cp * layout.pp), 1)
         vpp = layout.vpp
         if "vpp" not in given and layout.pp > 1:
-            usual = {"interleaved": min(max(layers // layout.pp, 1), 4), "zbv": 2, "dualpipe": 2}
+            usual = FIXED_VPP | {"interleaved": min(max(layers // layout.pp, 1), 4)}
             vpp = usual.get(layout.schedule, 1)
         chunks, less = layout.pp * vpp, (0, 0)
         if layout.pp > 1 and (

@@ -1,5 +1,8 @@
 """Which layers each pipeline chunk and rank holds."""
 
+FIXED_VPP = {"gpipe": 1, "1f1b": 1, "zbv": 2, "dualpipe": 2}  # the other schedules take any
+SPLITS_BACKWARD = ("zero-bubble", "zbv", "dualpipe")  # into the inputs' gradients and the weights'
+
 
 def chunk_layers(layers: int, chunks: int, first_less: int, last_less: int) -> list[int]:
     """Layers in each chunk. The embedding and the loss take slots too, and spare slots go to early chunks."""

@@ -6,7 +6,7 @@ from math import gcd
 from typing import TYPE_CHECKING
 
 from meshplan.spec.base import divisors, nearest_options
-from meshplan.spec.stages import chunk_layers
+from meshplan.spec.stages import FIXED_VPP, chunk_layers
 
 if TYPE_CHECKING:
     from meshplan.spec.job import Job
@@ -94,7 +94,7 @@ def _check_pipeline(job: Job) -> None:
         if layout.vpp > 1 or any(less):
             raise ValueError("layout.vpp and uneven stages need a pipeline. Raise pp, or leave them out.")
         return
-    needed = {"gpipe": 1, "1f1b": 1, "zbv": 2, "dualpipe": 2}.get(layout.schedule, layout.vpp)
+    needed = FIXED_VPP.get(layout.schedule, layout.vpp)
     if layout.vpp != needed:
         raise ValueError(
             f"layout.vpp is {layout.vpp}, but the {layout.schedule} schedule has {needed} per rank. "
