@@ -14,7 +14,7 @@ from meshplan.readers.jobs import read_jobs
 from meshplan.spec.job import Measured, Source
 
 # The figures of docs/accuracy.md, rounded up. Lower them as the model improves; never raise them.
-MEDIAN, P90, DENSE, MOE, MEMORY = 0.082, 0.27, 0.064, 0.18, 0.051
+MEDIAN, P90, DENSE, MOE, MEMORY = 0.081, 0.266, 0.064, 0.18, 0.048
 
 
 @pytest.fixture(scope="module")
