@@ -7,7 +7,7 @@ from typing import Any
 
 from meshplan.catalog.models import is_preset, model_named
 from meshplan.errors import InputError, shown
-from meshplan.readers.documents import read_document
+from meshplan.readers.documents import check_version, read_document
 from meshplan.readers.hub import download_config
 from meshplan.readers.text import name_of, naming
 from meshplan.spec.model import Model
@@ -45,7 +45,8 @@ def model_from_config(config: Any, name: str) -> Model:
         if isinstance(config.get("model"), dict):  # a job, or the output of `meshplan model --json`
             return model_from_config(config["model"], name)
         if not config.keys().isdisjoint(("layers", "hidden", "heads")):
-            return Model.parse({"name": name} | config)
+            check_version(config, "model shape")
+            return Model.parse({"name": name} | {key: config[key] for key in config if key != "version"})
     from meshplan.readers.families import read_config  # presets do without the readers
 
     return read_config(config, name)
