@@ -152,6 +152,15 @@ def test_matmul_flops_are_six_per_weight_and_token():
     assert ledger(job(tp=2)).matmul_flops == pytest.approx(6 * weights * 64 * 8192 / 8)
 
 
+@pytest.mark.parametrize(("zero", "hides"), [(0, True), (1, False)])
+def test_nanotron_hides_its_gradients_traffic_only_without_zero(zero, hides):
+    on, off = (
+        estimate_job(job(chips=64, tp=2, zero=zero, framework="nanotron", dp_overlap=overlap)).step_time_s
+        for overlap in (True, False)
+    )
+    assert (on < off) == hides
+
+
 def test_ranks_are_placed_with_tp_innermost():
     (place,) = rank_coordinates(job(chips=32, tp=4, cp=2, pp=2), [29])
     assert (place.node, place.tp, place.cp, place.dp, place.pp) == (3, 1, 1, 1, 1)

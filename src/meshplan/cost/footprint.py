@@ -50,8 +50,7 @@ def _loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     """At the loss's peak, and of the logits alone."""
     loss, model, tp = jobs.trainer.loss, jobs.model, jobs.layout.tp
     logits = jobs.tokens * model.vocab / tp / np.where(loss == CHUNKED, LOSS_CHUNKS, 1)
-    compiled = np.where(jobs.trainer.whole_graph, k["whole_graph_logit_bytes"], k["compiled_logit_bytes"])
-    each: Column = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], compiled)
+    each: Column = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
     each = np.where((loss == COPIED) | (loss == CHUNKED), k["copied_logit_bytes"], each)
     each = each + ((loss == COPIED) & (tp > 1)) * k["parallel_logit_bytes"]
     return logits * each * (1 + model.mtp_layers / 2), logits * jobs.machine.element_bytes

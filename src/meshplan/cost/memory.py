@@ -22,7 +22,6 @@ from meshplan.cost.sharding import (
 from meshplan.cost.stages import Stage, stage_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, combine
-from meshplan.trainers.behaviour import COMPILED
 
 TIGHT = 0.92  # of capacity: closer than this, the model's own error could decide
 
@@ -178,7 +177,6 @@ def reserved(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Co
     moved = (held.table_params + held.body.params + held.body.expert_params) * reduces_every_microbatch(jobs)
     share = np.where(trainer.fuses_accumulation, k["static_cache"], k["dynamic_cache"])
     pooled = _pooled(jobs, k, held, allocated)
-    logits = held.logit_bytes * (trainer.loss == COMPILED) * k["cached_logits"]
-    cached = pooled * share + moved * k["stream_pool_bytes"] + logits
-    roomy = needed(jobs, k, pooled) + np.where(trainer.whole_graph, 0.0, cached)
+    cached = np.where(trainer.whole_graph, 0.0, pooled * share + moved * k["stream_pool_bytes"])
+    roomy = needed(jobs, k, pooled) + cached
     return np.maximum(np.minimum(roomy, capacity_of(jobs, k)), least)

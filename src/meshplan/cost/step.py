@@ -102,7 +102,8 @@ def _data_parallel(jobs: Jobs, k: Constants, pace: Pace, moved: Transfer, slowes
     # Buckets hide behind the layers that follow, so the first and the last cannot.
     layers = np.ceil(jobs.model.layers / layout.pp)
     share = np.where(trainer.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
-    share = share * trainer.overlaps_dp * layers / (layers + 0.5)
+    overlaps = trainer.overlaps_dp & (trainer.overlaps_sharded_dp | (layout.zero == 0))
+    share = share * overlaps * layers / (layers + 0.5)
     # An interleaved rank finishes with its later chunks a whole round of microbatches early.
     window = slowest * np.minimum(1 + (layout.pp - 1) * (1 - 1 / layout.vpp), count)
     ahead = window * (pace.layer.forward / pace.layer.total)

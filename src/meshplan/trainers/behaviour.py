@@ -44,6 +44,7 @@ class Behaviour:
     stops_recompute_early: Any = False  # a block's last matmul is not redone, as nothing needs its output
     keeps_gathered_input: Any = False  # under sequence parallelism, rather than gathering it again
     overlaps_dp: Any = True
+    overlaps_sharded_dp: Any = True  # under ZeRO too
     overlaps_cp: Any = True
     overlaps_p2p: Any = False
 
@@ -130,7 +131,7 @@ def _nanotron() -> dict[str, Any]:
         "eager": 1.0,
         "tuned_experts": False,
         "loss": COPIED,
-        "overlaps_dp": False,
+        "overlaps_sharded_dp": False,  # it wraps the model in torch's DDP only without ZeRO
     }
 
 
