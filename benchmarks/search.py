@@ -26,15 +26,17 @@ SEARCHES = [
 ]
 PEER = """
 import itertools, logging, time
-from llm_analysis.analysis import LLMAnalysis
+from llm_analysis.analysis import ActivationRecomputation, DSZeRO, LLMAnalysis
 from llm_analysis.config import *
 logging.disable(logging.CRITICAL)
-model = ModelConfig("llama-3-70b", 80, 64, 8192, 128256, 8192, num_key_value_heads=8, ffn_embed_dim=28672)
+# Near Llama 3 70B: it needs an MLP that is a whole multiple of the width.
+model = ModelConfig("70b", 80, 64, 8192, 128256, 8192, num_key_value_heads=8, ffn_embed_dim=32768)
 gpu, dtype, priced, start = get_gpu_config_by_name("h100-sxm-80gb"), DtypeConfig(), 0, time.process_time()
 for _, tp, pp in itertools.product(range(100), (4, 8), (4, 8, 16)):
     layout = ParallelismConfig(tp_size=tp, pp_size=pp, dp_size=512 // (tp * pp), sp_size=tp)
     LLMAnalysis(model, gpu, dtype, layout).training(
-        batch_size_per_gpu=1, global_batch_size=512, seq_len=8192, activation_recomputation=2, ds_zero=1
+        batch_size_per_gpu=1, global_batch_size=512, seq_len=8192,
+        activation_recomputation=ActivationRecomputation.FULL, ds_zero=DSZeRO.STAGE_1,
     )
     priced += 1
 print(priced / (time.process_time() - start))

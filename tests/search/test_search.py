@@ -52,6 +52,15 @@ def test_the_search_matches_brute_force(model, chips, batch, hbm):
     assert ranking.plans[0].estimate.step_time_s == pytest.approx(min(each.step_time_s for each in roomy))
 
 
+@pytest.mark.parametrize(
+    "asked",
+    [request("llama-3-70b", "h100", chips, 8192, 96) for chips in (16, 24, 96)]
+    + [request("qwen3-30b-a3b", "h100", 32, 4096, 64)],
+)
+def test_skipping_slow_layouts_finds_the_same_winner(asked):
+    assert fastest(asked).job == search(asked).plans[0].job
+
+
 def test_every_layout_searched_is_legal_and_distinct():
     asked = request(MOE, chips=4, seq_len=1024, batch=4)
     jobs = sample_jobs(asked, 10**6, seed=0)

@@ -1,7 +1,8 @@
 """The whole model: a table of jobs to their seconds and bytes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -28,9 +29,20 @@ class Microbatch:
 
 @dataclass(frozen=True)
 class Price:
+    """Memory is half of the work, so it waits until it is asked for."""
+
     step: Step
-    allocated: Column  # on the fullest chip
-    fullness: Column  # what the allocator needs over what it can have; a job fits up to 1
+    _memory: Callable[[], tuple[Column, Column]]
+
+    @property
+    def allocated(self) -> Column:
+        """On the fullest chip."""
+        return self._memory()[0]
+
+    @property
+    def fullness(self) -> Column:
+        """What the allocator needs over what it can have. A job fits up to 1."""
+        return self._memory()[1]
 
 
 def _pace(layer: Work, head: Work) -> Pace:
@@ -59,7 +71,7 @@ def price(jobs: Jobs, k: Constants, microbatch: Microbatch | None = None) -> Pri
     microbatch = microbatch or microbatch_of(jobs, k)
     groups, stages, held = groups_of(jobs), extreme_stages(jobs), microbatch.held
     step = step_time(jobs, k, microbatch.pace, held, groups, stages)
-    return Price(step, *fullest(jobs, k, held, groups, stages))
+    return Price(step, cache(lambda: fullest(jobs, k, held, groups, stages)))
 
 
 def breakdown(jobs: Jobs, k: Constants, step: Step) -> dict[str, Column]:

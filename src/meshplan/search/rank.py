@@ -37,7 +37,7 @@ def _best(found: Finalists, top: int) -> list[Candidate]:
 def winner_or_miss(request: PlanRequest, profile: Profile | None, limit: int | None) -> Plan | None:
     """The fastest layout that fits, or else the nearest miss. None if nothing is legal."""
     tuning = tuning_for(profile, request.cluster.hardware_name)
-    found = finalists(spaces_of(request, limit)[0], tuning, 1)
+    found = finalists(spaces_of(request, limit)[0], tuning, 1, skip_slow=True)
     return _plans(_best(found, 1) or [found.leanest], profile)[0] if found.leanest else None
 
 

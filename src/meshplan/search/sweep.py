@@ -17,9 +17,15 @@ from meshplan.spec.columns import Array, Layouts
 from meshplan.spec.job import Job
 
 
+def _keep_heap() -> None:
+    """Once glibc has freed a block this large, it reuses freed arrays instead of paging them in afresh."""
+    np.empty(30 * 2**20, dtype=np.uint8)
+
+
 def priced_grids(space: Space, tuning: Tuning) -> Iterator[tuple[Grid, Jobs, Price]]:
     if not space.grids:
         return
+    _keep_heap()
     request, one = space.request, np.array(1)
     k = tuning.constants_for([work_traits(request.model, request.cluster, request.workload, space.stack)])
     used = np.zeros(len(space.meshes["tp"]), dtype=bool)
@@ -56,6 +62,10 @@ class Finalists:
     leanest: Candidate | None = None  # scored by fullness
 
 
+def _score_to_beat(best: dict[tuple[object, ...], Candidate], top: int) -> float:
+    return sorted(each.score for each in best.values())[top - 1] if len(best) >= top else np.inf
+
+
 def _keep_fastest(
     best: dict[tuple[object, ...], Candidate],
     space: Space,
@@ -67,7 +77,7 @@ def _keep_fastest(
     rows = scores.shape[-1]
     scores = scores.reshape(-1, rows)
     by_row = scores.min(axis=0)
-    bar = sorted(each.score for each in best.values())[top - 1] if len(best) >= top else np.inf
+    bar = _score_to_beat(best, top)
     for _ in range(top):
         row = int(by_row.argmin())
         if not by_row[row] < bar:
@@ -79,10 +89,13 @@ def _keep_fastest(
         by_row[(layouts.tp == tp) & (layouts.cp == cp) & (layouts.ep == ep)] = np.inf
 
 
-def finalists(spaces: list[Space], tuning: Tuning, top: int) -> Finalists:
+def finalists(spaces: list[Space], tuning: Tuning, top: int, *, skip_slow: bool = False) -> Finalists:
+    """`skip_slow` spares the memory of layouts too slow to place, so `leanest` holds only if none fits."""
     found = Finalists()
     for space in spaces:
         for grid, jobs, priced in priced_grids(space, tuning):
+            if skip_slow and np.all(priced.step.total > _score_to_beat(found.roomy, top)):
+                continue
             fullness = np.where(grid.legal, priced.fullness, np.inf)
             place = int(fullness.argmin())
             least = float(fullness.flat[place])
