@@ -144,6 +144,13 @@ def test_an_early_end_is_quiet(interrupt):
     assert process.returncode != 0
 
 
+def test_an_ascii_console_gets_plain_stand_ins(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    printed = subprocess.run([*PROGRAM, *map(str, PLAN)], capture_output=True, check=True).stdout.decode()
+    assert "64 x 8,192 tokens a step" in printed
+    assert "?" not in printed
+
+
 def test_planning_imports_nothing_heavy():
     code = "import sys; from meshplan.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run(

@@ -1,9 +1,11 @@
 """The entry point. Only the module of the command that is asked for is imported."""
 
+import codecs
 import gc
 import io
 import os
 import sys
+import unicodedata
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -29,6 +31,7 @@ COMMANDS = (
     "run",
     "rehearse",
 )
+_STAND_INS = str.maketrans("×·−–µ█▏“”’", "x*--u#|\"\"'")
 
 
 class _BareSwitches:
@@ -101,13 +104,22 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    """A console that lacks × or █ should not stop the command."""
+    assert isinstance(error, UnicodeEncodeError)
+    letters = unicodedata.normalize("NFKD", error.object[error.start : error.end].translate(_STAND_INS))
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    return plain.encode("ascii", "replace").decode(), error.end
+
+
 def start() -> None:
     """The process's entry point, with the settings that suit a short life."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and our matrices are small
     gc.set_threshold(200_000)
+    codecs.register_error("in_ascii", _in_ascii)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a console that lacks × or █ should not stop the command
+            stream.reconfigure(errors="in_ascii")
     status = main()
     try:
         sys.stdout.flush()

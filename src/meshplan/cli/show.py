@@ -8,6 +8,7 @@ from rich.table import Table
 from meshplan.cli.calendar_options import run_summary
 from meshplan.cli.output import console, say, table
 from meshplan.cost.calendar import TrainingRun
+from meshplan.cost.memory import TIGHT
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
 from meshplan.formatting import count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text
@@ -95,9 +96,11 @@ def _memory_table(memory: Memory) -> Table:
 def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     largest = f"The largest microbatch that fits is {memory.max_micro_batch}."
+    cached = memory.verdict == "fits" and memory.reserved_gib > TIGHT * memory.capacity_gib
+    cache = "The allocator gives its cache back when it needs room. " * cached
     return (
         f"{verdict}: {memory.allocated_gib:,.1f} GiB allocated and {memory.reserved_gib:,.1f} reserved, "
-        f"of {memory.capacity_gib:,.1f} usable. "
+        f"of {memory.capacity_gib:,.1f} usable. {cache}"
         f"{largest if memory.max_micro_batch else 'No microbatch fits.'}"
     )
 
