@@ -31,7 +31,7 @@ COMMANDS = (
     "run",
     "rehearse",
 )
-_STAND_INS = str.maketrans("×·−–µ█▏“”’", "x*--u#|\"\"'")
+_STAND_INS = str.maketrans("×·−–µ█▏“”’", 'x*--u#|""\'')
 
 
 class _BareSwitches:
