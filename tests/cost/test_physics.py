@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from jobs import job, request
+from jobs import job, request, sample_jobs
 
 from meshplan.catalog.constants import fitted_values
 from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names
@@ -17,7 +17,6 @@ from meshplan.cost.table import Jobs
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.estimator.ledger import ledger
 from meshplan.estimator.timeline import pipeline_timeline
-from meshplan.search.space import sample_jobs
 from meshplan.spec.change import changed
 from meshplan.spec.stages import chunk_layers, rank_of_chunk
 

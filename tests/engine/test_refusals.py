@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from engine.jobs import DENSE, SPARSE, small_job
+from jobs import sample_jobs
 
 from meshplan.catalog.models import model_named
 from meshplan.engine import support
@@ -11,7 +12,6 @@ from meshplan.engine.corpus import batch_of, corpus_for
 from meshplan.engine.shrink import shrink
 from meshplan.errors import InputError
 from meshplan.search.request import PlanRequest
-from meshplan.search.space import sample_jobs
 
 
 @pytest.mark.parametrize("command", ["run", "rehearse"])

@@ -4,10 +4,11 @@ import random
 from functools import cache
 from itertools import cycle, islice
 
+from jobs import sample_jobs
+
 from meshplan.catalog.models import model_named
 from meshplan.engine.support import as_run
 from meshplan.search.request import PlanRequest
-from meshplan.search.space import sample_jobs
 
 # Untied, tied with normed heads, with biases, with few wide experts, and with many narrow ones.
 MODELS = "llama-3-8b", "qwen3-0.6b", "qwen2.5-7b", "mixtral-8x7b", "qwen3-30b-a3b"

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jobs import sample_jobs
 from launching import run_launch
 
 from meshplan.catalog.models import model_named, model_names
@@ -17,7 +18,6 @@ from meshplan.handoff.export import export_files, unexportable, write_export
 from meshplan.handoff.launch import parse_launch, read_launch
 from meshplan.readers.jobs import job_from
 from meshplan.search.request import PlanRequest
-from meshplan.search.space import sample_jobs
 from meshplan.trainers.registry import EXPORT_TARGETS
 
 SEARCHES = [("llama-3-8b", 48, 6144, 96), ("qwen3-30b-a3b", 32, 4096, 64), ("deepseek-v3", 64, 4096, 128)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from jobs import sample_jobs
 from launching import run_launch
 
 from meshplan.catalog.hardware import chip_of
@@ -21,7 +22,6 @@ from meshplan.handoff.export import export_files, unexportable, write_export
 from meshplan.handoff.launch import parse_launch
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
-from meshplan.search.space import sample_jobs
 from meshplan.spec.job import Job
 from meshplan.spec.stages import chunk_layers
 from meshplan.trainers.maxtext import devices_per_chip

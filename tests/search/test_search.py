@@ -1,7 +1,7 @@
 from itertools import product
 
 import pytest
-from jobs import job, request
+from jobs import job, request, sample_jobs
 
 from meshplan.cost.memory import TIGHT
 from meshplan.errors import InputError
@@ -9,7 +9,6 @@ from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.readers.jobs import job_from
 from meshplan.search.rank import cloud, fastest, search
 from meshplan.search.scaling import RunTerms, scaling_table, smallest_for_deadline
-from meshplan.search.space import sample_jobs
 from meshplan.trainers.registry import refusal
 
 DENSE = {"layers": 4, "hidden": 1536, "ffn": 6144, "heads": 12, "kv_heads": 6, "vocab": 49152}

@@ -36,7 +36,7 @@ def stage_memories(table: Jobs, k: Constants) -> list[tuple[StageMemory, ...]]:
     storage = storage_of(jobs, k, held, groups_of(jobs))
     peak = peak_of(jobs, held, storage, stage)
     weights, gradients, optimizer = (
-        stored_bytes((storage.ordinary, storage.experts), kind, peak.params, peak.expert_params)
+        stored_bytes(storage.states, kind, peak.params, peak.expert_params)
         for kind in ("weights", "gradients", "optimizer")
     )
     kinds = [weights, gradients - peak.absent_gradients, optimizer, peak.activations]

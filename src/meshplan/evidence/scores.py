@@ -181,17 +181,21 @@ def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping
     )
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def headlines(scores: Scores) -> list[str]:
     lines, time, memory, fits = [], scores.step_time, scores.memory, scores.fits
     if time:
         lines.append(
             f"Step time: median error {time.median:.1%}, 90th percentile {time.p90:.1%} "
-            f"({time.runs:,} runs from {time.sources} source{'s' * (time.sources > 1)})."
+            f"({_counted(time.runs, 'run')} from {_counted(time.sources, 'source')})."
         )
     if scores.coverage is not None:
         lines.append(f"The 80% interval covers {scores.coverage:.0%}.")
     if memory:
-        lines.append(f"Peak memory: median error {memory.median:.1%} ({memory.runs:,} runs).")
+        lines.append(f"Peak memory: median error {memory.median:.1%} ({_counted(memory.runs, 'run')}).")
     if fits:
         near = fits.near_capacity_right
         lines.append(

@@ -1,6 +1,5 @@
 """The legal layouts of a request, as grids whose axes are schedules, recomputation and all the rest."""
 
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
@@ -234,15 +233,3 @@ def spaces_of(request: PlanRequest, limit: int | None = None) -> tuple[list[Spac
     raise InputError(
         f"This search has over {most:,} layouts. Pin a degree such as tp, or choose one trainer."
     )
-
-
-def sample_jobs(request: PlanRequest, count: int, seed: int) -> list[Job]:
-    """Legal layouts drawn evenly, without replacement."""
-    grids = [(space, grid) for space in spaces_of(request)[0] for grid in space.grids]
-    ends = np.cumsum([0, *(np.count_nonzero(grid.legal) for _, grid in grids)])
-    jobs = []
-    for drawn in random.Random(seed).sample(range(ends[-1]), min(count, ends[-1])):
-        which = int(np.searchsorted(ends, drawn, side="right")) - 1
-        space, grid = grids[which]
-        jobs.append(space.job(grid.values(int(np.flatnonzero(grid.legal)[drawn - ends[which]]))))
-    return jobs
