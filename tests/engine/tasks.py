@@ -89,3 +89,13 @@ def fail_on_rank_one(_device, _report):
     if dist.get_rank() == 1:
         raise MemoryError("no room")
     dist.barrier()
+
+
+def gather_many_at_once(rounds, _device, _report):
+    """The sum of all that was gathered, with 16 gathers in flight at a time."""
+    group, ours, total = dist.group.WORLD, torch.full((4,), dist.get_rank() + 1.0), 0
+    functional = torch.ops._c10d_functional
+    for _ in range(rounds):
+        started = [functional.all_gather_into_tensor(ours, group.size(), group.group_name) for _ in range(16)]
+        total += sum(functional.wait_tensor(each).sum().item() for each in started)
+    return total, group._get_backend(torch.device("cpu")).options._threads

@@ -59,6 +59,12 @@ def test_losses_and_gradients_match_one_process(text):
     check_against_one_process(case(text), "cpu", 1e-5)
 
 
+def test_many_collectives_in_flight_do_not_crash_gloo():
+    total, workers = launch(partial(tasks.gather_many_at_once, 200), World(2, "cpu"))
+    assert total == 200 * 16 * 4 * (1 + 2)
+    assert workers == 1  # with two, the crash is a matter of chance
+
+
 @pytest.mark.parametrize("text", ["dense", "sparse", *ON_TWO])
 def test_they_match_on_gpus(text):
     job = case(text)

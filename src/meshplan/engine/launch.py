@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
+from meshplan.engine import gloo
 from meshplan.errors import InputError, NoAnswerError
 
 Answer = TypeVar("Answer")
@@ -166,6 +167,8 @@ def _join(world: World, local_rank: int, **rendezvous: Any) -> torch.device:
     if world.device_type == "cuda":
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+    else:
+        gloo.use_one_worker()
     dist.init_process_group(world.backend, **rendezvous)
     return device
 
