@@ -1,4 +1,7 @@
-"""Add a model to the presets, or replace one: python scripts/add_preset.py NAME CONFIG HUB_ID URL."""
+"""Add a model to the presets, or replace one.
+
+python scripts/add_preset.py NAME CONFIG HUB_ID URL [further Hub ids of the same shape]
+"""
 
 import json
 import sys
@@ -10,16 +13,19 @@ from meshplan.readers.documents import read_document
 from meshplan.readers.models import model_from_config
 
 
-def add_preset(name: str, config: str, hub_id: str, url: str) -> None:
+def add_preset(name: str, config: str, hub_id: str, url: str, *same_shape: str) -> None:
     shape = model_from_config(read_document(Path(config)), name).to_dict()
     del shape["name"]
     presets = json.loads(PRESETS_FILE.read_bytes())["models"]
+    ids = list(dict.fromkeys([*presets.get(name, {}).get("same_shape", ()), *same_shape]))
     presets[name] = {"shape": shape, "source": {"hub_id": hub_id, "url": url}}
+    if ids:
+        presets[name]["same_shape"] = ids
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(presets[key])}" for key in sorted(presets))
     write_text(PRESETS_FILE, f'{{"version": 1, "models": {{\n{lines}\n}}}}\n', force=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 5:
+    if len(sys.argv) < 5:
         sys.exit(__doc__)
     add_preset(*sys.argv[1:])

@@ -112,10 +112,10 @@ def test_a_hub_id_fetches_the_config_alone(folder, hub, text):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_hub_failures_say_why_and_offer_the_preset(hub, error, message):
+def test_hub_failures_say_why_and_offer_the_presets(hub, error, message):
     hub.answer = error
-    with pytest.raises(InputError, match=f"{message}.*The preset llama-3-8b"):
-        load_model("meta-llama/Meta-Llama-3-8B")
+    with pytest.raises(InputError, match=f"{message}.*lists the presets"):
+        load_model("acme/tiny")
 
 
 def test_offline_the_cache_serves_without_waiting_on_the_download(folder, hub, monkeypatch):

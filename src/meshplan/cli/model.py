@@ -60,7 +60,7 @@ def _print_model(summary: ModelSummary) -> None:
     for sentence in summary.approximations:
         say(f"Approximate: {sentence}")
     if summary.source:
-        say(f"From the config of {summary.source['hub_id']}: {summary.source['url']}")
+        say(f"The shape of {summary.source['hub_id']}, from {summary.source['url']}")
 
 
 def _totals(summary: ModelSummary) -> Table:

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-from meshplan.catalog.models import preset_of_hub_id
 from meshplan.errors import InputError
 
 _FILE = "config.json"
@@ -23,9 +22,7 @@ def download_config(hub_id: str) -> Path:
     with suppress(ValueError, OSError):
         if isinstance(cached := hub.try_to_load_from_cache(hub_id, _FILE), str):
             return Path(cached)
-    if preset := preset_of_hub_id(hub_id):
-        problem += f" The preset {preset} is this model, and needs no download."
-    raise InputError(problem)
+    raise InputError(f"{problem} `meshplan model` lists the presets, which need no download.")
 
 
 def _explain(hub_id: str, error: Exception) -> str:

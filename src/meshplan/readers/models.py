@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from meshplan.catalog.models import is_preset, model_named
+from meshplan.catalog.models import is_preset, model_named, preset_of_hub_id
 from meshplan.errors import InputError, shown
 from meshplan.readers.documents import check_version, read_document
 from meshplan.readers.hub import download_config
@@ -31,7 +31,8 @@ def load_model(name_or_path_or_hub_id: str, *, base: Path | None = None) -> Mode
     if os.path.lexists(path) or text.lower().endswith(_SUFFIXES):
         return _read(path)
     if hub_id := _HUB_ID.fullmatch(text.strip()):
-        return _read(download_config(hub_id[1]), hub_id[1])
+        known = preset_of_hub_id(hub_id[1])
+        return model_named(hub_id[1]) if known else _read(download_config(hub_id[1]), hub_id[1])
     if "/" in text or "\\" in text:
         raise InputError(f"{shown(text, 200)} does not exist, and is no Hugging Face id. Check the path.")
     return model_named(text)
