@@ -8,15 +8,18 @@ from meshplan.catalog.models import model_named
 from meshplan.search.request import PlanRequest
 from meshplan.search.space import spaces_of
 from meshplan.spec.job import Job, Layout, Stack
+from meshplan.spec.recipe import Recipe
 
 
 def _parts(model, hardware, chips, seq_len, batch, precision, keys):
     return {
         "model": model_named(model) if isinstance(model, str) else model,
         "cluster": {"hardware": hardware, "chips": chips, **keys.pop("cluster", {})},
-        "workload": {"seq_len": seq_len, "global_batch": batch, "precision": precision},
+        "workload": {"seq_len": seq_len, "global_batch": batch, "precision": precision}
+        | {key: keys.pop(key) for key in ["document_len"] if key in keys},
         "layout": {key: keys.pop(key) for key in list(keys) if key in Layout.model_fields},
         "stack": {key: keys.pop(key) for key in list(keys) if key in Stack.model_fields},
+        "recipe": {key: keys.pop(key) for key in list(keys) if key in Recipe.model_fields},
     } | keys
 
 

@@ -164,14 +164,16 @@ def plan(
     batch: Quantity | None = None,
     batch_tokens: Quantity | None = None,
     precision: str = "bf16",
+    document_len: Quantity | None = None,
     trainer: str | Iterable[str] = (),
     cluster: Keys | None = None,
     layout: Keys | None = None,
     stack: Keys | None = None,
+    recipe: Keys | None = None,
     top: int = 5,
     profile: Profile | PathLike | None = None,
 ) -> Ranking:
-    """Rank every legal layout. `cluster` has further keys of a job's cluster; `layout` and `stack` pin keys.
+    """Rank every legal layout. `layout`, `stack` and `recipe` pin keys; `cluster` has further ones.
 
     If nothing fits, `plans` is empty, and `nearest_miss` and `fixes` say what to do.
     """
@@ -181,10 +183,16 @@ def plan(
     request = {
         "model": load_model(model),
         "cluster": {"hardware": _chip(hardware), "chips": chips, **(cluster or {})},
-        "workload": {"seq_len": seq_len, "global_batch": sequences, "precision": precision},
+        "workload": {
+            "seq_len": seq_len,
+            "global_batch": sequences,
+            "precision": precision,
+            "document_len": document_len,
+        },
         "trainers": _names(trainer),
         "layout": dict(layout or {}),
         "stack": dict(stack or {}),
+        "recipe": dict(recipe or {}),
         "top": top,
     }
     return search(PlanRequest.parse(request), _profile(profile))

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class InputError(ValueError):
     """The input is wrong. The message names the cause and the fix."""
 
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        self.field = field  # the dotted key at fault, such as "layout.tp", so that a front end can mark it
+
 
 class NoAnswerError(Exception):
     """The input is sound, but nothing satisfies it."""

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshplan.budget.decide import decide
-from meshplan.budget.hf_config import to_hf_config
 from meshplan.budget.purchase import purchase
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.shape_search import choose_batch
 from meshplan.budget.shapes import model_of, outlines
 from meshplan.catalog.models import model_named
 from meshplan.errors import InputError, NoAnswerError
+from meshplan.readers.hf_config import to_hf_config
 from meshplan.readers.models import model_from_config
 from meshplan.search.rank import fastest
 from meshplan.search.request import PlanRequest

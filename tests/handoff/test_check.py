@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from meshplan.catalog.models import model_named
 from meshplan.errors import InputError
 from meshplan.handoff.check import check_launch
-from meshplan.handoff.dialect import Given
 from meshplan.handoff.launch import parse_launch
+from meshplan.launch_files.config_format import Given
 from meshplan.spec.stages import chunk_layers
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -13,9 +13,9 @@ from launching import run_launch
 
 from meshplan.catalog.models import model_named, model_names
 from meshplan.errors import InputError
-from meshplan.handoff.dialect import Given
 from meshplan.handoff.export import export_files, unexportable, write_export
 from meshplan.handoff.launch import parse_launch, read_launch
+from meshplan.launch_files.config_format import Given
 from meshplan.readers.jobs import job_from
 from meshplan.search.request import PlanRequest
 from meshplan.trainers.registry import EXPORT_TARGETS
@@ -145,7 +145,7 @@ def test_maxtext_counts_devices_and_keeps_sharding_inside_slices():
         (job(pp=2), "accelerate", ["needs pp 1", "layout.pp 1"]),
         (job(workload={"precision": "fp16"}, zero=3), "torchtitan", ["not fp16", "workload.precision bf16"]),
         (job(stack={"compile": True}), None, ["cannot be set to stack.compile true", "stack.compile false"]),
-        (job(stack={"bf16_gradients": True}, zero=3), "torchtitan", ["stack.bf16_gradients true"]),
+        (job(stack={"bf16_gradients": True}, zero=3), "torchtitan", ["recipe.gradients bf16"]),
         (job(hardware="tpu-v5p"), "megatron", ["does not run on TPUs", "maxtext"]),
         (job("gemma-2-9b"), None, ["post_norms", "deepspeed or accelerate"]),
         (job(framework="nanotron"), None, ["has no export", "--to"]),

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshplan.errors import InputError
-from meshplan.handoff.shell.script import read_script
-from meshplan.handoff.shell.unknown import readable
+from meshplan.launch_files.shell.script import read_script
+from meshplan.launch_files.shell.unknown import readable
 
 SCRIPTS = [
     'A=1; B=\'x  y\'; show $A "$B" $B \'$A\' \\$A a\\ b "" x$A"$A"y',

@@ -16,16 +16,16 @@ from meshplan.catalog.hardware import chip_of
 from meshplan.catalog.models import model_named, model_names
 from meshplan.estimator.estimate import estimate_job
 from meshplan.formatting import GIB
-from meshplan.handoff.dialect import Given
-from meshplan.handoff.dialects.torchtitan_model import SHIPPED
 from meshplan.handoff.export import export_files, unexportable, write_export
 from meshplan.handoff.launch import parse_launch
+from meshplan.launch_files.config_format import Given
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
 from meshplan.spec.job import Job
 from meshplan.spec.stages import chunk_layers
-from meshplan.trainers.maxtext import devices_per_chip
+from meshplan.trainers.maxtext.rules import devices_per_chip
 from meshplan.trainers.registry import EXPORT_TARGETS
+from meshplan.trainers.torchtitan.model import SHIPPED
 
 pytestmark = pytest.mark.peers
 

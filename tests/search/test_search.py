@@ -9,7 +9,7 @@ from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.readers.jobs import job_from
 from meshplan.search.rank import cloud, fastest, search
 from meshplan.search.scaling import RunTerms, scaling_table, smallest_for_deadline
-from meshplan.trainers.registry import refusal
+from meshplan.trainers.refusal import refusal
 
 DENSE = {"layers": 4, "hidden": 1536, "ffn": 6144, "heads": 12, "kv_heads": 6, "vocab": 49152}
 MOE = DENSE | {"heads": 4, "kv_heads": 2, "moe": {"experts": 4, "top_k": 2, "expert_ffn": 4096}}

@@ -1,5 +1,7 @@
 """Each refusal here is one that the trainer's own code makes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,8 @@ from meshplan.catalog.hardware import hardware_named
 from meshplan.errors import InputError
 from meshplan.readers.jobs import job_from
 from meshplan.spec.columns import Layouts
-from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, refusal
+from meshplan.trainers.refusal import candidates_of, refusal
+from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS
 
 
 def job(trainer, model="llama-3-8b", chips=32, seq_len=8192, batch=128, hardware=None, stack=(), **layout):
@@ -70,8 +73,7 @@ def test_rules_give_a_grid_the_verdicts_of_its_jobs(name):
     first = rows[0][0]
     grid = Layouts(**vars(Layouts.of(rows[0])) | {"recompute": np.array([[1], [2]]), "pp": np.array(1)})
     legal = np.ones((2, 4), dtype=bool)
-    chip = hardware_named(first.cluster.hardware)
-    for holds, _ in EXPORT_TARGETS[name].all_rules(first.model, first.workload, chip, first.stack, grid):
+    for holds, _ in EXPORT_TARGETS[name].rules(replace(candidates_of(first), layout=grid)):
         legal &= holds
     assert legal.tolist() == [[refusal(each, name) is None for each in row] for row in rows]
 

@@ -10,6 +10,7 @@ from meshplan.spec.cluster import MAX_CHIPS
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Precision
 from meshplan.spec.law import Law
+from meshplan.spec.recipe import Recipe
 
 _FOR_HARDWARE = (
     "chips",
@@ -20,6 +21,8 @@ _FOR_HARDWARE = (
     "batch",
     "vocab",
     "precision",
+    "document_len",
+    "recipe",
     "trainers",
     "reliability",
 )
@@ -57,6 +60,8 @@ class BudgetRequest(Value):
     batch: Annotated[Count, Field(le=2**24)] | None = None  # sequences; None: from the batch laws
     vocab: Annotated[Count, Field(ge=16, le=2**21)] = 131_072
     precision: Precision = "bf16"
+    document_len: Annotated[Count, Field(le=2**24)] | None = None
+    recipe: Recipe = Field(default_factory=Recipe)
     trainers: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -78,6 +83,8 @@ class BudgetRequest(Value):
         for key in () if self.on_hardware else _FOR_HARDWARE:
             if self._changed(key):
                 raise ValueError(f"{key} applies only to a run on hardware. Add --hardware, or leave it out.")
+        if self.recipe.lora:
+            raise ValueError("A budget is for pre-training, so lora has no place in it. Use `meshplan plan`.")
         for key in self.cluster.keys() & {"hardware", "chips"}:
             raise ValueError(f"cluster.{key} is out of place. Give {key} beside cluster.")
         return self

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from meshplan.budget.hf_config import to_hf_config
 from meshplan.budget.purchase import Purchase
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Candidate, ClusterPlan
@@ -16,6 +15,7 @@ from meshplan.errors import InputError, NoAnswerError
 from meshplan.formatting import count
 from meshplan.laws.hyperparameters import hyperparameters
 from meshplan.laws.surface import Surface, inference_flops, tokens_at, training_flops
+from meshplan.readers.hf_config import to_hf_config
 from meshplan.search.describe import layout_text
 from meshplan.search.rank import fastest, search
 from meshplan.search.request import Plan, PlanRequest
@@ -92,8 +92,16 @@ class _ShapeSearch:
         request = self.request
         low, high = hyperparameters(inner_params(model), tokens).batch_tokens
         batch = request.batch or choose_batch(low, high, self.cluster.chips, request.seq_len)
-        workload = Workload(seq_len=request.seq_len, global_batch=batch, precision=request.precision)
-        return PlanRequest(model=model, cluster=self.cluster, workload=workload, trainers=request.trainers)
+        workload = Workload.parse(
+            {"global_batch": batch} | request.model_dump(include={"seq_len", "precision", "document_len"})
+        )
+        return PlanRequest(
+            model=model,
+            cluster=self.cluster,
+            workload=workload,
+            trainers=request.trainers,
+            recipe=request.recipe,
+        )
 
     def _screen(self, asked: PlanRequest) -> Plan | None:
         while self.pins:

@@ -10,6 +10,7 @@ from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, WorkloadFlags, with_flag_groups
 from meshplan.cli.options import given, text_option
 from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, say, warn
+from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.tables import print_facts, print_table
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
@@ -55,6 +56,7 @@ def command(
     profile: options.ProfileOption = None,
     work: WorkloadFlags,
     trainer: options.TrainersOption = None,
+    recipe: RecipeFlags,
     price: calendar.PriceOption = None,
     mtbf_hours: calendar.MtbfOption = None,
     restart_minutes: calendar.RestartOption = None,
@@ -97,6 +99,8 @@ def command(
             seq_len=work.seq_len,
             batch=sequences,
             precision=work.precision,
+            document_len=work.document_len,
+            recipe=recipe.keys(),
             trainers=options.items_of(trainer),
             price=calendar.price_from(price),
             reliability=calendar.reliability_from(

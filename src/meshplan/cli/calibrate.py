@@ -31,8 +31,8 @@ Files = list[Path] | None
 def _job_in(path: Path, hardware: str | None) -> Job:
     if path.suffix.lower() not in options.SCRIPT_SUFFIXES:
         return read_job(path)
-    from meshplan.handoff.dialect import Given
     from meshplan.handoff.launch import read_launch
+    from meshplan.launch_files.config_format import Given
 
     try:
         return read_launch(path, Given(cluster=given(hardware=hardware and load_hardware(hardware)))).job

@@ -11,12 +11,13 @@ from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, with_flag_groups
 from meshplan.cli.options import count_of, given, profile_of, text_option
 from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, say, warn
+from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import memory_text, print_estimate
 from meshplan.errors import InputError, shown
 from meshplan.formatting import seconds
 from meshplan.handoff.check import Better, Check, check_launch
-from meshplan.handoff.dialect import Given
-from meshplan.handoff.options import Change
+from meshplan.launch_files.config_format import Given
+from meshplan.launch_files.options import Change
 from meshplan.readers.hardware import load_hardware
 from meshplan.readers.models import load_model
 from meshplan.search.describe import layout_text
@@ -113,6 +114,8 @@ def command(
     seq_len: options.SeqLenOption = None,
     batch: options.BatchOption = None,
     precision: options.PrecisionOption = None,
+    document_len: options.DocumentLenOption = None,
+    recipe: RecipeFlags,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write what was read as a JSON job.")
     ] = None,
@@ -134,6 +137,8 @@ def command(
         micro_batch=number("--micro-batch", micro_batch),
         precision=precision,
         recompute=recompute,
+        recipe=recipe.keys(),
+        document_len=number("--document-len", document_len),
         variables=_variables(variables),
     )
     check = check_launch(launch_file, known, profile_of(profile))

@@ -19,8 +19,8 @@ from meshplan.cli.job_flags import (
 )
 from meshplan.cli.options import cluster_of, given, profile_of, text_option, workload_of
 from meshplan.cli.output import ForceFlag, JsonFlag, print_json, warn
+from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import print_estimate, print_estimates
-from meshplan.cost.table import machine_of
 from meshplan.errors import InputError, shown, suggestion
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.files import check_writable, write_text
@@ -34,7 +34,9 @@ from meshplan.search.request import Plan
 from meshplan.spec.change import changed
 from meshplan.spec.job import Framework, Job
 from meshplan.spec.profile import Profile
-from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, refusal
+from meshplan.trainers.refusal import refusal
+from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS
+from meshplan.trainers.table import check_priceable
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
 
@@ -61,9 +63,12 @@ def _checked(entry: Job | BadJob, work: WorkloadFlags, parts: dict[str, Any]) ->
             own = entry.workload
             batch = work.batch or (None if work.batch_tokens else str(own.global_batch))
             length, precision = work.seq_len or str(own.seq_len), work.precision or own.precision
-            parts = parts | {"workload": dict(workload_of(length, batch, work.batch_tokens, precision))}
+            documents = work.document_len or (str(own.document_len) if own.document_len else None)
+            parts = parts | {
+                "workload": dict(workload_of(length, batch, work.batch_tokens, precision, documents))
+            }
         job = changed(entry, **parts)
-        machine_of(job.cluster, chip_of(job.cluster), job.workload.precision)
+        check_priceable(job)
     except InputError as error:
         return BadJob(entry.id, str(error))
     return job
@@ -110,6 +115,7 @@ def command(
         ),
     ] = None,
     stack: StackFlags,
+    recipe: RecipeFlags,
     trace: Annotated[
         Path | None, typer.Option("--trace", metavar="FILE", help="Write the pipeline as a Perfetto trace.")
     ] = None,
@@ -125,7 +131,7 @@ def command(
     entries: list[Job | BadJob]
     if _holds_jobs(target):
         machine = cluster.keys() | given(hardware=hardware and load_hardware(hardware), chips=chips)
-        parts = {"cluster": machine, "layout": layout.keys(), "stack": software}
+        parts = {"cluster": machine, "layout": layout.keys(), "stack": software, "recipe": recipe.keys()}
         entries = [_checked(entry, work, parts) for entry in read_jobs(Path(target))]
     else:
         model = load_model(target)
@@ -136,7 +142,7 @@ def command(
         }
         usual = {"framework": "maxtext"} if chip_of(machines).fabric == "torus" else {}
         data |= {"workload": workload_of(**vars(work)), "layout": layout.keys(), "stack": usual | software}
-        entries = [Job.parse(data)]
+        entries = [Job.parse(data | {"recipe": recipe.keys()})]
     jobs = [entry for entry in entries if isinstance(entry, Job)]
     bad = [entry for entry in entries if isinstance(entry, BadJob)]
     lines = target.lower().endswith((".jsonl", ".ndjson")) and as_json

@@ -50,6 +50,7 @@ class WorkloadFlags:
     batch: options.BatchOption = None
     batch_tokens: options.BatchTokensOption = None
     precision: options.PrecisionOption = None
+    document_len: options.DocumentLenOption = None
 
 
 @dataclass(frozen=True)

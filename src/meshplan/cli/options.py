@@ -51,7 +51,13 @@ BatchTokensOption = Annotated[
     str | None, text_option("--batch-tokens", "TOKENS", "Tokens in a step, such as 4Mi.", WORK)
 ]
 PrecisionOption = Annotated[
-    str | None, text_option("--precision", "NAME", "bf16 (the default), fp16, fp8 or fp32.", WORK)
+    str | None,
+    text_option(
+        "--precision", "NAME", "bf16 (the default), fp16, fp8, fp8-block, mxfp8, nvfp4 or fp32.", WORK
+    ),
+]
+DocumentLenOption = Annotated[
+    str | None, text_option("--document-len", "TOKENS", "Mean length of packed, masked documents.", WORK)
 ]
 TokensOption = Annotated[
     str | None, text_option("--tokens", "TOKENS", "Tokens in the whole run, such as 15T.", WORK)
@@ -144,7 +150,11 @@ def cluster_of(hardware: str | None, chips: str | None, **details: object) -> Cl
 
 
 def workload_of(
-    seq_len: str | None, batch: str | None, batch_tokens: str | None, precision: str | None
+    seq_len: str | None,
+    batch: str | None,
+    batch_tokens: str | None,
+    precision: str | None,
+    document_len: str | None = None,
 ) -> Workload:
     length = count_of("--seq-len", required("--seq-len", seq_len, "8192"))
     if seq_len and seq_len[-1] in "kK" and length % 1000 == 0 and (length // 1000).bit_count() == 1:
@@ -161,4 +171,7 @@ def workload_of(
     else:
         tokens = count_of("--batch-tokens", batch_tokens)
         sequences = sequences_in(tokens, length, f"--batch-tokens {batch_tokens}")
-    return Workload.parse(given(seq_len=length, global_batch=sequences, precision=precision), at="workload")
+    return Workload.parse(
+        given(seq_len=length, global_batch=sequences, precision=precision, document_len=document_len),
+        at="workload",
+    )

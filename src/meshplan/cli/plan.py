@@ -27,6 +27,7 @@ from meshplan.cli.options import (
     workload_of,
 )
 from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, say, warn
+from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import print_ranking, print_scaling
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.files import check_writable, write_text
@@ -81,6 +82,7 @@ def command(
     ] = None,
     trainer: options.TrainersOption = None,
     stack: StackFlags,
+    recipe: RecipeFlags,
     pins: LayoutFlags,
     top: Annotated[str, typer.Option("--top", metavar="N", help="How many layouts to show.")] = "5",
     output: Annotated[
@@ -106,6 +108,7 @@ def command(
         "trainers": tuple(items_of(trainer)),
         "layout": pins.keys(),
         "stack": stack.keys(),
+        "recipe": recipe.keys(),
         "top": top,
     }
     names = items_of(hardware) or [required("--hardware", None, "h100")]

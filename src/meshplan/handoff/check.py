@@ -6,14 +6,15 @@ from pathlib import Path
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.estimator.result import Estimate
-from meshplan.handoff.dialect import Given
 from meshplan.handoff.launch import Launch, read_launch
-from meshplan.handoff.options import Change
+from meshplan.launch_files.config_format import Given
+from meshplan.launch_files.options import Change
 from meshplan.search.rank import fastest
 from meshplan.search.request import PlanRequest
 from meshplan.spec.job import Job, Layout, Stack
 from meshplan.spec.profile import Profile
-from meshplan.trainers.registry import refusal
+from meshplan.trainers.presets import with_recipe
+from meshplan.trainers.refusal import refusal
 
 WORTHWHILE = 1.03  # a smaller gain is within what the estimate can tell apart
 _SEARCH_LIMIT = 600_000  # layouts; a larger search is made with coarser choices, to stay quick
@@ -67,7 +68,9 @@ def _better(launch: Launch, estimate: Estimate, profile: Profile | None, *, soun
     if plan is None:
         return None
     speedup = estimate.step_time_s / plan.estimate.step_time_s
-    changes = tuple(launch.options.changes_to(launch.dialect.layout_settings(plan.job)))
+    changes = tuple(
+        launch.options.changes_to(launch.dialect.settings_for(with_recipe(plan.job), launch.options))
+    )
     if not changes or (sound and speedup < WORTHWHILE):
         return None
     return Better(plan.job, plan.estimate, speedup, changes)

@@ -6,20 +6,23 @@ from pathlib import Path
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
-from meshplan.handoff.dialect import Dialect, Draft, Given
-from meshplan.handoff.dialects import DIALECTS
 from meshplan.handoff.launch import Launch, parse_launch
 from meshplan.handoff.meaning import differences, meaning_of
 from meshplan.handoff.nearest import nearest_layout
 from meshplan.handoff.note import note_for
-from meshplan.handoff.options import text_of
-from meshplan.handoff.scripts import host_size, launch_script, nodes_of, slurm_script
+from meshplan.handoff.script_text import launch_script, slurm_script
+from meshplan.launch_files.config_format import Draft, Given
+from meshplan.launch_files.options import text_of
+from meshplan.launch_files.scripts import host_size, nodes_of
 from meshplan.readers.documents import parse_document
 from meshplan.readers.jobs import BadJob, parse_jobs
 from meshplan.readers.text import name_of, read_text
 from meshplan.spec.job import CURRENT_YEAR, Job
 from meshplan.spec.model import Model
-from meshplan.trainers.registry import EXPORT_TARGETS, refusal, trainer_named
+from meshplan.trainers.base import Trainer
+from meshplan.trainers.presets import with_recipe
+from meshplan.trainers.refusal import refusal
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_named
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
 
@@ -35,14 +38,14 @@ class Export:
 
 def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -> Export:
     """The files for a trainer, by default the job's own. They are read back, so that nothing is dropped."""
-    dialect = _dialect_for(job, trainer)
-    target, notes = EXPORT_TARGETS[dialect.trainer], _notes(job, dialect)
-    job = job.model_copy(update={"stack": job.stack.model_copy(update={"framework": dialect.framework})})
-    if reason := _model_refusal(job.model, dialect, job.workload.seq_len) or refusal(job, dialect.trainer):
-        raise InputError(f"{reason} {_way_forward(job, dialect)}")
-    draft = dialect.write(job)
+    target = _target_for(job, trainer)
+    notes = _notes(job, target)
+    job = job.model_copy(update={"stack": job.stack.model_copy(update={"framework": target.framework})})
+    if reason := _model_refusal(job.model, target, job.workload.seq_len) or refusal(job, target.name):
+        raise InputError(f"{reason} {_way_forward(job, target)}")
+    draft = target.exporter.write(with_recipe(job))
     draft = replace(draft, notes=[*draft.notes, *notes])
-    launch = _read_back(job, dialect, draft)
+    launch = _read_back(job, target, draft)
     if lost := differences(job, launch.job):
         stated = ", ".join(f"{key} {text_of(meaning_of(job)[key])}" for key in lost)
         raise InputError(f"{target.title} cannot be set to {stated}. {_nearest(job, launch.job)}")
@@ -64,7 +67,7 @@ def read_job_for(path: Path, trainer: str | None) -> Job:
         return job
     data = parse_document(text, name)
     data = data[0] if isinstance(data, list) else data
-    stack = data.get("stack", {}) | {"framework": _dialect_for(job, trainer).framework}
+    stack = data.get("stack", {}) | {"framework": _target_for(job, trainer).framework}
     return Job.parse(data | {"model": job.model, "cluster": job.cluster, "stack": stack})
 
 
@@ -78,42 +81,40 @@ def write_export(export: Export, folder: Path, *, force: bool) -> list[Path]:
 
 def unexportable(model: Model, trainer: str, seq_len: int | None = None) -> str | None:
     """Why no job of this model can be exported to the trainer. A window of `seq_len` or more is no window."""
-    return _model_refusal(model, DIALECTS[trainer_named(trainer).name], seq_len)
+    return _model_refusal(model, trainer_named(trainer), seq_len)
 
 
-def _dialect_for(job: Job, trainer: str | None) -> Dialect:
+def _target_for(job: Job, trainer: str | None) -> Trainer:
     if trainer is not None:
-        return DIALECTS[trainer_named(trainer).name]
-    for dialect in DIALECTS.values():
-        if dialect.framework == job.stack.framework:
-            return dialect
+        return trainer_named(trainer)
+    for target in EXPORT_TARGETS.values():
+        if target.framework == job.stack.framework:
+            return target
     raise InputError(
         f"stack.framework is {job.stack.framework}, which has no export. "
         f"Pass --to with one of {', '.join(EXPORT_TARGETS)}."
     )
 
 
-def _read_back(job: Job, dialect: Dialect, draft: Draft) -> Launch:
+def _read_back(job: Job, target: Trainer, draft: Draft) -> Launch:
     def open_file(path: str) -> tuple[str, str] | None:
         name = path.rpartition("/")[2]
         return (name, draft.files[name]) if name in draft.files else None
 
-    text = launch_script(job, EXPORT_TARGETS[dialect.trainer], draft, note_for(job))
+    text = launch_script(job, target, draft, note_for(job))
     return parse_launch(text, LAUNCH, Given(), open_file)
 
 
-def _model_refusal(model: Model, dialect: Dialect, seq_len: int | None) -> str | None:
-    missing = dialect.lacks(model, seq_len)
+def _model_refusal(model: Model, target: Trainer, seq_len: int | None) -> str | None:
+    missing = target.exporter.lacks(model, seq_len)
     if not missing:
         return None
-    return (
-        f"The {EXPORT_TARGETS[dialect.trainer].title} export cannot build this model's {', '.join(missing)}."
-    )
+    return f"The {target.title} export cannot build this model's {', '.join(missing)}."
 
 
-def _notes(job: Job, dialect: Dialect) -> list[str]:
+def _notes(job: Job, target: Trainer) -> list[str]:
     notes = ["Set what does not affect cost yourself: RoPE base, activation, router scoring, learning rate."]
-    if job.stack.framework != dialect.framework:
+    if job.stack.framework != target.framework:
         notes.append(f"The job names {job.stack.framework}, so its estimate does not hold for this trainer.")
     if job.stack.year < CURRENT_YEAR:
         notes.append(f"The job's estimate is for the software of {job.stack.year}; this version is newer.")
@@ -124,18 +125,19 @@ def _notes(job: Job, dialect: Dialect) -> list[str]:
 
 
 def _nearest(job: Job, other: Job) -> str:
+    job, other = with_recipe(job), with_recipe(other)
     changes = [
         f"{section}.{key} {'left out' if value is None else text_of(value)}"
-        for section in ("workload", "layout", "stack")
+        for section in ("workload", "layout", "stack", "recipe")
         for key, value in getattr(other, section)
         if value != getattr(getattr(job, section), key) and key != "year"
     ]
     return f"The nearest job that it can run has {', '.join(changes)}."
 
 
-def _way_forward(job: Job, dialect: Dialect) -> str:
-    trainer, chip, seq_len = EXPORT_TARGETS[dialect.trainer], chip_of(job.cluster), job.workload.seq_len
-    if not dialect.lacks(job.model, seq_len):
+def _way_forward(job: Job, trainer: Trainer) -> str:
+    chip, seq_len = chip_of(job.cluster), job.workload.seq_len
+    if not trainer.exporter.lacks(job.model, seq_len):
         precision = job.workload.precision if job.workload.precision in trainer.precisions else "bf16"
         changed = job.model_copy(
             update={"workload": job.workload.model_copy(update={"precision": precision})}
@@ -150,6 +152,6 @@ def _way_forward(job: Job, dialect: Dialect) -> str:
         for name, other in EXPORT_TARGETS.items()
         if other.default_on(chip)
         and not other.unsupported(job.model, chip, job.workload)
-        and not DIALECTS[name].lacks(job.model, seq_len)
+        and not other.exporter.lacks(job.model, seq_len)
     ]
     return f"Plan for {' or '.join(others)} instead." if others else "Write its configuration by hand."

@@ -9,18 +9,18 @@ from typing import Any
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.handoff.dialect import Dialect, Given, Invocation, Reading, parse_configuration
-from meshplan.handoff.dialects import DIALECTS
-from meshplan.handoff.launchers import launch_size, slurm_environment
-from meshplan.handoff.meaning import preset_like, shape_of
 from meshplan.handoff.note import Note, find_note, with_hints
-from meshplan.handoff.options import Options, ask_for, text_of
-from meshplan.handoff.shell.script import Call, Script, read_script
-from meshplan.handoff.shell.unknown import is_unknown, known_part, readable
+from meshplan.launch_files.config_format import ConfigFormat, Given, Invocation, Reading, parse_configuration
+from meshplan.launch_files.launchers import launch_size, slurm_environment
+from meshplan.launch_files.models import preset_like, shape_of
+from meshplan.launch_files.options import Options, ask_for, text_of
+from meshplan.launch_files.shell.script import Call, Script, read_script
+from meshplan.launch_files.shell.unknown import is_unknown, known_part, readable
 from meshplan.readers.text import MIB, name_of, naming, read_text
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 MAX_BYTES = MIB // 2
 _DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
@@ -36,7 +36,7 @@ Opener = Callable[[str], tuple[str, str] | None]
 
 @dataclass(frozen=True)
 class Launch:
-    dialect: Dialect
+    dialect: ConfigFormat
     job: Job
     options: Options
     states_model: bool
@@ -107,7 +107,8 @@ def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda 
         reading = dialect.read(invocation)
         job = with_hints(_job(dialect, reading, given, note, cluster, notes), note)
     harmless = dialect.harmless  # Accelerate may hand the job on to DeepSpeed
-    dialect = next(each for each in DIALECTS.values() if each.framework == job.stack.framework)
+    if (trainer := trainer_of_framework(job.stack.framework)) != dialect.trainer:
+        dialect = EXPORT_TARGETS[trainer].formats[0]
     if reading.options.unresolved:
         holders = readable(", ".join(dict.fromkeys(reading.options.unresolved)))[:200]
         notes.append(f"Taken to hold no options, as the script does not give them: {holders}. See --set.")
@@ -142,11 +143,13 @@ def _joined(calls: list[Call], notes: list[str]) -> list[Call]:
     return joined
 
 
-def _training_call(calls: list[Call], document: dict[Any, Any], notes: list[str]) -> tuple[Dialect, int]:
+def _training_call(calls: list[Call], document: dict[Any, Any], notes: list[str]) -> tuple[ConfigFormat, int]:
     found = []
+    formats = [each for trainer in EXPORT_TARGETS.values() for each in trainer.formats]
+    formats.sort(key=lambda each: -each.priority)
     for at, words in enumerate([call.words for call in calls] or [[]]):
         plain = list(map(known_part, words))
-        found += [(dialect, at) for dialect in DIALECTS.values() if dialect.recognises(plain, document)][:1]
+        found += [(dialect, at) for dialect in formats if dialect.recognises(plain, document)][:1]
     if not found:
         hidden = [word for call in calls for word in call.words if word and not known_part(word)]
         if hidden and any(word.endswith(".py") for call in calls for word in call.words):
@@ -182,7 +185,12 @@ def _cluster(given: Given, note: Note, chips: object, each: int | None, notes: l
 
 
 def _job(
-    dialect: Dialect, reading: Reading, given: Given, note: Note, cluster: dict[str, Any], notes: list[str]
+    dialect: ConfigFormat,
+    reading: Reading,
+    given: Given,
+    note: Note,
+    cluster: dict[str, Any],
+    notes: list[str],
 ) -> Job:
     model = (
         given.model or reading.model or (Model.parse(note["shape"], at="model") if "shape" in note else None)
@@ -196,6 +204,7 @@ def _job(
     if given.vocab:
         model = Model.parse(model.to_dict() | {"vocab": given.vocab}, at="model")
     workload = reading.workload | ({"precision": given.precision} if given.precision else {})
+    workload |= {"document_len": given.document_len} if given.document_len else {}
     layout = reading.layout | ({"recompute": given.recompute} if given.recompute else {})
     if model.moe is None:
         layout = layout | {"etp": 1}
@@ -205,6 +214,7 @@ def _job(
             "cluster": cluster | reading.cluster,
             "workload": workload,
             "layout": layout,
-            "stack": {"framework": dialect.framework} | reading.stack,
+            "stack": {"framework": EXPORT_TARGETS[dialect.trainer].framework} | reading.stack,
+            "recipe": reading.recipe | dict(given.recipe),
         }
     )

@@ -1,24 +1,24 @@
 """When two jobs are the same run: labels and settings without effect aside."""
 
-import re
 from typing import Any
 
-from meshplan.catalog.models import model_named, model_names, preset_of_hub_id
-from meshplan.handoff.splits import split_of
+from meshplan.launch_files.models import shape_of
+from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
-from meshplan.spec.model import Model
+from meshplan.trainers.presets import recipe_of
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 
-def shape_of(model: Model, seq_len: int | None = None) -> dict[str, Any]:
-    shape = dict(model) | {"mixers": model.mixer_pattern, "feed_forwards": model.feed_forward_pattern}
-    idle = ["name", "family", "window_layers"]
-    if model.mla:
-        idle += ["kv_heads", "head_dim"]
-    if "D" not in shape["feed_forwards"]:
-        idle.append("ffn")
-    if "W" not in shape["mixers"] or (seq_len and (model.window or 0) >= seq_len):
-        shape |= {"window": None, "mixers": shape["mixers"].replace("W", "A")}
-    return {key: value for key, value in shape.items() if key not in idle}
+def _recipe_in_effect(job: Job) -> dict[str, Any]:
+    layout, recipe = job.layout, dict(recipe_of(job))
+    idle = {
+        "cp_exchange": layout.cp == 1,
+        "loss_parallel": layout.tp == 1,
+        "sharded_by": job.cluster.chips == 1 and not recipe["offload"],
+        "gradient_traffic": job.cluster.chips == 1,
+        "reduce_each_microbatch": job.microbatches == 1 or layout.zero < 2 or layout.dp * layout.cp == 1,
+    }
+    return {key: None if idle.get(key) else value for key, value in recipe.items()}
 
 
 def meaning_of(job: Job) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def meaning_of(job: Job) -> dict[str, Any]:
     spread = {key: value for key, value in layout if not key.endswith("_stage_less")} | {
         "stages": split_of(job)
     }
-    software = {key: value for key, value in stack if key != "year"}
+    software = {key: value for key, value in stack if key not in ("year", "bf16_gradients")}
     software["attention"] = stack.attention if stack.attention in ("naive", "flash1") else None
     if layout.tp == 1:
         spread["sp"] = software["tp_overlap"] = False
@@ -35,52 +35,21 @@ def meaning_of(job: Job) -> dict[str, Any]:
         spread["schedule"] = None
     if layout.zero == 0 or layout.shard * layout.cp == 1:
         spread |= {"zero": 0, "shard": 1}
-    elif layout.zero == 2 and layout.pp > 1 and stack.framework == "torchtitan":
-        spread["zero"] = 3  # in a pipeline, it keeps weights gathered either way
-    if stack.framework == "maxtext":
-        software["compile"] = True
-    if stack.framework == "deepspeed":
-        software["bf16_gradients"] = True
+    workload = dict(job.workload)
+    workload["document_len"] = job.workload.document_len is not None  # a trainer is told only to mask them
     sections = {
         "model": shape_of(job.model, job.workload.seq_len),
         "cluster": {"chips": job.cluster.chips},
-        "workload": dict(job.workload),
+        "workload": workload,
         "layout": spread,
         "stack": software,
+        "recipe": _recipe_in_effect(job),
     }
-    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    meaning = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    trainer = EXPORT_TARGETS.get(trainer_of_framework(stack.framework))
+    return trainer.exporter.canonical(job, meaning) if trainer else meaning
 
 
 def differences(one: Job, other: Job) -> list[str]:
     first, second = meaning_of(one), meaning_of(other)
     return [key for key, value in first.items() if second.get(key, value) != value]
-
-
-def lost_in(model: Model, rebuilt: Model, seq_len: int | None) -> list[str]:
-    """The keys and traits of a model that did not survive being written for a trainer and read again."""
-    ours, theirs = shape_of(model, seq_len), shape_of(rebuilt, seq_len)
-    traits = sorted(set(ours.pop("traits")).symmetric_difference(theirs["traits"]))
-    keys = [key for key, value in ours.items() if theirs.get(key, value) != value]
-    patterns = ("mixers", "feed_forwards")  # named only when no other key explains them
-    lost = [key for key in keys if key not in patterns] + traits or keys
-    return ["ungated feed-forward parts" if key == "gated" else key for key in lost]
-
-
-def preset_like(model: Model, *, any_vocab: bool = False) -> Model | None:
-    """The preset of the same shape. Of several that differ in nothing else, the first."""
-    presets = [each for each in map(model_named, model_names()) if each.hidden == model.hidden]
-    shape = shape_of(model)
-    same = [
-        each for each in presets if shape_of(each) == shape | ({"vocab": each.vocab} if any_vocab else {})
-    ]
-    return same[0] if len({each.vocab for each in same}) == 1 else None
-
-
-def preset_called(text: str) -> Model | None:
-    """The preset that a trainer's name for a model, a Hugging Face id or a folder stands for."""
-    name = re.sub(
-        r"^meta-|-(instruct|base|hf|chat|it|pt|v0\.\d)\b", "", text.rstrip("/").rpartition("/")[2].lower()
-    )
-    by_letters = {re.sub(r"[-_]", "", each): each for each in model_names()}
-    found = preset_of_hub_id(text) or by_letters.get(re.sub(r"[-_]", "", name))
-    return model_named(found) if found else None

@@ -1,17 +1,18 @@
 """The legal layout that is closest to one that a trainer refuses."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 
-from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.spec.base import divisors
 from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Layouts
 from meshplan.spec.job import Job
 from meshplan.trainers.base import Trainer
+from meshplan.trainers.refusal import candidates_of
 
 Edit = dict[str, Any]
 
@@ -98,7 +99,7 @@ def nearest_layout(job: Job, trainer: Trainer) -> Job | None:
         columns["schedule"] = list(map(SCHEDULES.index, columns["schedule"]))
         table = Layouts(**{name: np.array(values) for name, values in columns.items()})
         legal = table.dp * table.tp * table.cp * table.pp == job.cluster.chips
-        for holds, _ in trainer.all_rules(job.model, job.workload, chip_of(job.cluster), job.stack, table):
+        for holds, _ in trainer.rules(replace(candidates_of(job), layout=table)):
             legal &= holds
         for index in np.flatnonzero(legal)[:_MOST_VALIDATED]:
             layout = layouts[index]

@@ -16,7 +16,7 @@ from meshplan.spec.job import Job
 Note = dict[str, Any]
 
 _LINE = re.compile(r"^[ \t]*# meshplan: (\{.*\})[ \t]*$", re.MULTILINE)
-_HINTED = ("model", "layout", "stack")
+_HINTED = ("model", "workload", "layout", "stack", "recipe")
 
 
 def note_for(job: Job, read_back: Job | None = None) -> Note:
@@ -53,6 +53,8 @@ def with_hints(job: Job, note: Note) -> Job:
         if name in note:
             data = job.to_dict()
             with suppress(InputError):
-                hinted = Job.parse(data | {name: note[name] if name == "id" else data[name] | note[name]})
+                hinted = Job.parse(
+                    data | {name: note[name] if name == "id" else data.get(name, {}) | note[name]}
+                )
                 job = job if differences(job, hinted) else hinted
     return job

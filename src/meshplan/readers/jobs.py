@@ -14,11 +14,12 @@ from meshplan.readers.text import MIB, name_of, naming, read_text
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job, Layout, Measured, Source, Stack, Workload
 from meshplan.spec.model import MLA, Model, MoE
+from meshplan.spec.recipe import Lora, Recipe
 
 MAX_JOBS = 100_000
 MAX_FILE_BYTES = 96 * MIB
 
-_PARTS = (Job, Model, MoE, MLA, Cluster, Workload, Layout, Stack, Measured, Source)
+_PARTS = (Job, Model, MoE, MLA, Cluster, Workload, Layout, Stack, Recipe, Lora, Measured, Source)
 _KEYS = {key for part in _PARTS for key in part.model_fields}
 _LINE = re.compile(r"^[ \t]*+(?!//|```)[^\s#].*", re.MULTILINE)  # neither a comment nor a Markdown fence
 _ONE_LINE_OBJECT = re.compile(r'^\{ *".*\}[ \t]*$', re.MULTILINE)

@@ -12,6 +12,7 @@ from meshplan.spec.base import Count, Value
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job, Layout, Stack, Workload
 from meshplan.spec.model import Model
+from meshplan.spec.recipe import Recipe
 
 
 class PlanRequest(Value):
@@ -21,6 +22,7 @@ class PlanRequest(Value):
     trainers: tuple[str, ...] = ()  # empty: each one that runs this model on this hardware
     layout: Layout = Field(default_factory=Layout)  # the keys that are set are pinned
     stack: Stack = Field(default_factory=Stack)  # likewise
+    recipe: Recipe = Field(default_factory=Recipe)  # likewise
     top: Annotated[Count, Field(le=100)] = 5
 
 

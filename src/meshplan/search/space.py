@@ -11,10 +11,11 @@ from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.search.choices import FEW, Choices, Columns, TooLargeError, keep
 from meshplan.search.request import PlanRequest
-from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts
+from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts, Recipes
 from meshplan.spec.job import Job, Layout, Stack
 from meshplan.spec.stages import SPLITS_BACKWARD
-from meshplan.trainers.base import Rule, Trainer
+from meshplan.trainers.base import Candidates, Rule, Trainer
+from meshplan.trainers.presets import Situation, resolved_recipe
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named, trainer_of_framework
 
 MAX_LAYOUTS = 12_000_000  # a larger search is made with coarser choices
@@ -73,12 +74,15 @@ class Space:
 
     def job(self, values: dict[str, Any]) -> Job:
         layout = {key: value for key, value in values.items() if key != "tp_overlap"}
-        return Job(
-            model=self.request.model,
-            cluster=self.request.cluster,
-            workload=self.request.workload,
-            layout=Layout(**layout),
-            stack=self.stack.model_copy(update={"tp_overlap": values["tp_overlap"]}),
+        return Job.parse(
+            {
+                "model": self.request.model,
+                "cluster": self.request.cluster,
+                "workload": self.request.workload,
+                "layout": Layout(**layout),
+                "recipe": self.request.recipe,
+                "stack": self.stack.model_copy(update={"tp_overlap": values["tp_overlap"]}),
+            }
         )
 
 
@@ -149,6 +153,8 @@ def _space(choices: Choices, allowance: _Allowance) -> Space:
     chip, meshes, recomputes = chip_of(request.cluster), choices.meshes(), choices.recomputes()
     stack, unmet = _stack(request, trainer), None
     grids: list[Grid] = []
+    situation = Situation(request.model, request.workload, chip, stack, Layout(pp=2))
+    recipes = Recipes.of([resolved_recipe(situation, request.recipe)])
     if len(meshes["tp"]) > _MAX_MESHES:
         raise TooLargeError
     allowance.spend(effort=_MESH_COST * len(meshes["tp"]) * len(choices.pipelines()))
@@ -158,7 +164,18 @@ def _space(choices: Choices, allowance: _Allowance) -> Space:
             shape = len(schedules), len(recomputes), len(rows["mesh"])
             allowance.spend(effort=_ROW_COST * shape[2] + _CELL_COST * prod(shape))
             layouts = _layouts(rows, pp, recomputes, schedules)
-            rules = trainer.all_rules(request.model, request.workload, chip, stack, layouts)
+            rules = trainer.rules(
+                Candidates(
+                    request.model,
+                    request.workload,
+                    chip,
+                    request.cluster.chips,
+                    request.cluster.slices,
+                    stack,
+                    layouts,
+                    recipes,
+                )
+            )
             legal = _legal(rules, shape)
             if isinstance(legal, str):
                 unmet = unmet or legal

@@ -27,7 +27,7 @@ class Value(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise InputError(_explain(cls, error, at)) from None
+            raise refusal_of(cls, error, at) from None
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         return ((key, value) for key, value in super().__repr_args__() if value not in (None, ()))
@@ -44,7 +44,7 @@ def _nested(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _nested(argument)
 
 
-def _explain(root: type[BaseModel], error: ValidationError, at: str) -> str:
+def refusal_of(root: type[BaseModel], error: ValidationError, at: str = "") -> InputError:
     # A misspelt key also shows as a missing one; the misspelling is the cause.
     first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     owner, path = root, [at] if at else []
@@ -54,6 +54,11 @@ def _explain(root: type[BaseModel], error: ValidationError, at: str) -> str:
             owner = next(_nested(field.annotation), owner)
         if not str(step).startswith("<"):  # the tags of a union are not keys
             path.append(str(step)[:60])
+    inner = getattr(first.get("ctx", {}).get("error"), "field", None)
+    return InputError(_explain(first, owner, path), field=".".join(filter(None, [*path, inner])) or None)
+
+
+def _explain(first: Any, owner: type[BaseModel], path: list[str]) -> str:
     where, value = ".".join(path), first["input"]
     match first["type"]:
         case "extra_forbidden":

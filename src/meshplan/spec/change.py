@@ -17,11 +17,11 @@ _FOLLOWS = {
 
 
 def changed(job: Job, **parts: Mapping[str, Any]) -> Job:
-    """`parts` are cluster, workload, layout and stack, each with the keys to change."""
+    """`parts` are cluster, workload, layout, stack and recipe, each with the keys to change."""
     keys = {key for part in parts.values() for key in part}
     if not keys:
         return job
-    data = {name: dict(getattr(job, name)) for name in ("cluster", "workload", "layout", "stack")}
+    data = {name: dict(getattr(job, name)) for name in ("cluster", "workload", "layout", "stack", "recipe")}
     stale = {key for key, causes in _FOLLOWS.items() if causes & keys}
     if job.layout.tp == 1 and "tp" in keys:
         stale.add("sp")

@@ -1,6 +1,6 @@
-"""Many layouts at once. Every column is an array, and all of them broadcast against each other."""
+"""Many layouts and recipes at once. Every column is an array, and all of them broadcast together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self, get_args
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshplan.spec.job import Job, Recompute, Schedule
+from meshplan.spec.recipe import CHOICES, Lora, Recipe
 
 Array = NDArray[Any]
 
@@ -53,3 +54,70 @@ class Layouts:
                 for field in fields(cls)
             }
         )
+
+
+_BITS = {key: {name: 1 << place for place, name in enumerate(names)} for key, names in CHOICES.items()}
+
+
+def coded(key: str, value: Any) -> Any:
+    """A value of a recipe as a number. Each name is one bit, and a key that is left out is 0."""
+    if value is None or key not in _BITS:
+        return value or 0
+    return sum(_BITS[key][name] for name in ((value,) if isinstance(value, str) else value))
+
+
+@dataclass(frozen=True)
+class Recipes:
+    """The fields of a resolved `Recipe`, as `coded` numbers. Read names with `has` or `pick`."""
+
+    sharded_by: Array
+    optimizer: Array
+    master_weights: Array
+    optimizer_state: Array
+    gradients: Array
+    gradient_traffic: Array
+    reduce_each_microbatch: Array
+    fp8_weights: Array
+    fp8_attention: Array
+    loss: Array
+    loss_parallel: Array
+    fused_kernels: Array
+    dispatcher: Array
+    expert_kernels: Array
+    ep_overlap: Array
+    routing: Array
+    capacity_factor: Array
+    cuda_graphs: Array
+    cp_exchange: Array
+    offload: Array
+    recompute_layers: Array
+    recompute_modules: Array
+    lora_rank: Array
+    lora_targets: Array
+    lora_base: Array
+    lora_fp32_activations: Array
+
+    @classmethod
+    def of(cls, recipes: Sequence[Recipe]) -> Self:
+        rows = [
+            vars(each) | {f"lora_{key}": getattr(each.lora, key, None) for key in Lora.model_fields}
+            for each in recipes
+        ]
+        return cls(*(recipe_column(key.name, [row[key.name] for row in rows]) for key in fields(cls)))
+
+    def has(self, key: str, *names: str) -> Array:
+        """Where the key is one of these names, or lists one of them."""
+        found: Array = (getattr(self, key) & coded(key, names)) > 0
+        return found
+
+    def pick(self, key: str, numbers: Mapping[str, Any]) -> Any:
+        """For each job, the number that goes with its value of the key. 0 for a value that is not listed."""
+        return sum(self.has(key, name) * number for name, number in numbers.items())
+
+
+_FLAGS = {key for key, field in Recipe.model_fields.items() if field.annotation == bool | None}
+
+
+def recipe_column(key: str, values: Sequence[Any]) -> Array:
+    is_flag = key in _FLAGS or key == "lora_fp32_activations"
+    return np.array([coded(key, value) for value in values], dtype=bool if is_flag else None)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from meshplan.spec.base import Amount, Count, Value
+from meshplan.spec.precision import NUMBER_FORMATS
 
 Rate = Annotated[Amount, Field(ge=1e3, le=1e21)]
 
@@ -26,6 +27,7 @@ class Hardware(Value):
     bf16_flops: Rate | None = None
     fp16_flops: Rate | None = None
     fp8_flops: Rate | None = None
+    fp4_flops: Rate | None = None
     fp32_flops: Rate | None = None
     # The best that a large matmul has been seen to sustain, as a share of the peak.
     matmul_efficiency: Annotated[Amount, Field(ge=0.01, le=1)] = 0.75
@@ -38,6 +40,8 @@ class Hardware(Value):
     scale_up_bandwidth: Rate  # a chip's whole egress; on a torus, one link
     scale_up_domain: Annotated[Count, Field(le=2**20)] = 8  # chips in a node, NVLink domain or pod
     scale_out_bandwidth: Rate
+    host_link_bandwidth: Rate | None = None  # to the host's memory, for offloading; None is PCIe 4 x16
+    host_bytes: Rate | None = None  # the host's memory, divided by its chips
     torus_axes: Annotated[Count, Field(le=3)] | None = None
     torus_wraps_at: Count | None = None  # an axis closes into a ring at multiples of this length
     tdp_w: Amount | None = None
@@ -56,10 +60,13 @@ class Hardware(Value):
 
     def peak_flops(self, precision: str) -> float | None:
         """The dense peak at a precision, or None where the chip lacks it."""
-        half = self.bf16_flops or self.fp16_flops
+        number_format, half = NUMBER_FORMATS[precision], self.bf16_flops or self.fp16_flops
+        if number_format.needs_fp4_cores and not self.fp4_flops:
+            return None
+        if number_format.quantised:
+            return self.fp8_flops if number_format.bits == 8 else self.fp4_flops
         return {
             "bf16": self.bf16_flops,
             "fp16": None if self.fabric == "torus" else self.fp16_flops or self.bf16_flops,
-            "fp8": self.fp8_flops,
             "fp32": self.fp32_flops or (half and half / 2),  # TF32 runs at half the 16-bit rate
         }[precision]

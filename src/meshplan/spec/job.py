@@ -7,13 +7,18 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from meshplan.spec.base import ANY_CASE, Amount, Count, Value, Whole
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.model import Model
+from meshplan.spec.precision import Precision
+from meshplan.spec.recipe import Recipe
 from meshplan.spec.stages import FIXED_VPP
-from meshplan.spec.validity import check_layout
+from meshplan.spec.validity import check_layout, check_recipe, implied_recompute
 
-Precision = Literal["bf16", "fp16", "fp8", "fp32"]
+__all__ = ["Job", "Precision"]
+
 Recompute = Literal["none", "selective", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipe"]
-Framework = Literal["megatron", "torchtitan", "fsdp", "deepspeed", "nanotron", "maxtext", "other"]
+Framework = Literal[
+    "megatron", "torchtitan", "fsdp", "deepspeed", "nanotron", "maxtext", "transformers", "other"
+]
 AttentionKernel = Literal["naive", "flash1", "flash2", "flash3"]
 
 Degree = Annotated[Count, Field(le=2**20)]
@@ -25,6 +30,16 @@ class Workload(Value):
     seq_len: Annotated[Count, Field(le=2**24)]
     global_batch: Annotated[Count, Field(le=2**24)]  # sequences per optimizer step
     precision: Annotated[Precision, ANY_CASE] = "bf16"
+    # The mean length of the packed documents, which are masked from one another.
+    document_len: Annotated[Count, Field(le=2**24)] | None = None
+
+    @model_validator(mode="after")
+    def _documents_fit(self) -> Self:
+        if self.document_len and self.document_len > self.seq_len:
+            raise ValueError(
+                f"document_len is {self.document_len}, but a sequence has {self.seq_len} tokens. Lower it."
+            )
+        return self
 
     @property
     def tokens(self) -> int:
@@ -59,13 +74,13 @@ class Stack(Value):
     compile: bool = False
     tp_overlap: bool = False
     dp_overlap: bool = True
-    bf16_gradients: bool = False  # kept and reduced in 16 bits where the trainer would use fp32
+    bf16_gradients: bool = False  # another way to say recipe.gradients: bf16
 
 
 class Measured(Value):
     step_time_s: Annotated[Amount, Field(ge=1e-9, le=1e9)] | None = None
     peak_memory_gib: Annotated[Amount, Field(ge=1e-9, le=1e15)] | None = None
-    memory_kind: Literal["allocated", "reserved"] | None = None
+    memory_kind: Literal["allocated", "reserved", "device"] | None = None
     oom: bool | None = None
 
 
@@ -76,7 +91,16 @@ class Source(Value):
     inferred: tuple[str, ...] = ()
     note: str | None = None
     sweep: str | None = None
+    project: str | None = None  # the team behind it, which may have several sources
+    trust: Literal["high", "medium", "low"] | None = None
+    also_gib: dict[str, float] | None = None  # other readings of its memory, by kind
+    unmodelled: tuple[str, ...] | None = None  # what the run did that a job cannot say
+    compiled: bool | None = None  # its memory is a compiler's figure, and it never ran
+    recipe_url: str | None = None
     corrected: str | None = None  # what was changed from the published row, and why
+
+    def __hash__(self) -> int:
+        return hash((self.key, self.url, self.as_published))
 
 
 def _id_kind(value: Any) -> str:
@@ -96,6 +120,7 @@ class Job(Value):
     workload: Workload
     layout: Layout = Field(default_factory=Layout)
     stack: Stack = Field(default_factory=Stack)
+    recipe: Recipe = Field(default_factory=Recipe)
     measured: Measured | None = None
     source: Source | None = None
 
@@ -107,7 +132,14 @@ class Job(Value):
         if self.stack.framework == "maxtext" and "compile" not in self.stack.model_fields_set:
             self.__dict__["stack"] = self.stack.model_copy(update={"compile": True})
         check_layout(self)
+        check_recipe(self.recipe, self.model, self.workload, self.layout, self.stack)
         return self
+
+    def _usual_zero(self) -> int:
+        if self.stack.framework == "transformers":  # it shards only through another library
+            offloads_state = set(self.recipe.offload or ()) - {"activations"}
+            return 3 if self.recipe.sharded_by or offloads_state else 0
+        return 3 if self.stack.framework in _FULLY_SHARDED else 1
 
     def _layout_defaults(self) -> dict[str, Any]:
         layout, given, layers = self.layout, self.layout.model_fields_set, self.model.layers
@@ -126,7 +158,8 @@ class Job(Value):
         return {
             "dp": dp,
             "shard": dp,
-            "zero": 3 if self.stack.framework in _FULLY_SHARDED else 1,
+            "zero": self._usual_zero(),
+            "recompute": implied_recompute(self.recipe) or "none",
             "sp": layout.tp > 1,
             "vpp": vpp,
             "schedule": "interleaved" if vpp > 1 else "1f1b",

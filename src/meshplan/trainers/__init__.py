@@ -1,1 +1,1 @@
-"""What each trainer can run, and how it stores weights, gradients and activations."""
+"""One folder for each trainer: its rules, its presets, and how to read and write its files."""

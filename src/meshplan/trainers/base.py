@@ -1,29 +1,51 @@
 """What a trainer declares, and the rules that several of them share."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from meshplan.spec.columns import SCHEDULES, Array, Layouts
+from meshplan.spec.columns import SCHEDULES, Array, Layouts, Recipes
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Framework, Precision, Recompute, Schedule, Stack, Workload
 from meshplan.spec.model import Model
 
+if TYPE_CHECKING:
+    from meshplan.launch_files.config_format import ConfigFormat, Exporter
+
 # A mask that is True where the rule holds, and the words that follow "<trainer> needs".
 Rule = tuple[Array, str]
-Rules = Callable[[Model, Workload, Hardware, Layouts], Iterator[Rule]]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Many ways to run one model on one cluster. `stack.tp_overlap` is not read: each layout has its own.
+
+    A search tests rules before it has chosen every key, and tells by a mask's shape whether the rule named an
+    open key. So a rule must be plain array arithmetic, without `if` or `np.any` on a column.
+    """
+
+    model: Model
+    workload: Workload
+    chip: Hardware
+    chips: int
+    slices: int | None
+    stack: Stack
+    layout: Layouts
+    recipe: Recipes
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """The rules say what is legal. The tuples say what a search should try when nothing is pinned."""
+    """`rules` say what the release of `version` runs. The fields after it say what a search should try."""
 
-    name: str
+    name: str  # of its folder too
     framework: Framework  # the `stack.framework` of the jobs that it runs
     title: str
     version: str
-    rules: Rules
+    rules: Callable[[Candidates], Iterator[Rule]]
     precisions: tuple[Precision, ...]
     zero_stages: tuple[int, ...]
     schedules: tuple[Schedule, ...]
@@ -31,15 +53,23 @@ class Trainer:
     hybrid_sharding: bool
     tp_overlap: bool
     stack: Mapping[str, object]
+    # By key of the recipe, the values to try, the preferred one first. Other keys keep their usual value.
+    # `recompute_layers` lists shares of a stage's layers.
+    switches: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    # By key of the recipe, or `precision`, the values that no release of it has had. These are bad input.
+    never: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     for_tpus: bool = False
-    stack_rules: Callable[[Stack, Layouts], Iterator[Rule]] = lambda stack, layouts: iter(())
 
-    def all_rules(
-        self, model: Model, workload: Workload, chip: Hardware, stack: Stack, layouts: Layouts
-    ) -> Iterator[Rule]:
-        """`stack.tp_overlap` is not read: each layout has its own."""
-        yield from self.rules(model, workload, chip, layouts)
-        yield from self.stack_rules(stack, layouts)
+    @property
+    def formats(self) -> "tuple[ConfigFormat, ...]":
+        """Imported on first use, as most commands neither read nor write launch files."""
+        formats: tuple[ConfigFormat, ...] = import_module(f"meshplan.trainers.{self.name}.formats").FORMATS
+        return formats
+
+    @property
+    def exporter(self) -> "Exporter":
+        exporter: Exporter = import_module(f"meshplan.trainers.{self.name}.formats").EXPORTER
+        return exporter
 
     def default_on(self, chip: Hardware) -> bool:
         return self.for_tpus == (chip.fabric == "torus")

@@ -140,7 +140,7 @@ def _framework_traits(stack: Stack, chip: Hardware, moe: bool) -> dict[str, Any]
     framework = stack.framework
     if framework == "maxtext" or chip.fabric == "torus" or (framework == "other" and stack.compile):
         return _xla()
-    if framework in ("torchtitan", "fsdp"):
+    if framework in ("torchtitan", "fsdp", "transformers"):
         return _pytorch(stack)
     if framework == "deepspeed":
         return _deepspeed(stack)

@@ -1,9 +1,6 @@
 """The trainers by name."""
 
-from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError, shown, suggestion
-from meshplan.spec.columns import Layouts
-from meshplan.spec.job import Job
 from meshplan.trainers import accelerate, deepspeed, maxtext, megatron, torchtitan
 from meshplan.trainers.base import Trainer
 
@@ -24,14 +21,3 @@ def trainer_named(name: str, among: dict[str, Trainer] = EXPORT_TARGETS) -> Trai
 def trainer_of_framework(framework: str) -> str:
     """The name of the trainer that runs it. Where none does, its own, which `trainer_named` refuses."""
     return next((each.name for each in EXPORT_TARGETS.values() if each.framework == framework), framework)
-
-
-def refusal(job: Job, trainer_name: str) -> str | None:
-    """The first of the trainer's rules that the job breaks, as a sentence."""
-    trainer, chip = trainer_named(trainer_name), chip_of(job.cluster)
-    if reason := trainer.unsupported(job.model, chip, job.workload):
-        return reason
-    for holds, need in trainer.all_rules(job.model, job.workload, chip, job.stack, Layouts.of([job])):
-        if not holds.all():
-            return f"{trainer.title} needs {need}."
-    return None

@@ -1,0 +1,1 @@
+"""What all trainers' files have in common: shell scripts, launchers, options and model shapes."""

@@ -1,0 +1,156 @@
+"""What it takes to write and read one trainer's files."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshplan.errors import InputError, shown
+from meshplan.launch_files.options import Options, Settings, ask_for
+from meshplan.launch_files.shell.unknown import doubts, readable
+from meshplan.readers.documents import parse_document
+from meshplan.spec.hardware import Hardware
+from meshplan.spec.job import Job
+from meshplan.spec.model import Model
+
+_STRING_OR_SLACK = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?)|(?://|#).*|,(?=(?:\s|(?://|#).*+)*+[]}])""")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A trainer's part of an export. `command` and `prelude` are shell code, a line each."""
+
+    command: list[str]
+    prelude: list[str] = field(default_factory=list)
+    environment: Settings = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    supply: dict[str, str] = field(default_factory=dict)  # by environment variable
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user says beside the file. It wins over the file."""
+
+    model: Model | None = None
+    vocab: int | None = None
+    cluster: Mapping[str, Any] = field(default_factory=dict)  # keys of `Cluster`
+    seq_len: int | None = None
+    batch: int | None = None
+    micro_batch: int | None = None
+    precision: str | None = None
+    recompute: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    recipe: Mapping[str, Any] = field(default_factory=dict)  # keys of `Recipe`
+    document_len: int | None = None
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A training command, or else a configuration file on its own."""
+
+    words: list[str]
+    document: dict[Any, Any] | None
+    variables: Mapping[str, str]
+    open: Callable[[str], tuple[str, str] | None]  # the name and text of a file that it names
+    given: Given
+    chip: Hardware
+    chips: int | InputError  # or why the launcher does not tell
+    slices: int | None
+
+    def open_document(self, path: str) -> dict[Any, Any]:
+        found = self.open(path)
+        if found is None:
+            raise InputError(
+                f"it names the configuration {shown(readable(path), 200)}, which was not found. "
+                "Put that file beside this one, or check that file itself."
+            )
+        if missing := doubts(found[1]):
+            raise ask_for(found[0], missing)
+        document = parse_configuration(found[1], found[0])
+        if not isinstance(document, dict):
+            raise InputError(f"{found[0]} should hold keys and values. Check that it is the right file.")
+        return document
+
+    def program_at(self) -> int:
+        """Where the launcher's words end and the trainer's begin."""
+        ends = (
+            at + 1 for at, word in enumerate(self.words) if word.endswith((".py", ".train", "run_train.sh"))
+        )
+        return next(ends, 0)
+
+    def chip_count(self, implied: int | None = None) -> int:
+        """`implied` is what the trainer's own options multiply out to, if they fix it."""
+        if isinstance(self.chips, int):
+            return self.chips
+        if implied is None:
+            raise self.chips
+        return implied
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The parts of a job, by the keys of the job format."""
+
+    model: Model | None
+    cluster: dict[str, Any]
+    workload: dict[str, Any]
+    layout: dict[str, Any]
+    stack: dict[str, Any]
+    options: Options
+    notes: list[str] = field(default_factory=list)
+    recipe: dict[str, Any] = field(default_factory=dict)
+
+
+_NOTHING = re.compile(r"(?!)")
+
+
+@dataclass(frozen=True)
+class ConfigFormat:
+    """One kind of file that starts a trainer, and how to read it.
+
+    An option that `read` does not ask for, and that none of the four patterns knows, is unknown.
+    """
+
+    title: str
+    trainer: str
+    recognises: Callable[[list[str], dict[Any, Any]], bool]  # a command's words, or a document
+    read: Callable[[Invocation], Reading]
+    # The options that set a job's layout and recipe, as the release of a file with these options spells them.
+    settings_for: Callable[[Job, Options], Settings]
+    harmless: re.Pattern[str]  # options without effect on time or memory
+    speed_only: re.Pattern[str] = _NOTHING  # not modelled, but they leave memory alone
+    saves_memory: re.Pattern[str] = _NOTHING  # not modelled, and they can only lower it
+    costs_memory: re.Pattern[str] = _NOTHING  # not modelled, and they can only raise it
+    priority: int = 0  # of the formats that recognise a file, the highest reads it
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """How to write one trainer's files."""
+
+    lacks: Callable[[Model, int | None], list[str]]  # what of a model it cannot build, at a sequence length
+    write: Callable[[Job], Draft]  # given a job whose recipe is resolved in full
+    # A job's dotted keys, with one value for each set of values that this trainer runs alike.
+    canonical: Callable[[Job, dict[str, Any]], dict[str, Any]] = lambda job, meaning: meaning
+
+
+def parse_configuration(text: str, name: str) -> Any:
+    if re.search(r'"(zero_optimization|train_\w*batch_size\w*)"', text):
+        # DeepSpeed's own reader takes comments and trailing commas, so people's files have them.
+        text = _STRING_OR_SLACK.sub(lambda found: found[1] or "", text)
+    return parse_document(text, name)
+
+
+def data_parallel(chips: int, replica: int) -> int:
+    if chips % replica:
+        raise InputError(
+            f"one replica takes {replica} chips, which does not divide the {chips} of the launch. "
+            "Pass --chips with the real number."
+        )
+    return chips // replica
+
+
+def batch_of(options: Options, name: str, given: Given, otherwise: int) -> int:
+    options.accept(name)
+    return given.batch or max(options.whole(name, least=-1, flag="--batch") or 0, 0) or otherwise  # -1: unset

@@ -1,0 +1,125 @@
+"""The shell's integer arithmetic and its `test` command."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part, unknown
+
+# True, False, or the unknown values that it hangs on.
+Verdict = bool | str
+
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_LARGEST = 2**63
+
+
+def _divide(left: int, right: int) -> int:
+    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
+
+
+_OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: _divide,
+    ast.Mod: lambda left, right: left - right * _divide(left, right),
+    ast.Pow: lambda left, right: int(left ** min(right, 64)),
+    ast.LShift: lambda left, right: left << min(right, 64),
+    ast.RShift: operator.rshift,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
+
+
+def _value(node: ast.expr) -> int:
+    match node:
+        case ast.Constant(int(number)):
+            result = number
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+            result = -_value(operand) if isinstance(sign, ast.USub) else _value(operand)
+        case ast.BinOp(left, symbol, right) | ast.Compare(left, [symbol], [right]):
+            result = int(_OPERATORS[type(symbol)](_value(left), _value(right)))
+        case ast.BoolOp(symbol, operands):
+            result = int((all if isinstance(symbol, ast.And) else any)(map(_value, operands)))
+        case _:
+            raise ValueError
+    if abs(result) >= _LARGEST:
+        raise ValueError
+    return result
+
+
+def calculate(expression: str, lookup: Callable[[str], str]) -> str:
+    """The value in digits, or what keeps it unknown."""
+    if len(expression) > 500:
+        return unknown()
+    values = {name: lookup(name) or "0" for name in _NAME.findall(known_part(expression))}
+    if missing := doubts(expression, *values.values()):
+        return missing
+    text = _NAME.sub(lambda found: f"({values[found[0]][:500]})", " ".join(expression.split()))
+    if not re.fullmatch(r"[-+*/%()<>=!&|\d ]{1,500}", text, re.ASCII):
+        return unknown()
+    try:
+        return str(_value(ast.parse(text.replace("&&", " and ").replace("||", " or "), mode="eval").body))
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
+        return unknown()
+
+
+def negated(verdict: Verdict) -> Verdict:
+    return verdict if isinstance(verdict, str) else not verdict
+
+
+def combined(verdicts: list[Verdict], *, decisive: bool) -> Verdict:
+    """`or` when one True decides, `and` when one False does."""
+    if any(verdict is decisive for verdict in verdicts):
+        return decisive
+    return doubts(*(verdict for verdict in verdicts if isinstance(verdict, str))) or not decisive
+
+
+def is_nonzero(value: str) -> Verdict:
+    return doubts(value) or value != "0"
+
+
+def matches(text: str, pattern: str) -> Verdict:
+    return pattern == "*" or doubts(text, pattern) or fnmatchcase(text[:1000], pattern[:200])
+
+
+def _split(words: list[str], separators: tuple[str, ...]) -> list[list[str]]:
+    groups: list[list[str]] = [[]]
+    for word in words:
+        if word in separators:
+            groups.append([])
+        else:
+            groups[-1].append(word)
+    return groups
+
+
+def holds(words: list[str]) -> Verdict:
+    """The verdict of `test`. What it would ask of the file system is unknown."""
+    if "(" in words:
+        return doubts(*words) or unknown()
+    for separators, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
+        if len(groups := _split(words, separators)) > 1:
+            return combined([holds(group) for group in groups], decisive=decisive)
+    match words:
+        case [] | ["-z" | "-n"]:
+            return bool(words)
+        case ["!", *rest] if len(rest) <= 3:
+            return negated(holds(rest))
+        case [text] | ["-n", text]:
+            return bool(known_part(text)) or doubts(text) or False
+        case ["-z", text]:
+            return negated(holds([text]))
+        case [left, "=" | "==" | "!=" as symbol, right]:
+            return negated(matches(left, right)) if symbol == "!=" else matches(left, right)
+        case [left, symbol, right] if symbol in _COMPARISONS:
+            if not (left and right):
+                return False
+            return is_nonzero(calculate(f"({left}) {_COMPARISONS[symbol]} ({right})", unknown))
+    return doubts(*words) if any(map(is_unknown, words)) else unknown()

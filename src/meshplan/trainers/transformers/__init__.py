@@ -1,0 +1,1 @@
+"""Hugging Face model code, as under Trainer, TRL, Axolotl, LLaMA-Factory and ms-swift."""
