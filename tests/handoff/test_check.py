@@ -137,12 +137,10 @@ def test_chips_come_from_the_launcher(front, chips):
 
 
 def test_options_that_affect_cost_and_are_not_modelled_are_listed():
-    read = launch(
-        f"{GPT} --lr 1e-4 --optimizer-cpu-offload --save x --cuda-graph-impl local $MORE_ARGS", chips=8
-    )
-    assert read.unmodelled == ("--optimizer-cpu-offload", "--cuda-graph-impl local")
+    read = launch(f"{GPT} --lr 1e-4 --fp32-residual-connection --save x --optimizer soap $MORE_ARGS", chips=8)
+    assert read.unmodelled == ("--fp32-residual-connection", "--optimizer soap")
     assert any("$MORE_ARGS" in note for note in read.notes)
-    assert any("--cross-entropy-loss-fusion" in note for note in read.notes)
+    assert read.job.recipe.loss == "plain"
 
 
 def test_a_comment_that_cuts_a_command_short_is_pointed_out():
@@ -153,9 +151,9 @@ def test_a_comment_that_cuts_a_command_short_is_pointed_out():
     assert any("Line 3" in note for note in read.notes)
 
 
-def test_selective_recomputation_of_only_attention_saves_an_moe_nothing():
+def test_selective_recomputation_is_of_the_attention_core_unless_modules_are_named():
     flags = f"{GPT} --num-experts 8 --recompute-granularity selective"
-    assert launch(flags, chips=8).job.layout.recompute == "none"
+    assert launch(flags, chips=8).job.recipe.recompute_modules == ("attention",)
     assert (
         launch(f"{flags} --recompute-modules moe_act layernorm", chips=8).job.layout.recompute == "selective"
     )

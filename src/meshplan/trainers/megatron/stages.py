@@ -62,13 +62,18 @@ def _split(options: Options, layers: int, pp: int) -> list[int]:
     return split
 
 
-def read_stages(options: Options, layers: int, pp: int, notes: list[str]) -> dict[str, int | str]:
+def read_split(options: Options, layers: int, pp: int) -> list[int]:
+    """The layers of each chunk."""
     split = _split(options, layers, pp)
     if sum(split) != layers or len(split) % pp or min(split) < 0:
         raise InputError(
             f"Megatron cannot split {layers} layers over {pp} stages with these flags. Choose a number of "
             f"stages and chunks that divides them, or give {_LAYOUT}."
         )
+    return split if pp > 1 else [layers]
+
+
+def stages_of(split: list[int], pp: int, notes: list[str]) -> dict[str, int | str]:
     if pp == 1:
         return {}
     vpp = len(split) // pp

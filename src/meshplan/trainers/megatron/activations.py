@@ -1,0 +1,129 @@
+"""Recomputed and offloaded activations: the rules, the flags, and how the flags read.
+
+Citations are files of megatron-core 0.19.2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from meshplan.spec.columns import NO_RECOMPUTE
+from meshplan.spec.validity import modules_of
+from meshplan.trainers.base import Candidates, Rule
+
+if TYPE_CHECKING:
+    from meshplan.launch_files.options import Options, Settings
+    from meshplan.spec.job import Job
+    from meshplan.spec.model import Model
+
+_MODULES = {
+    "attention": "core_attn",
+    "norms": "layernorm",
+    "activation": "moe_act",
+    "mla_up": "mla_up_proj",
+    "mlp": "mlp",
+    "moe": "moe",
+}
+GRANULARITY, METHOD, LAYERS = "--recompute-granularity", "--recompute-method", "--recompute-num-layers"
+MODULES, _OFFLOADED = "--recompute-modules", "--cpu-offloading-num-layers"
+_OLD_FULL, OLD_SELECTIVE = "--checkpoint-activations", "--recompute-activations"
+_WORTH_A_GROUP = 2  # in groups of up to this many layers, memory is about as with groups of one
+
+
+def rules(jobs: Candidates) -> Iterator[Rule]:
+    """core/transformer/transformer_config.py, unless another file is named."""
+    model, layout, recipe = jobs.model, jobs.layout, jobs.recipe
+    yield (
+        ~recipe.has("recompute_modules", "activation") | recipe.has("expert_kernels", "grouped"),
+        "experts with grouped kernels to recompute the activation",
+    )
+    # core/recompute.py counts the layers of each chunk.
+    yield recipe.recompute_layers % layout.vpp == 0, "recompute_layers to be a multiple of vpp"
+    yield ~recipe.has("offload", "weights"), "the weights to stay on the chip"
+    kept = ~recipe.has("offload", "activations")
+    yield (
+        kept | ((layout.pp == 1) & (layout.recompute == NO_RECOMPUTE) & (model.layers > 1)),
+        "pp 1, no recomputation and two layers or more to offload activations",
+    )
+    yield kept | ~recipe.has("cuda_graphs", "partial"), "no partial cuda_graphs to offload activations"
+    if model.mamba:  # only transformer_block.py enters the offloading context
+        yield kept, "a model without Mamba layers to offload activations"
+    elif model.moe:  # and the overlapped schedule goes round that block
+        yield kept | ~recipe.ep_overlap, "ep_overlap off to offload activations"
+
+
+def recompute_settings(job: Job) -> Settings:
+    layout, recipe = job.layout, job.recipe
+    some = recipe.recompute_layers and recipe.recompute_layers // layout.vpp
+    return {
+        GRANULARITY: layout.recompute != "none" and layout.recompute,
+        METHOD: layout.recompute == "full" and ("block" if some else "uniform"),
+        LAYERS: layout.recompute == "full" and (some or 1),
+        MODULES: recipe.recompute_modules and tuple(_MODULES[name] for name in recipe.recompute_modules),
+        **dict.fromkeys((_OLD_FULL, OLD_SELECTIVE, "--moe-layer-recompute")),
+    }
+
+
+def offload_settings(job: Job) -> Settings:
+    """The last layer's activations are needed at once, so Megatron keeps them."""
+    return {_OFFLOADED: "activations" in (job.recipe.offload or ()) and job.model.layers - 1}
+
+
+def read_offload(options: Options, layers: int) -> bool:
+    """Offload of fewer layers is left unread, and so reported."""
+    text = options.peek(_OFFLOADED) or "0"
+    if text.isdecimal() and 0 < int(text[:9]) < layers - 1:
+        return False
+    return bool(options.whole(_OFFLOADED, least=0))
+
+
+def read_recompute(
+    options: Options, model: Model, chunk: int, vpp: int, notes: list[str]
+) -> tuple[str, dict[str, Any]]:
+    """The kind of recomputation, and the recipe's details of it. `chunk` is the most layers in a chunk."""
+    kinds = {"full": "full", "selective": "selective", "none": None}
+    kind = options.choice(GRANULARITY, kinds)
+    methods = {"uniform": "uniform", "block": "block"}
+    method, older = (
+        options.choice(METHOD, methods),
+        options.choice("--activations-checkpoint-method", methods),
+    )
+    counts = (LAYERS, "--activations-checkpoint-num-layers", "--checkpoint-num-layers")
+    layers = max(options.whole(flag, least=0) or 1 for flag in counts)
+    if options.present(_OLD_FULL) or older:
+        kind = "full"
+    if options.present(OLD_SELECTIVE):
+        kind = "selective"
+    if kind == "full":
+        options.accept(MODULES)
+        if (method or older) == "block":
+            return kind, {"recompute_layers": layers * vpp if layers < chunk else None}
+        return _uniform(min(layers, chunk), chunk, vpp, notes)
+    return _selective(options, model, kind is not None)
+
+
+def _uniform(group: int, chunk: int, vpp: int, notes: list[str]) -> tuple[str, dict[str, Any]]:
+    """A whole group is alive while its gradients are taken, as if those layers were not recomputed."""
+    if group <= _WORTH_A_GROUP:
+        return "full", {}
+    notes.append(
+        f"It recomputes {group} layers at a time, which are then all in memory. That is priced as keeping "
+        f"{group - 1} layers of a chunk, so a step is slower than shown. {LAYERS} 1 needs less memory."
+    )
+    return "full", {"recompute_layers": (chunk - group + 1) * vpp}
+
+
+def _selective(options: Options, model: Model, asked: bool) -> tuple[str, dict[str, Any]]:
+    whole_experts = options.present("--moe-layer-recompute")
+    listed = options.values.get("recompute-modules", []) if asked else []
+    if not asked or set(listed) <= set(_MODULES.values()):
+        options.accept(MODULES)
+    if not (asked or whole_experts):
+        return "none", {}
+    names = {*(listed or ["core_attn"]), *["moe"] * whole_experts}
+    absent = (
+        {"activation"} if model.moe is None else {"mlp"} if "D" not in model.feed_forward_pattern else set()
+    )
+    modules = [name for name in modules_of(model) if _MODULES[name] in names]
+    return ("selective", {"recompute_modules": modules}) if set(modules) - absent else ("none", {})

@@ -1,0 +1,88 @@
+"""Megatron's exports. Expected flags and refusals are from megatron-core 0.19.2 and Transformer Engine."""
+
+import pytest
+from jobs import job
+from megatron_jobs import random_jobs
+
+from meshplan.handoff.export import export_files
+from meshplan.handoff.launch import parse_launch
+from meshplan.handoff.meaning import differences
+from meshplan.launch_files.config_format import Given
+from meshplan.trainers.refusal import refusal
+
+MODELS = ["llama-3-8b", "qwen3-30b-a3b", "deepseek-v3", "gpt-oss-20b", "mistral-7b"]
+MOE = {"model": "qwen3-30b-a3b", "chips": 64, "ep": 8}
+
+
+def script(**keys):
+    return export_files(job(**keys)).files["launch.sh"]
+
+
+def test_whatever_the_rules_accept_is_exported_and_reads_back():
+    jobs = list(random_jobs(MODELS, 30, seed=0))
+    assert len(jobs) >= 25
+    for each in jobs:
+        launch = parse_launch(export_files(each).files["launch.sh"], "launch.sh", Given())
+        assert differences(each, launch.job) == []
+        assert launch.unmodelled == ()
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [
+        (
+            {"hardware": "gb200", "precision": "nvfp4", "optimizer": "muon"},
+            ["--fp4-format e2m1", "--optimizer muon"],
+        ),
+        (
+            {"hardware": "gb300", "precision": "mxfp8", "fp8_weights": True},
+            ["--fp8-recipe mxfp8", "--fp8-param-gather", "--reuse-grad-buf-for-mxfp8-param-ag"],
+        ),
+        ({"precision": "fp8-block"}, ["--fp8-recipe blockwise"]),
+        ({"optimizer_state": "8bit"}, ["--use-precision-aware-optimizer", "--exp-avg-sq-dtype fp8"]),
+        ({"offload": "optimizer"}, ["--optimizer-cpu-offload", "--use-precision-aware-optimizer"]),
+        ({"zero": 3, "gradients": "fp32"}, ["--megatron-fsdp-main-grads-dtype fp32"]),
+        (
+            {"pp": 2, "vpp": 4, "recompute_layers": 8},
+            ["--recompute-method block", "--recompute-num-layers 2"],
+        ),
+        ({"hardware": "a100-80gb", "tp": 2, "tp_overlap": True}, ["UB_SKIPMC=1"]),
+        ({"model": "gpt-oss-20b", "cp": 2}, ["--cp-comm-type a2a"]),
+        (
+            {"seq_len": 131072},
+            ["--no-create-attention-mask-in-dataloader", "--manual-gc", "--log-interval 1 "],
+        ),
+        (MOE, ["--moe-aux-loss-coeff 0.01", "--moe-router-fusion"]),
+        (MOE | {"cuda_graphs": "partial"}, ["attn moe_router moe_preprocess", "NCCL_GRAPH_REGISTER=0"]),
+        (
+            MOE | {"ep_overlap": True},
+            ["--overlap-moe-expert-parallel-comm", "CUDA_DEVICE_MAX_CONNECTIONS=32"],
+        ),
+    ],
+)
+def test_a_switch_is_written_with_the_flags_that_it_needs(keys, flags):
+    text = script(**keys)
+    assert [flag for flag in flags if flag not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"lora": 16}, "pretrain_gpt.py trains all weights"),
+        ({"optimizer": "muon", "zero": 3}, "zero 0 or 1 for muon"),
+        ({"optimizer": "muon", "precision": "fp16"}, "not fp16"),
+        ({"offload": "activations", "pp": 2}, "pp 1"),
+        ({"precision": "fp8", "fp8_weights": True, "offload": "optimizer"}, "fp8_weights off"),
+        ({"hardware": "rtx-4090", "precision": "fp8-block"}, "Hopper or later"),
+        ({"model": "gpt-oss-20b", "cp": 2, "cp_exchange": "all-gather"}, "all-to-all for attention sinks"),
+        ({"model": "mistral-7b", "cp": 2, "cp_exchange": "ring"}, "sliding windows"),
+        ({"chips": 16, "tp": 4, "cp": 4, "cp_exchange": "all-to-all"}, "8 key-value heads"),
+        ({"recompute": "full", "cuda_graphs": "partial"}, "no full recomputation"),
+        (MOE | {"cuda_graphs": "full"}, "capacity_factor"),
+        (MOE | {"ep_overlap": True, "pp": 2}, "interleaved"),
+        (MOE | {"dispatcher": "deepep", "capacity_factor": 1}, "alltoall or hybridep"),
+        ({"model": "deepseek-v2", "chips": 40, "batch": 40, "ep": 40, "dispatcher": "deepep"}, "32, 48, 64"),
+    ],
+)
+def test_what_megatron_asserts_is_a_rule(keys, words):
+    assert words in refusal(job(**keys), "megatron")
