@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshplan.errors import InputError
-from meshplan.readers.families import READERS
+from meshplan.readers.families import FAMILIES
 from meshplan.readers.models import load_model, model_from_config
 
 CONFIG = {
@@ -139,6 +139,20 @@ def test_the_outer_config_may_tie_the_head():
     assert model_from_config(config, "tied").params == PARAMS - 80
 
 
+def test_qwen2_vl_is_published_flat():
+    """Qwen2.5-VL-7B's decoder is Qwen2.5-7B."""
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
+    config = {"model_type": "qwen2_5_vl", "num_hidden_layers": 28, "num_key_value_heads": 4, **sizes}
+    assert model_from_config(config | {"vision_config": {"depth": 32}}, "m").params == 7_615_616_512
+
+
+def test_two_mixers_in_parallel_are_one_part():
+    config = CONFIG | {"num_key_value_heads": 2, "mamba_n_heads": 4, "mamba_d_ssm": 16, "mamba_d_state": 5}
+    block = model_from_config(config | {"model_type": "falcon_h1"}, "m").blocks[0]
+    assert [tensor.name for tensor in block.mixer.tensors if tensor.split == "row"] == ["out", "mamba.out"]
+    assert block.mixing_flops(10, causal=False) == 4 * 8 * 10 + 4 * 16 * 5
+
+
 @pytest.mark.parametrize(
     ("change", "window", "pattern"),
     [
@@ -182,6 +196,10 @@ def test_options_that_only_the_authors_code_honours():
         ({"per_layer_config": {"0": {"head_dim": 2}}}, "per_layer_config is"),
         ({"model_type": "olmo3", "layer_types": ["full_attention"]}, "has 1 entries for 2 layers"),
         ({"model_type": "olmo3", "layer_types": ["ful_attention"] * 2}, "Did you mean full_attention"),
+        ({"model_type": "mixtral", "num_local_experts": 0}, "num_local_experts is 0"),
+        ({"model_type": "hunyuan_v1_moe", "moe_topk": [1, 2]}, "one value for all layers"),
+        ({"model_type": "bamba", "mamba_n_heads": 4, "mamba_d_head": 8}, "should together be 16 wide"),
+        ({"model_type": "qwen4_moe_text", "ple_layer_ids": [1], "ngram_size": 999}, "the limit is 512"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention is True"),
     ],
 )
@@ -197,11 +215,12 @@ JUNK = st.recursive(
 )
 KEYS = """model_type hidden_size num_attention_heads num_key_value_heads head_dim layer_types mlp_layer_types
 sliding_window num_experts num_experts_per_tok moe_layer_freq per_layer_config attn_config linear_attn_config
+ple_layer_ids ngram_size moe_topk ffn_config mamba_d_head mamba_n_heads block_ffn_dim_multiplier num_layers
 hybrid_override_pattern compress_ratios mlp_only_layers first_k_dense_replace num_kv_shared_layers"""
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(sorted(READERS)), st.dictionaries(st.sampled_from(KEYS.split()), JUNK, max_size=2))
+@given(st.sampled_from(sorted(FAMILIES)), st.dictionaries(st.sampled_from(KEYS.split()), JUNK, max_size=2))
 def test_a_damaged_config_gives_a_model_or_a_message(family, damage):
     config = CONFIG | {"model_type": family, "num_key_value_heads": 1, "num_attention_heads": 8}
     try:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from meshplan.catalog.models import model_named, model_names
 from meshplan.errors import InputError
 from meshplan.formatting import plain
-from meshplan.readers.families import ALIASES, READERS, WRAPPERS
+from meshplan.readers.families import ALIASES, FAMILIES, WRAPPERS
 from meshplan.spec.model import Model
 from meshplan.spec.patterns import repeated, shortest_unit, spread_windows
 from meshplan.spec.shapes import Trait
@@ -137,5 +137,5 @@ def test_ffn_is_needed_where_a_layer_is_dense():
 
 def test_the_manual_has_every_key_trait_and_family():
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-    names = [*Model.model_fields, *get_args(Trait), *READERS, *ALIASES, *WRAPPERS]
+    names = [*Model.model_fields, *get_args(Trait), *FAMILIES, *ALIASES, *WRAPPERS]
     assert [name for name in names if f"`{name}`" not in manual] == []

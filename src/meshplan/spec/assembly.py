@@ -9,9 +9,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from meshplan.spec.blocks import Attention, Experts, FeedForward, LatentAttention
-from meshplan.spec.recurrent import DeltaNet, StateSpace
+from meshplan.spec.frames import feed_forward_frame, input_tensors, mixer_frame, output_tensors, stream_norm
+from meshplan.spec.recurrent import DeltaNet, GatedConvolution, ParallelMixers, SelectiveScan, StateSpace
 from meshplan.spec.sparse import CompressedAttention, SparseAttention
-from meshplan.spec.tensors import Block, Part, Tensor, linear, norm
+from meshplan.spec.tensors import Block, Part, Tensor, linear
 
 if TYPE_CHECKING:
     from meshplan.spec.model import Model
@@ -36,11 +37,12 @@ class Structure:
 @lru_cache(maxsize=1024)
 def structure_of(model: Model) -> Structure:
     reuses_kv = [False] * (model.layers - model.shared_kv_layers) + [True] * model.shared_kv_layers
-    kinds = list(zip(model.mixer_pattern, model.feed_forward_pattern, reuses_kv, strict=True))
+    first = ["residual_queries" in model.traits] + [False] * (model.layers - 1)  # only where that matters
+    kinds = list(zip(model.mixer_pattern, model.feed_forward_pattern, reuses_kv, first, strict=True))
     counts = Counter(kinds)
     built = {kind: _block(model, *kind) for kind in counts}
     block_counts = tuple((built[kind], layers) for kind, layers in counts.items())
-    inputs, outputs = tuple(_inputs(model)), tuple(_outputs(model))
+    inputs, outputs = tuple(input_tensors(model)), tuple(output_tensors(model))
     copies = [(tensor, layers) for block, layers in block_counts for tensor in block.tensors]
     copies += [(tensor, 1) for tensor in inputs + outputs]
     tied = model.tied * outputs[-1].params
@@ -59,19 +61,25 @@ def structure_of(model: Model) -> Structure:
     )
 
 
-def _block(model: Model, mixer: str, feed_forward: str, reuses_kv: bool = False) -> Block:
+def _block(
+    model: Model, mixer: str, feed_forward: str, reuses_kv: bool = False, first: bool = False
+) -> Block:
     return Block(
-        None if mixer == "-" else _mixer(model, mixer, reuses_kv),
+        None if mixer == "-" else _mixer(model, mixer, reuses_kv, first),
         None if feed_forward == "-" else _feed_forward(model, feed_forward, reuses_kv),
     )
 
 
-def _mixer(model: Model, letter: str, reuses_kv: bool) -> Part:
-    frame, traits = (*_norm(model, "norm"), *_frame(model)), frozenset(model.traits)
+def _mixer(model: Model, letter: str, reuses_kv: bool, first: bool) -> Part:
+    frame, traits = tuple(mixer_frame(model, letter, first=first)), frozenset(model.traits)
     if letter == "L" and model.linear_attention:
         return DeltaNet(frame, model.hidden, model.linear_attention)
     if letter == "M" and model.mamba:
         return StateSpace(frame, model.hidden, model.mamba, traits)
+    if letter == "B" and model.mamba1:
+        return SelectiveScan(frame, model.hidden, model.mamba1, traits)
+    if letter == "G" and model.gated_conv:
+        return GatedConvolution(frame, model.hidden, model.gated_conv, "gated_conv_bias" in traits)
     if model.compressed and model.window:
         rate = {"C": model.compressed.sparse_rate, "H": model.compressed.heavy_rate}.get(letter)
         index = model.sparse if letter == "C" else None
@@ -81,6 +89,8 @@ def _mixer(model: Model, letter: str, reuses_kv: bool) -> Part:
     attention = _attention(model, frame, model.window if letter == "W" else None, reuses_kv)
     if letter in "SR" and model.sparse:
         return SparseAttention(attention, model.sparse, indexes=letter == "S")
+    if letter == "P" and model.mamba:
+        return ParallelMixers(attention, StateSpace((), model.hidden, model.mamba, traits))
     return attention
 
 
@@ -93,80 +103,17 @@ def _attention(
     shape = model.window_attention if window and model.window_attention else model
     kv_projections = 0 if reuses_kv else 1 if "keys_as_values" in traits and not window else 2
     heads = shape.heads, shape.kv_heads, shape.head_dim
-    return Attention(
-        frame, model.hidden, *heads, window, traits, kv_projections, model.short_conv, model.relative
-    )
+    extras = model.short_conv, model.relative, model.value_dim
+    return Attention(frame, model.hidden, *heads, window, traits, kv_projections, *extras)
 
 
 def _feed_forward(model: Model, letter: str, reuses_kv: bool) -> Part:
-    frame, traits, moe = tuple(_feed_forward_frame(model)), frozenset(model.traits), model.moe
+    frame, traits, moe = tuple(feed_forward_frame(model)), frozenset(model.traits), model.moe
     widen = 2 if reuses_kv and "double_shared_kv_ffn" in traits else 1
     if letter == "E" and moe:
         moe = moe.model_copy(update={"shared_ffn": moe.shared_ffn * widen})
         return Experts(frame, model.hidden, moe, model.gated, traits)
     return FeedForward(frame, model.hidden, model.ffn * widen, model.gated, traits)
-
-
-def _norm(model: Model, name: str) -> tuple[Tensor, ...]:
-    if "weightless_norms" in model.traits:
-        return ()
-    return norm(name, model.hidden, bias="norm_bias" in model.traits)
-
-
-def _frame(model: Model) -> Iterator[Tensor]:
-    """What surrounds every part, besides the norm of its input."""
-    if "post_norms" in model.traits:
-        yield from _norm(model, "post_norm")
-    if model.short_conv:
-        yield Tensor("conv_out", (model.hidden, model.short_conv), "other")
-    if streams := model.residual_streams:
-        yield from linear("streams", streams * (streams + 2), streams * model.hidden, bias=True)
-        yield Tensor("streams.scale", (3,), "other")
-    yield from _residual_attention(model)
-
-
-def _residual_attention(model: Model) -> Iterator[Tensor]:
-    if "attention_residuals" in model.traits:
-        yield from _norm(model, "residual_norm")
-        yield Tensor("residual_query", (model.hidden,), "other")
-
-
-def _feed_forward_frame(model: Model) -> Iterator[Tensor]:
-    if "shared_norm" not in model.traits:
-        yield from _norm(model, "norm")
-    yield from _frame(model)
-    if "ffn_scale" in model.traits:
-        yield Tensor("scale", (1,), "other")
-    if table := model.layer_embedding:
-        yield from linear("layer_embedding.gate", table.dim, model.hidden)
-        yield from linear("layer_embedding.out", model.hidden, table.dim)
-        yield from _norm(model, "layer_embedding.norm")
-
-
-def _inputs(model: Model) -> Iterator[Tensor]:
-    yield Tensor("embedding", (model.vocab, model.embedding_dim or model.hidden), "table", "column")
-    if model.embedding_dim:
-        yield from linear("embedding_in", model.hidden, model.embedding_dim)
-    if model.positions:
-        yield Tensor("positions", (model.positions, model.hidden), "table")
-    if "embedding_norm" in model.traits:
-        yield from _norm(model, "embedding_norm")
-    if table := model.layer_embedding:
-        yield Tensor("layer_embedding", (table.vocab, model.layers * table.dim), "table", "column")
-        yield from linear("layer_embedding.in", model.layers * table.dim, model.hidden)
-        yield from norm("layer_embedding.norm", table.dim)
-
-
-def _outputs(model: Model) -> Iterator[Tensor]:
-    if streams := model.residual_streams:
-        yield from linear("streams", streams, streams * model.hidden, bias=True)
-        yield Tensor("streams.scale", (1,), "other")
-    yield from _residual_attention(model)
-    if "no_final_norm" not in model.traits:
-        yield from _norm(model, "norm")
-    if model.embedding_dim:
-        yield from linear("embedding_out", model.embedding_dim, model.hidden)
-    yield from linear("head", model.vocab, model.embedding_dim or model.hidden, "column")
 
 
 def _mtp_block(model: Model) -> Block:
@@ -178,21 +125,25 @@ def _mtp_block(model: Model) -> Block:
 def _mtp_tensors(model: Model) -> Iterator[Tensor]:
     for layer in range(model.mtp_layers):
         for name in ("embedding_norm", "hidden_norm", "norm"):
-            yield from _norm(model, f"mtp{layer}.{name}")
+            yield from stream_norm(model, f"mtp{layer}.{name}")
         yield from linear(f"mtp{layer}.join", model.hidden, 2 * model.hidden, "column")
 
 
 def _approximations(model: Model) -> Iterator[str]:
+    for tower in model.towers:
+        yield f"Only the text decoder is priced. The {tower} tower is left out, in memory and in time."
     if model.residual_streams:
         yield (
             f"The {model.residual_streams} residual streams count their mixing weights, but not the "
             "element-wise mixing or the wider messages between pipeline stages."
         )
-    if "attention_residuals" in model.traits:
+    if not {"attention_residuals", "residual_queries"}.isdisjoint(model.traits):
         yield "Attention residuals count their weights, but not the earlier outputs that they keep and mix."
     if model.short_conv:
         yield "Short convolutions count their weights, but not their element-wise work."
     if model.layer_embedding or model.shared_kv_layers:
         yield "Per-layer embeddings and shared keys are not counted as messages between pipeline stages."
+    if model.ngram_embedding:
+        yield "N-gram tables and their projections count with the embedding, not in the layers they feed."
     if model.mtp_layers and (model.mixers or model.feed_forwards):
         yield "Each multi-token-prediction layer is taken to be one attention block, as in DeepSeek-V3."

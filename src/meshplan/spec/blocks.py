@@ -36,6 +36,7 @@ class Attention(Part):
     kv_projections: int = 2  # 1 where keys serve as values, 0 where an earlier layer's are reused
     short_conv: int | None = None
     relative: Relative | None = None
+    value_dim: int | None = None  # where it is not `head_dim`
 
     @property
     def label(self) -> str:
@@ -45,25 +46,46 @@ class Attention(Part):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        fused = query * (1 + ("attention_gate" in self.traits)) + key * self.kv_projections
+        query, output = self.heads * self.head_dim, self.heads * self.core.v_dim
+        fused = query + output * ("attention_gate" in self.traits) + self._keys_and_values
         return (
             *self.frame,
             *linear("qkv", fused, self.hidden, "column", bias="qkv_bias" in self.traits),
-            *self._extras(query, key),
-            *linear("out", self.hidden, query, "row", bias="out_bias" in self.traits),
+            *self._norms(query),
+            *self._gates_and_sinks(output),
+            *self._positions(),
+            *linear("out", self.hidden, output, "row", bias="out_bias" in self.traits),
         )
 
-    def _extras(self, query: int, key: int) -> Iterator[Tensor]:
+    @property
+    def _keys_and_values(self) -> int:
+        return self.kv_heads * sum((self.head_dim, self.core.v_dim)[: self.kv_projections])
+
+    def _norms(self, query: int) -> Iterator[Tensor]:
         if not self.traits.isdisjoint(("head_qk_norm", "full_qk_norm")):
-            whole = "full_qk_norm" in self.traits
-            yield from norm("q_norm", query if whole else self.head_dim)
+            whole, bias = "full_qk_norm" in self.traits, "qk_norm_bias" in self.traits
+            yield from norm("q_norm", query if whole else self.head_dim, bias=bias)
             if self.kv_projections:
-                yield from norm("k_norm", key if whole else self.head_dim)
-        if "sinks" in self.traits:
+                yield from norm("k_norm", self.head_dim * (self.kv_heads if whole else 1), bias=bias)
+        if "query_scales" in self.traits:
+            relative = self.relative.dim if self.relative else 0
+            yield Tensor("q_scale", (self.heads, self.head_dim + relative), "other", "column")
+
+    def _gates_and_sinks(self, output: int) -> Iterator[Tensor]:
+        has = self.traits
+        if not has.isdisjoint(("gate_projection", "head_gate")):
+            yield from linear("gate", self.heads if "head_gate" in has else output, self.hidden, "column")
+        if "sinks" in has or (self.window and "window_sinks" in has):
             yield Tensor("sinks", (self.heads,), "other", "column")
+        if "token_sinks" in has:
+            yield from linear("token_sinks", self.heads, self.hidden, "column")
+
+    def _positions(self) -> Iterator[Tensor]:
         if self.short_conv and self.kv_projections:
-            yield Tensor("kv_conv", (key * self.kv_projections, self.short_conv), "other", "column")
+            yield Tensor("kv_conv", (self._keys_and_values, self.short_conv), "other", "column")
+            if "dynamic_conv" in self.traits and not self.window:
+                taps = self.kv_projections * self.kv_heads * self.short_conv
+                yield from linear("kv_conv.taps", taps, self.hidden, "column")
         if self.relative:
             yield from linear("relative", self.heads * self.relative.dim, self.hidden, "column")
             yield Tensor("relative_logits", (self.window or self.relative.reach, self.relative.dim), "other")
@@ -74,18 +96,17 @@ class Attention(Part):
         else:
             keys = keys_seen(seq_len, self.window, causal=causal)
         distances = self.relative.dim * (self.window or self.relative.reach) if self.relative else 0
-        return self.heads * (4 * self.head_dim * keys + 2 * distances)
+        return self.core.flops_per_key * keys + 2 * self.heads * distances
 
     @property
     def extra_saved(self) -> float:
-        ungated_output = self.heads * self.head_dim if "attention_gate" in self.traits else 0
-        return ungated_output + (
-            self.kv_projections * self.kv_heads * self.head_dim if self.short_conv else 0
-        )
+        gated = not self.traits.isdisjoint(("attention_gate", "gate_projection", "head_gate"))
+        ungated_output = self.heads * self.core.v_dim if gated else 0
+        return ungated_output + (self._keys_and_values if self.short_conv else 0)
 
     @property
     def core(self) -> AttentionCore:
-        return AttentionCore(self.heads, self.kv_heads, self.head_dim, self.head_dim)
+        return AttentionCore(self.heads, self.kv_heads, self.head_dim, self.value_dim or self.head_dim)
 
     @property
     def approximation(self) -> str | None:
@@ -122,6 +143,7 @@ class LatentAttention(Part):
             *norm("kv_norm", mla.kv_rank),
             *linear("kv", self.heads * mla.nope_dim + values, mla.kv_rank, "column"),
             *(linear("gate", values, hidden, "column") if "attention_gate" in self.traits else ()),
+            *((Tensor("sinks", (self.heads,), "other", "column"),) if "sinks" in self.traits else ()),
             *linear("out", hidden, values, "row", bias="out_bias" in self.traits),
         )
 
@@ -161,7 +183,8 @@ class FeedForward(Part):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.frame, *_mlp("", self.hidden, self.ffn, self.gated, "ffn_bias" in self.traits))
+        slopes = (Tensor("activation", (2,), "other"),) if "learned_activation" in self.traits else ()
+        return (*self.frame, *_mlp("", self.hidden, self.ffn, self.gated, "ffn_bias" in self.traits), *slopes)
 
 
 @dataclass(frozen=True)
@@ -185,9 +208,10 @@ class Experts(Part):
     def tensors(self) -> tuple[Tensor, ...]:
         moe, has, hidden = self.moe, self.traits, self.hidden
         width = moe.latent or hidden
+        scores = moe.experts + (moe.scored_shared or 0) + (moe.zero_experts or 0)
         return (
             *self.frame,
-            *linear("router", moe.experts + (moe.scored_shared or 0), hidden, bias="router_bias" in has),
+            *linear("router", scores, hidden, bias="router_bias" in has),
             *_mlp(
                 "experts.", width, moe.expert_ffn, self.gated, "expert_bias" in has, moe.experts, moe.top_k
             ),
@@ -216,3 +240,9 @@ class Experts(Part):
     @property
     def routing(self) -> Routing:
         return Routing(self.moe.experts, self.moe.top_k, self.moe.latent or self.hidden)
+
+    @property
+    def approximation(self) -> str | None:
+        if self.moe.zero_experts:
+            return "Every token is taken to meet top_k real experts, though the router may pick empty ones."
+        return None

@@ -1,6 +1,6 @@
 """A model: its shape, and the blocks that follow from it."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -18,7 +18,9 @@ from meshplan.spec.shapes import (
     Length,
     LinearAttention,
     Mamba,
+    Mamba1,
     MoE,
+    NgramEmbedding,
     Relative,
     Shape,
     Small,
@@ -41,6 +43,7 @@ class Model(Shape):
 
     name: Annotated[str, Field(max_length=300)] = "model"
     family: Annotated[str, Field(max_length=100)] | None = None  # a label for exporters; it sizes nothing
+    towers: tuple[Literal["vision", "audio"], ...] = ()  # what the model has besides; they size nothing
     layers: Annotated[Count, Field(le=MAX_LAYERS)]
     hidden: Width
     # Fields with a default_factory are completed from the other keys.
@@ -72,6 +75,12 @@ class Model(Shape):
     shared_kv_layers: LayerCount = 0
     short_conv: Small | None = None
     residual_streams: Small | None = None
+    stream_rank: Width | None = None
+    value_dim: Width | None = None
+    head_vocab: Length | None = None
+    mamba1: Mamba1 | None = None
+    gated_conv: Small | None = None
+    ngram_embedding: NgramEmbedding | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -157,5 +166,5 @@ class Model(Shape):
 
     @property
     def approximations(self) -> tuple[str, ...]:
-        """What is approximate in FLOPs or activations, a sentence each. `params` is always exact."""
+        """What is approximate or left out, a sentence each. The decoder's `params` is exact."""
         return structure_of(self).approximations

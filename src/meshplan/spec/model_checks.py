@@ -13,23 +13,44 @@ if TYPE_CHECKING:
     from meshplan.spec.model import Model
 
 # The mixers that each key describes: they need it, and it needs one of them.
-MIXERS_OF = {"window": "WCH", "linear_attention": "L", "mamba": "M", "sparse": "SRC"}
-# Keys and traits that mean nothing without another key.
-NEEDS = {
-    "window_attention": "window",
-    "chunked_window": "window",
-    "compressed": "window",
-    "double_shared_kv_ffn": "shared_kv_layers",
-    "mamba_bias": "mamba",
-    "mamba_conv_bias": "mamba",
-    **dict.fromkeys(("expert_bias", "router_bias", "router_scales", "shared_expert_gate"), "moe"),
-    **dict.fromkeys(("branch_norms", "latent_norm", "dense_mtp"), "moe"),
+MIXERS_OF = {
+    "window": "WCH",
+    "linear_attention": "L",
+    "mamba": "MP",
+    "mamba1": "B",
+    "gated_conv": "G",
+    "sparse": "SRC",
 }
-_PLAIN_ONLY = ("head_qk_norm", "full_qk_norm", "keys_as_values", "sinks", "chunked_window")
-_PLAIN_ONLY_KEYS = ("window_attention", "relative", "shared_kv_layers")
+# Keys and traits that mean nothing without one of these others.
+NEEDS = {
+    name: tuple(needed.split())
+    for needed, names in {
+        "window": "window_attention chunked_window compressed window_sinks",
+        "shared_kv_layers": "double_shared_kv_ffn",
+        "mamba mamba1": "mamba_bias mamba_conv_bias",
+        "mamba": "mamba_in_bias mamba_out_bias no_mamba_norm",
+        "gated_conv": "gated_conv_bias",
+        "short_conv": "dynamic_conv",
+        "head_qk_norm full_qk_norm": "qk_norm_bias",
+        "residual_streams": "stream_rank unmixed_streams",
+        "moe": "expert_bias router_bias router_scales shared_expert_gate branch_norms latent_norm dense_mtp",
+    }.items()
+    for name in names.split()
+}
+_PLAIN_ONLY = (
+    *("head_qk_norm", "full_qk_norm", "keys_as_values", "chunked_window", "gate_projection", "head_gate"),
+    *("window_sinks", "token_sinks", "query_scales", "dynamic_conv"),
+    *("window_attention", "relative", "shared_kv_layers", "value_dim"),
+)
 _EXCLUDES = {
-    "mla": (*_PLAIN_ONLY, *_PLAIN_ONLY_KEYS),
-    "compressed": (*_PLAIN_ONLY, *_PLAIN_ONLY_KEYS, "mla", "qkv_bias", "out_bias", "attention_gate"),
+    "mla": _PLAIN_ONLY,
+    "compressed": (*_PLAIN_ONLY, "sinks", "mla", "qkv_bias", "out_bias", "attention_gate"),
+    "attention_gate": ("gate_projection", "head_gate"),
+    "gate_projection": ("head_gate",),
+    "attention_residuals": ("residual_queries",),
+    "stream_rank": ("unmixed_streams",),
+    "value_dim": ("keys_as_values",),
+    "head_vocab": ("tied",),
     "head_qk_norm": ("full_qk_norm",),
     "weightless_norms": ("norm_bias", "post_norms", "shared_norm", "embedding_norm"),
 }
@@ -118,7 +139,7 @@ def _check_mixers(model: Model) -> None:
         )
     if kinds & set("CH") and not model.compressed:
         raise ValueError("mixers has compressed attention, but compressed is missing. Add it.")
-    if model.compressed and (kinds & set("ASR") or model.kv_heads > 1):
+    if model.compressed and (kinds & set("ASRP") or model.kv_heads > 1):
         raise ValueError("compressed attention has kv_heads 1, and only W, C and H layers. Change them.")
     if model.shared_kv_layers > model.layers:
         raise ValueError(
@@ -153,8 +174,8 @@ def _check_experts(model: Model) -> None:
 def _check_combinations(model: Model) -> None:
     present = {key for key, value in model.__dict__.items() if value}.union(model.traits)
     for name in sorted(present.intersection(NEEDS)):
-        if NEEDS[name] not in present:
-            raise ValueError(f"{name} needs {NEEDS[name]}, which is missing. Add it, or drop {name}.")
+        if present.isdisjoint(NEEDS[name]):
+            raise ValueError(f"{name} needs {NEEDS[name][0]}, which is missing. Add it, or drop {name}.")
     for name in sorted(present.intersection(_EXCLUDES)):
         if clash := present.intersection(_EXCLUDES[name]):
             raise ValueError(f"{name} cannot be combined with {min(clash)}. Drop one of them.")

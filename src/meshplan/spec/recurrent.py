@@ -1,10 +1,10 @@
 """Token mixers that carry a state of fixed size, so that their work does not grow with the sequence."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meshplan.spec.shapes import LinearAttention, Mamba, Traits
-from meshplan.spec.tensors import Part, Tensor, linear, norm
+from meshplan.spec.shapes import LinearAttention, Mamba, Mamba1, Traits
+from meshplan.spec.tensors import AttentionCore, Part, Tensor, linear, norm
 
 _APPROXIMATION = (
     "{} counts the FLOPs of its recurrence and saves no state between chunks; real kernels do more of both."
@@ -95,15 +95,19 @@ class StateSpace(Part):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        heads, bias = self.shape.heads, "mamba_bias" in self.traits
-        taps = self.shape.conv + ("mamba_conv_bias" in self.traits)
+        heads, has = self.shape.heads, self.traits
+        in_bias, out_bias = (
+            "mamba_bias" in has or each in has for each in ("mamba_in_bias", "mamba_out_bias")
+        )
+        taps = self.shape.conv + ("mamba_conv_bias" in has)
+        out_norm = Tensor("out_norm", (self._inner,), "other", "column")  # grouped, so sharded with its heads
         return (
             *self.frame,
-            *linear("in", self._inner + self._channels + heads, self.hidden, "column", bias=bias),
+            *linear("in", self._inner + self._channels + heads, self.hidden, "column", bias=in_bias),
             Tensor("conv", (self._channels, taps), "other", "column"),
             Tensor("step_decay_skip", (heads, 3), "other", "column"),
-            Tensor("out_norm", (self._inner,), "other", "column"),  # grouped, so sharded with its heads
-            *linear("out", self.hidden, self._inner, "row", bias=bias),
+            *(() if "no_mamba_norm" in has else (out_norm,)),
+            *linear("out", self.hidden, self._inner, "row", bias=out_bias),
         )
 
     def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
@@ -116,3 +120,105 @@ class StateSpace(Part):
     @property
     def approximation(self) -> str:
         return _APPROXIMATION.format("Mamba-2")
+
+
+@dataclass(frozen=True)
+class SelectiveScan(Part):
+    """Mamba-1, with Jamba's norms on the step and on the state's two projections."""
+
+    frame: tuple[Tensor, ...]
+    hidden: int
+    shape: Mamba1
+    traits: Traits = frozenset()
+
+    @property
+    def label(self) -> str:
+        return f"Mamba-1 {self.shape.width:,}, state {self.shape.state}"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        shape, bias = self.shape, "mamba_bias" in self.traits
+        selection = shape.step_rank + 2 * shape.state
+        return (
+            *self.frame,
+            *linear("in", 2 * shape.width, self.hidden, "column", bias=bias),
+            Tensor("conv", (shape.width, shape.conv + ("mamba_conv_bias" in self.traits)), "other", "column"),
+            *linear("select", selection, shape.width, "row"),
+            *norm("select_norm", selection),
+            *linear("step", shape.width, shape.step_rank, "column", bias=True),
+            Tensor("decay_skip", (shape.width, shape.state + 1), "other", "column"),
+            *linear("out", self.hidden, shape.width, "row", bias=bias),
+        )
+
+    def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
+        return 4 * self.shape.width * self.shape.state  # write to the state, and read it out
+
+    @property
+    def extra_saved(self) -> float:
+        return self.shape.width  # before the gate
+
+    @property
+    def approximation(self) -> str:
+        return _APPROXIMATION.format("Mamba-1")
+
+
+@dataclass(frozen=True)
+class GatedConvolution(Part):
+    """LFM2's mixer: a short convolution over each channel, between two gates."""
+
+    frame: tuple[Tensor, ...]
+    hidden: int
+    length: int
+    bias: bool
+
+    @property
+    def label(self) -> str:
+        return f"gated convolution over {self.length}"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (
+            *self.frame,
+            *linear("in", 3 * self.hidden, self.hidden, "column", bias=self.bias),
+            Tensor("conv", (self.hidden, self.length + self.bias), "other", "column"),
+            *linear("out", self.hidden, self.hidden, "row", bias=self.bias),
+        )
+
+    def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
+        return 2 * self.hidden * self.length
+
+    @property
+    def extra_saved(self) -> float:
+        return 2 * self.hidden  # before and after the convolution
+
+
+@dataclass(frozen=True)
+class ParallelMixers(Part):
+    """Attention and Mamba-2 on one input, their outputs added. The attention holds the frame."""
+
+    attention: Part
+    mamba: StateSpace
+
+    @property
+    def label(self) -> str:
+        return f"{self.attention.label} beside {self.mamba.label}"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        renamed = (replace(tensor, name=f"mamba.{tensor.name}") for tensor in self.mamba.tensors)
+        return (*self.attention.tensors, *renamed)
+
+    def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
+        return sum(part.mixing_flops(seq_len, causal=causal) for part in (self.attention, self.mamba))
+
+    @property
+    def extra_saved(self) -> float:
+        return self.attention.extra_saved + self.mamba.extra_saved
+
+    @property
+    def core(self) -> AttentionCore | None:
+        return self.attention.core
+
+    @property
+    def approximation(self) -> str:
+        return self.mamba.approximation

@@ -43,6 +43,21 @@ Trait = Literal[
     "latent_norm",
     "mamba_bias",
     "mamba_conv_bias",
+    "mamba_in_bias",
+    "mamba_out_bias",
+    "no_mamba_norm",
+    "gated_conv_bias",
+    "head_bias",
+    "qk_norm_bias",
+    "gate_projection",
+    "head_gate",
+    "window_sinks",
+    "token_sinks",
+    "query_scales",
+    "dynamic_conv",
+    "residual_queries",
+    "unmixed_streams",
+    "learned_activation",
 ]
 Traits = frozenset[Trait]
 
@@ -71,6 +86,7 @@ class MoE(Shape):
     dense_layers: LayerCount = 0  # every layer without routed experts, wherever it stands
     latent: Width | None = None
     scored_shared: Small | None = None
+    zero_experts: Annotated[Count, Field(le=2**16)] | None = None
 
 
 class MLA(Value):
@@ -87,10 +103,11 @@ class WindowAttention(Value):
     head_dim: Width
 
 
-class Sparse(Value):
+class Sparse(Shape):
     heads: Heads
     head_dim: Width
     top_k: Length
+    pool: Small = 1  # keys that the indexer scores as one
 
 
 class Compressed(Value):
@@ -118,6 +135,13 @@ class Mamba(Value):
     conv: Small = 4
 
 
+class Mamba1(Value):
+    width: Width
+    state: Width
+    step_rank: Width
+    conv: Small = 4
+
+
 class Relative(Value):
     dim: Width
     reach: Length
@@ -126,3 +150,11 @@ class Relative(Value):
 class LayerEmbedding(Value):
     vocab: Length
     dim: Width
+
+
+class NgramEmbedding(Value):
+    layers: Small
+    rows: Annotated[Count, Field(le=2**40)]  # of all layers' tables together
+    row_dim: Width
+    lookups: Small  # rows that one token reads in one layer
+    conv: Small = 4

@@ -45,7 +45,7 @@ class SparseAttention(Part):
 
     def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
         chosen = self.core.flops_per_key * keys_seen(seq_len, self.index.top_k, causal=causal)
-        return chosen + self.indexes * _index_flops(self.index, seq_len, causal=causal)
+        return chosen + self.indexes * _index_flops(self.index, seq_len / self.index.pool, causal=causal)
 
     @property
     def extra_saved(self) -> float:

@@ -1,4 +1,4 @@
-"""Hugging Face configs to models: one small reader for each `model_type`."""
+"""Hugging Face configs to models: an entry of data for each `model_type`."""
 
 import re
 from collections.abc import Mapping
@@ -6,32 +6,31 @@ from difflib import get_close_matches
 from typing import Any
 
 from meshplan.errors import InputError, shown
-from meshplan.readers.families import deepseek, gemma, gpt, inkling, llama, minimax, nemotron_h, qwen
-from meshplan.readers.families.config import Config, Draft, Reader
+from meshplan.readers.families import (
+    deepseek,
+    gemma,
+    gpt,
+    hybrids,
+    inkling,
+    llama,
+    mamba,
+    minimax,
+    mixtures,
+    qwen,
+)
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Family
+from meshplan.readers.families.multimodal import WRAPPERS, decoder_config
 from meshplan.spec.model import Model
 from meshplan.spec.model_checks import MIXERS_OF, NEEDS
 from meshplan.spec.patterns import dense_first, shortest_unit, spread_windows
 
-READERS: dict[str, Reader] = {
-    family: reader
-    for module in (deepseek, gemma, gpt, inkling, llama, minimax, nemotron_h, qwen)
-    for family, reader in module.READERS.items()
+FAMILIES: dict[str, Family] = {
+    name: family
+    for module in (deepseek, gemma, gpt, hybrids, inkling, llama, mamba, minimax, mixtures, qwen)
+    for name, family in module.FAMILIES.items()
 }
 ALIASES = {"kimi_k2": "deepseek_v3"}
-# Multimodal models, and the family of the decoder in their `text_config` where it does not name one.
-WRAPPERS = {
-    "gemma3": "gemma3_text",
-    "gemma4": "gemma4_text",
-    "inkling_mm_model": "inkling_text",
-    "kimi_k25": "deepseek_v3",
-    "kimi_k3": "kimi_linear",
-    "llama4": "llama4_text",
-    "llava": "llama",
-    "minimax_m3_vl": "minimax_m3_vl_text",
-    "mistral3": "mistral",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
-}
 _ENCODER = re.compile(r"bert|electra|mpnet|^vit|^clip|^siglip|^esm|^dino|^wav2vec")
 _INLINE = (
     "describe it as an inline shape: a file such as "
@@ -41,25 +40,15 @@ _INLINE = (
 
 
 def read_config(values: Mapping[str, Any], name: str) -> Model:
-    family, config = _decoder_config(Config(values))
-    if family != "gemma4_text":
-        config.only("per_layer_config", {})
-    return Model.parse({"name": name, "family": family, **_tidy(READERS[family](config))})
-
-
-def _decoder_config(config: Config) -> tuple[str, Config]:
+    config = Config(values)
     family = _family(config, None)
     if family in WRAPPERS:
-        if "text_config" not in config:
-            raise InputError(f"text_config is missing from this {family} config. Add the decoder's sizes.")
-        text = config.section("text_config")
-        inherited = {
-            "tie_word_embeddings": config.values.get("tie_word_embeddings"),
-            "num_mtp_layers": config.section("mtp_config").values.get("num_nextn_predict_layers"),
-        }
-        config = Config(inherited | dict(text.values), text.path)
+        config = decoder_config(family, config)
         family = _family(config, WRAPPERS[family])
-    return WRAPPERS.get(family, family), config
+        family = WRAPPERS.get(family, family)
+    if not family.startswith("gemma4"):
+        config.only("per_layer_config", {})
+    return Model.parse({"name": name, "family": family, **_tidy(FAMILIES[family].read(config))})
 
 
 def _family(config: Config, default: str | None) -> str:
@@ -69,7 +58,7 @@ def _family(config: Config, default: str | None) -> str:
     if not isinstance(family, str):
         raise config.refusal("model_type", "It should be the name of a family, such as llama.")
     family = ALIASES.get(family, family)
-    if family in READERS or family in WRAPPERS:
+    if family in FAMILIES or family in WRAPPERS:
         return family
     if config.values.get("is_encoder_decoder") or _ENCODER.search(family):
         kind = "an encoder-decoder" if config.values.get("is_encoder_decoder") else "an encoder"
@@ -77,7 +66,7 @@ def _family(config: Config, default: str | None) -> str:
             f"{config.path}model_type {shown(family)} is {kind}, and meshplan plans decoders. "
             f"To plan a decoder of its size, {_INLINE}"
         )
-    near = get_close_matches(family[:100].lower(), [*READERS, *WRAPPERS], n=1, cutoff=0.8)
+    near = get_close_matches(family[:100].lower(), [*FAMILIES, *WRAPPERS], n=1, cutoff=0.8)
     raise InputError(
         f"{config.path}model_type {shown(family)} is not a family that meshplan knows"
         f"{f' (the nearest is {near[0]})' if near else ''}. Its weights are never guessed, so {_INLINE}"
@@ -87,6 +76,8 @@ def _family(config: Config, default: str | None) -> str:
 def _tidy(draft: Draft) -> Draft:
     """Drop the parts that no layer uses, and the patterns that the plain keys imply."""
     layers, mixers, feed_forwards = draft["layers"], draft.pop("mixers"), draft.pop("feed_forwards")
+    if not draft.get("window"):
+        mixers = mixers.replace("W", "A")
     for key, letters in MIXERS_OF.items():
         if set(letters).isdisjoint(mixers):
             draft.pop(key, None)
@@ -100,6 +91,7 @@ def _tidy(draft: Draft) -> Draft:
         draft["moe"]["dense_layers"] = dense_layers
     if feed_forwards != dense_first(layers, dense_layers):
         draft["feed_forwards"] = shortest_unit(feed_forwards)
-    idle = {name for name, needed in NEEDS.items() if not draft.get(needed)}
+    present = {key for key, value in draft.items() if value}.union(draft["traits"])
+    idle = {name for name, needed in NEEDS.items() if present.isdisjoint(needed)}
     draft["traits"] = [trait for trait in draft["traits"] if trait not in idle]
     return {key: value for key, value in draft.items() if key not in idle}

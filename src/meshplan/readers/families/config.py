@@ -1,6 +1,6 @@
 """Typed access to a Hugging Face config, with messages in the config's own key names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,13 @@ from meshplan.errors import InputError, shown, suggestion
 from meshplan.spec.quantity import parse_count
 from meshplan.spec.shapes import MAX_LAYERS
 
-Keys = str | tuple[str, ...]  # several spellings of one key; the first that is set wins
+# Spellings of one key. The first that is set wins, and the last is written. A dot leads into a section.
+Keys = str | tuple[str, ...]
 LARGEST = 2**24
+
+
+def spellings(keys: Keys) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else keys
 
 
 @dataclass(frozen=True)
@@ -17,35 +22,41 @@ class Config:
     values: Mapping[str, Any]
     path: str = ""  # the keys that lead here, each followed by a dot
 
+    def get(self, key: str) -> Any:
+        section, dot, rest = key.partition(".")
+        return self.section(section).get(rest) if dot else self.values.get(key)
+
+    def changed(self, **values: object) -> "Config":
+        return Config({**self.values, **values}, self.path)
+
     def __contains__(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        return self.get(key) is not None
 
     def refusal(self, key: str, problem: str) -> InputError:
-        return InputError(f"{self.path}{key} is {shown(self.values.get(key))}. {problem}")
+        return InputError(f"{self.path}{key} is {shown(self.get(key))}. {problem}")
 
     def _spelling(self, keys: Keys) -> str | None:
-        return next((key for key in ((keys,) if isinstance(keys, str) else keys) if key in self), None)
+        return next((key for key in spellings(keys) if key in self), None)
 
     def count(self, keys: Keys, default: int | None = None, *, least: int = 1, most: int = LARGEST) -> int:
         """A whole number. Without a default, the key must be set."""
         key = self._spelling(keys)
         if key is None:
             if default is None:
-                raise InputError(
-                    f"{self.path}{keys if isinstance(keys, str) else keys[0]} is missing. Add it."
-                )
+                raise InputError(f"{self.path}{spellings(keys)[-1]} is missing. Add it.")
             return default
         try:
-            number = parse_count(self.values[key])
+            number = parse_count(self.get(key))
         except InputError:
             number = least - 1
         if not least <= number <= most:
             raise self.refusal(key, f"Use a whole number from {least} to {most:,}.")
         return number
 
-    def optional(self, key: str, default: int | None = None) -> int | None:
+    def optional(self, keys: Keys, default: int | None = None) -> int | None:
         """A number that null or 0 switches off, and that has its default only when the key is absent."""
-        return (self.count(key, 0, least=0) or None) if key in self.values else default
+        stated = self._spelling(keys) or any(key in self.values for key in spellings(keys))
+        return (self.count(keys, 0, least=0) or None) if stated else default
 
     def layers(self, keys: Keys, default: int | None) -> int:
         return self.count(keys, default, most=MAX_LAYERS)
@@ -54,13 +65,13 @@ class Config:
         key = self._spelling(keys)
         if key is None:
             return default
-        if self.values[key] not in (True, False):
+        if self.get(key) not in (True, False):
             raise self.refusal(key, "Use true or false.")
-        return bool(self.values[key])
+        return bool(self.get(key))
 
     def only(self, key: str, *supported: object) -> None:
         """Refuse an option that changes the model in a way that is not counted."""
-        if key in self and self.values[key] not in supported:
+        if key in self and self.get(key) not in supported:
             raise self.refusal(
                 key,
                 f"meshplan counts this family only with {shown(supported[0])}. "
@@ -68,15 +79,18 @@ class Config:
             )
 
     def section(self, key: str) -> "Config":
-        if key in self and not isinstance(self.values[key], Mapping):
-            raise self.refusal(key, "It should be an object with keys and values.")
-        return Config(self.values.get(key) or {}, f"{self.path}{key}.")
+        values = self.values.get(key)
+        if values is not None and not isinstance(values, Mapping):
+            raise InputError(
+                f"{self.path}{key} is {shown(values)}. It should be an object with keys and values."
+            )
+        return Config(values or {}, f"{self.path}{key}.")
 
     def indices(self, key: str) -> set[int] | None:
         """A list of layer numbers."""
         if key not in self:
             return None
-        values = self.values[key]
+        values = self.get(key)
         if not isinstance(values, list | tuple) or any(type(each) is not int for each in values):
             raise self.refusal(key, "It should be a list of layer numbers.")
         return set(values)
@@ -85,7 +99,7 @@ class Config:
         self, key: str, meanings: Mapping[Any, str], layers: int | None, *, spare: bool = False
     ) -> str | None:
         """A list with an entry for each layer, as a pattern. With `spare`, it may run on past the last."""
-        entries = self.values.get(key)
+        entries = self.get(key)
         if not entries:
             return None
         if not isinstance(entries, list | tuple | str):
@@ -101,7 +115,3 @@ class Config:
                 f"{self.path}{key} has {len(entries)} entries for {layers} layers. Give one for each layer."
             )
         return "".join(meanings[entry] for entry in entries[:layers])
-
-
-Draft = dict[str, Any]  # a model's keys, with a letter for every layer and perhaps parts that none uses
-Reader = Callable[[Config], Draft]

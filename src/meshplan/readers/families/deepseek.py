@@ -1,189 +1,252 @@
-"""DeepSeek V2 to V4, and the GLM and Kimi families that grew from them."""
+"""DeepSeek V2 to V4, and the families that grew from them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
-from meshplan.readers.families.common import (
-    Sizes,
-    attention_bias,
-    decoder,
-    each_layer,
-    listed_experts,
-    mtp_layers,
-    routed,
-    when,
-    windowed,
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes, Step
+from meshplan.readers.families.features import (
+    ATTENTION_BIAS,
+    MLP_BIAS,
+    MTP,
+    Experts,
+    Flag,
+    Key,
+    Mixers,
+    Numbers,
+    Only,
 )
-from meshplan.readers.families.config import Config, Draft, Reader
-from meshplan.spec.shapes import Trait
+from meshplan.readers.families.layer_rules import (
+    LINEAR_TYPES,
+    After,
+    ByIndex,
+    Listed,
+    Rule,
+    always,
+    listed_experts,
+)
+from meshplan.spec.model import Model
 
 _V3 = Sizes(61, 7168, 18432, 128, None, None, 129280)
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
-_TOP_K = ("num_experts_per_token", "num_experts_per_tok")
+_GLM = Sizes(46, 4096, 10944, 96, 8, None, 151552)
+_LATENT_NAMES = Names(kv_heads=(), head_dim=())  # they size nothing in latent attention
+_Latent = partial(Family, names=_LATENT_NAMES)
+_Routed = partial(
+    Experts,
+    count_key=("num_local_experts", "num_experts", "n_routed_experts"),
+    top_k_key=("num_experts_per_token", "num_experts_per_tok"),
+    shared_key=("num_shared_experts", "n_shared_experts"),
+)
+_INDEXERS = {"full": "S", "shared": "R", "F": "S", "S": "R"}
 
 
-class _Experts(NamedTuple):
-    """A family's defaults."""
+@dataclass(frozen=True)
+class _DenseFirst(Rule):
+    """The authors' code also honours `moe_layer_freq`, which transformers ignores."""
 
-    routed: int
-    top_k: int | None
-    width: int
-    shared: int
-    dense_layers: int
+    layers: int
 
+    @property
+    def leading(self) -> Rule:
+        return After("DE", self.layers, "first_k_dense_replace")
 
-def _experts(config: Config, draft: Draft, usual: _Experts) -> Draft:
-    pattern = listed_experts(config, draft, "first_k_dense_replace", usual.dense_layers)
-    # The authors' code honours this key, and transformers ignores it.
-    step = config.count("moe_layer_freq", 1)
-    pattern = each_layer(draft, lambda index: "D" if index % step else pattern[index])
-    draft["mtp_layers"] = mtp_layers(config)
-    if "E" not in pattern:
-        return draft
-    width = config.count("moe_intermediate_size", usual.width)
-    keys = ("num_shared_experts", "n_shared_experts")
-    shared = config.count(keys, 0 if "n_shared_experts" in config.values else usual.shared, least=0)
-    experts, top_k = config.count(_EXPERTS, usual.routed), config.count(_TOP_K, usual.top_k)
-    return routed(draft, experts, top_k, width, shared * width, pattern)
+    def read(self, config: Config, layers: int) -> str:
+        pattern, step = listed_experts(self.leading).read(config, layers), config.count("moe_layer_freq", 1)
+        return "".join("D" if index % step else letter for index, letter in enumerate(pattern))
+
+    def entries(self, pattern: str) -> Entries:
+        return self.leading.entries(pattern)
 
 
-def _latent(
-    config: Config, sizes: Sizes, *traits: Trait, q_rank: int | None = 1536, nope: int = 128, v: int = 128
-) -> Draft:
-    draft = decoder(config, sizes, *attention_bias(config), *traits)
-    del draft["head_dim"], draft["kv_heads"]  # they size nothing here
-    return draft | {
-        "mla": {
-            "q_rank": config.optional("q_lora_rank", q_rank) or 0,
-            "kv_rank": config.count("kv_lora_rank", 512),
-            "nope_dim": config.count("qk_nope_head_dim", nope),
-            "rope_dim": config.count("qk_rope_head_dim", 64, least=0),
-            "v_dim": config.count("v_head_dim", v),
+@dataclass(frozen=True)
+class _LatentAttention(Feature):
+    q_rank: int | None = 1536
+    nope: int = 128
+    value: int = 128
+
+    @property
+    def _numbers(self) -> Numbers:
+        return Numbers(
+            "mla",
+            q_rank=Key("q_lora_rank", self.q_rank, off=True),
+            kv_rank=Key("kv_lora_rank", 512),
+            nope_dim=Key("qk_nope_head_dim", self.nope),
+            v_dim=Key("v_head_dim", self.value),
+        )
+
+    def __call__(self, config: Config, draft: Draft) -> None:
+        ATTENTION_BIAS(config, draft)
+        self._numbers(config, draft)
+        draft["mla"]["rope_dim"] = config.count("qk_rope_head_dim", 64, least=0)
+
+    def entries(self, model: Model) -> Entries:
+        entries = ATTENTION_BIAS.entries(model) | self._numbers.entries(model)
+        return entries | {
+            "qk_rope_head_dim": model.mla and model.mla.rope_dim,
+            "num_key_value_heads": model.heads,
         }
-    }
 
 
-def _indexer(config: Config, heads: int, top_k: int) -> dict[str, int]:
-    return {
-        "heads": config.count("index_n_heads", heads),
-        "head_dim": config.count("index_head_dim", 128),
-        "top_k": config.count("index_topk", top_k),
-    }
+def _experts(count: int, top_k: int | None, width: int, shared: int, dense: int) -> tuple[Step, ...]:
+    return MTP, _Routed(count, top_k, width, shared, _DenseFirst(dense))
 
 
-def deepseek_v2(config: Config) -> Draft:
-    sizes = Sizes(32, 4096, 11008, 32, None, None, 102400)
-    draft = _latent(config, sizes, *when(config, "mlp_bias", "ffn_bias"))
-    return _experts(config, draft, _Experts(64, None, 1407, 2, 0))
-
-
-def deepseek_v3(config: Config) -> Draft:
-    return _experts(config, _latent(config, _V3), _Experts(256, 8, 2048, 1, 3))
-
-
-def deepseek_v32(config: Config) -> Draft:
-    draft = deepseek_v3(config)
-    return draft | {"mixers": "S" * draft["layers"], "sparse": _indexer(config, 64, 2048)}
-
-
-def deepseek_v4(config: Config) -> Draft:
-    config.only("n_shared_experts", 1)
-    sizes, bias = Sizes(43, 4096, 2048, 64, 1, 512, 129280), when(config, "mlp_bias", "ffn_bias")
-    draft = decoder(config, sizes, *bias, ffn=("intermediate_size", "moe_intermediate_size"))
-    layers, width, rates = draft["layers"], draft["ffn"], config.section("compress_rates")
-    kinds = {
-        "sliding_attention": "W",
-        "compressed_sparse_attention": "C",
-        "heavily_compressed_attention": "H",
-    }
-    mixers = (
-        config.letters("layer_types", kinds, layers, spare=True)
-        or config.letters("compress_ratios", {0: "W", 4: "C", 128: "H"}, layers, spare=True)
-        or each_layer(draft, lambda index: "HC"[index > 1 and index % 2])
+def _indexer(heads: int, top_k: int) -> Step:
+    return Numbers(
+        "sparse",
+        heads=Key("index_n_heads", heads),
+        head_dim=Key("index_head_dim", 128),
+        top_k=Key("index_topk", top_k),
     )
-    draft = windowed(draft, config.count("sliding_window", 128), mixers)
-    return routed(draft, config.count(_EXPERTS, 256), config.count(_TOP_K, 6), width, width) | {
-        "kv_heads": 1,
-        "mtp_layers": mtp_layers(config),
-        "residual_streams": config.count("hc_mult", 4),
-        "sparse": _indexer(config, 64, 512),
-        "compressed": {
-            "q_rank": config.count("q_lora_rank", 1024),
-            "out_rank": config.count("o_lora_rank", 1024),
-            "out_groups": config.count("o_groups", 8),
-            "sparse_rate": config.count("compress_rate_csa", rates.count("compressed_sparse_attention", 4)),
-            "heavy_rate": config.count("compress_rate_hca", rates.count("heavily_compressed_attention", 128)),
-        },
-    }
 
 
-def glm4_moe(config: Config) -> Draft:
-    traits = *when(config, "attention_bias", "qkv_bias"), *when(config, "use_qk_norm", "head_qk_norm")
-    draft = decoder(config, Sizes(46, 4096, 10944, 96, 8, None, 151552), *traits)
-    return _experts(config, draft, _Experts(128, 8, 1408, 1, 1))
-
-
-def glm4_moe_lite(config: Config) -> Draft:
-    draft = _latent(config, Sizes(47, 2048, 10240, 20, None, None, 154880), q_rank=768, nope=192, v=256)
-    return _experts(config, draft, _Experts(64, 4, 1536, 1, 1))
-
-
-def glm_moe_dsa(config: Config) -> Draft:
-    draft = _latent(config, Sizes(78, 6144, 12288, 64, None, None, 154880), q_rank=2048, nope=192, v=256)
-    kinds = {"full": "S", "shared": "R", "F": "S", "S": "R"}
+def _glm_indexer(config: Config, index: int) -> str:
     step, offset = config.count("index_topk_freq", 1), config.count("index_skip_topk_offset", 2, least=0)
-    mixers = (
-        config.letters("indexer_types", kinds, draft["layers"], spare=True)
-        or config.letters("index_topk_pattern", kinds, draft["layers"], spare=True)
-        or each_layer(draft, lambda index: "R" if max(index - offset + 1, 0) % step else "S")
-    )
-    draft |= {"mixers": mixers, "sparse": _indexer(config, 32, 2048)}
-    return _experts(config, draft, _Experts(256, 8, 2048, 1, 3))
+    return "R" if max(index - offset + 1, 0) % step else "S"
 
 
-def kimi_linear(config: Config) -> Draft:
-    """Kimi Linear, and Kimi K3, which adds latent experts, two gates and attention residuals."""
-    traits = when(config, "mla_use_output_gate", "attention_gate")
-    draft = _latent(config, Sizes(27, 2304, 9216, 32, None, None, 163840), *traits, q_rank=None)
-    linear = config.section("linear_attn_config")
-    heads = linear.count("num_heads", config.count("linear_num_heads", 32))
-    width = linear.count("head_dim", config.count("linear_head_dim", 128))
-    draft["linear_attention"] = {
-        "kind": "kimi_delta_full_gate" if linear.flag("use_full_rank_gate") else "kimi_delta",
-        "heads": heads,
-        "head_dim": width,
-        "key_heads": heads,
-        "key_dim": width,
-        "conv": linear.count("short_conv_kernel_size", config.count("linear_conv_kernel_dim", 4)),
-    }
-    draft = _experts(config, draft | {"mixers": _kimi_mixers(config, draft)}, _Experts(256, 8, 1024, 1, 1))
+class _KimiLayers(Rule):
+    def read(self, config: Config, layers: int) -> str:
+        section = config.section("linear_attn_config")
+        full, linear = section.indices("full_attn_layers"), section.indices("kda_layers")
+        if full is None or linear is None:
+            return "".join("L" if index % 4 or not index else "A" for index in range(layers))
+        if sorted([*full, *linear]) != list(range(1, layers + 1)):
+            raise section.refusal(
+                "kda_layers", f"With full_attn_layers, it should list each of 1 to {layers} once."
+            )
+        return "".join("AL"[index + 1 in linear] for index in range(layers))
+
+
+def _kimi(config: Config, draft: Draft) -> None:
+    """Kimi's delta rule, and what Kimi K3 adds: a full gate, latent experts and attention residuals."""
+    linear, full_gate = draft["linear_attention"], config.flag("linear_attn_config.use_full_rank_gate")
+    linear["kind"] = "kimi_delta_full_gate" if full_gate else "kimi_delta"
+    linear |= {"key_heads": linear["heads"], "key_dim": linear["head_dim"]}
     if "moe" in draft and (latent := config.optional("routed_expert_hidden_size")):
         draft["moe"]["latent"] = latent
-        draft["traits"] += when(config, "latent_moe_use_norm", "latent_norm")
+        draft["traits"] += ["latent_norm"] * config.flag("latent_moe_use_norm")
     if config.optional("attn_res_block_size"):
         draft["traits"].append("attention_residuals")
-    return draft
 
 
-def _kimi_mixers(config: Config, draft: Draft) -> str:
-    listed = config.letters("layer_types", {"full_attention": "A", "linear_attention": "L"}, draft["layers"])
-    section = config.section("linear_attn_config")
-    full, linear = section.indices("full_attn_layers"), section.indices("kda_layers")
-    if listed or full is None or linear is None:
-        return listed or each_layer(draft, lambda index: "L" if index % 4 or not index else "A")
-    if sorted([*full, *linear]) != list(range(1, draft["layers"] + 1)):
-        raise section.refusal(
-            "kda_layers", f"With full_attn_layers, it should list each of 1 to {draft['layers']} once."
-        )
-    return each_layer(draft, lambda index: "AL"[index + 1 in linear])
+def _half_layers(config: Config) -> Config:
+    """A LongCat layer has two attentions and two dense parts, the first with experts beside it."""
+    halves = config.layers("num_hidden_layers", 0) or 2 * config.layers("num_layers", None)
+    return config.changed(num_hidden_layers=halves - halves % 2)
 
 
-READERS: dict[str, Reader] = {
-    "deepseek_v2": deepseek_v2,
-    "deepseek_v3": deepseek_v3,
-    "deepseek_v32": deepseek_v32,
-    "deepseek_v4": deepseek_v4,
-    "glm4_moe": glm4_moe,
-    "glm4_moe_lite": glm4_moe_lite,
-    "glm_moe_dsa": glm_moe_dsa,
-    "kimi_linear": kimi_linear,
+_V4_MIXERS = Listed(
+    {"sliding_attention": "W", "compressed_sparse_attention": "C", "heavily_compressed_attention": "H"},
+    Listed(
+        {0: "W", 4: "C", 128: "H"},
+        ByIndex(lambda config, index: "HC"[index > 1 and index % 2]),
+        "compress_ratios",
+        spare=True,
+    ),
+    spare=True,
+)
+_GLM_MIXERS = Listed(
+    _INDEXERS,
+    Listed(_INDEXERS, ByIndex(_glm_indexer), "index_topk_pattern", spare=True),
+    "indexer_types",
+    spare=True,
+)
+_HY_MIXERS = Listed(
+    _INDEXERS, ByIndex(lambda config, index: "RS"[index % 4 == 1 or not index]), "indexer_types"
+)
+_STREAMS = Numbers(residual_streams=Key("hc_mult", 4))
+
+FAMILIES = {
+    "deepseek_v2": _Latent(
+        Sizes(32, 4096, 11008, 32, None, None, 102400),
+        _LatentAttention(),
+        MLP_BIAS,
+        *_experts(64, None, 1407, 2, 0),
+    ),
+    "deepseek_v3": _Latent(_V3, _LatentAttention(), *_experts(256, 8, 2048, 1, 3)),
+    "deepseek_v32": _Latent(
+        _V3, _LatentAttention(), Mixers(always("S")), _indexer(64, 2048), *_experts(256, 8, 2048, 1, 3)
+    ),
+    "deepseek_v4": Family(
+        Sizes(43, 4096, 2048, 64, 1, 512, 129280),
+        *(Only("n_shared_experts", 1), MLP_BIAS, MTP, _STREAMS, Mixers(_V4_MIXERS), _indexer(64, 512)),
+        Numbers(window=Key("sliding_window", 128)),
+        Numbers(
+            "compressed",
+            q_rank=Key("q_lora_rank", 1024),
+            out_rank=Key("o_lora_rank", 1024),
+            out_groups=Key("o_groups", 8),
+            sparse_rate=Key(("compress_rate_csa", "compress_rates.compressed_sparse_attention"), 4),
+            heavy_rate=Key(("compress_rate_hca", "compress_rates.heavily_compressed_attention"), 128),
+        ),
+        _Routed(256, 6, beside_dense=True),
+        names=Names(ffn=("intermediate_size", "moe_intermediate_size"), kv_heads=()),
+    ),
+    "glm4_moe": Family(
+        _GLM,
+        Flag("attention_bias", "qkv_bias"),
+        Flag("use_qk_norm", "head_qk_norm"),
+        *_experts(128, 8, 1408, 1, 1),
+    ),
+    "glm4_moe_lite": _Latent(
+        Sizes(47, 2048, 10240, 20, None, None, 154880),
+        _LatentAttention(768, 192, 256),
+        *_experts(64, 4, 1536, 1, 1),
+    ),
+    "glm4v_moe_text": Family(
+        _GLM._replace(vocab=151424),
+        Flag("attention_bias", "qkv_bias", default=True),
+        *_experts(128, 8, 1408, 1, 1),
+    ),
+    "glm_moe_dsa": _Latent(
+        Sizes(78, 6144, 12288, 64, None, None, 154880),
+        *(_LatentAttention(2048, 192, 256), Mixers(_GLM_MIXERS), _indexer(32, 2048)),
+        *_experts(256, 8, 2048, 1, 3),
+    ),
+    "hy_v4": _Latent(
+        Sizes(34, 2816, 6912, 32, None, None, 120832),
+        *("attention_gate", "sinks", "unmixed_streams"),
+        *(_LatentAttention(1536, 192, 256), Mixers(_HY_MIXERS), _indexer(16, 2048), _STREAMS, MTP),
+        _Routed(256, 8, 768, 1, listed_experts(After("DE", 1))),
+    ),
+    "kimi_linear": _Latent(
+        Sizes(27, 2304, 9216, 32, None, None, 163840),
+        _LatentAttention(None),
+        Flag("mla_use_output_gate", "attention_gate"),
+        Mixers(Listed(LINEAR_TYPES, _KimiLayers())),
+        Numbers(
+            "linear_attention",
+            heads=Key(("linear_attn_config.num_heads", "linear_num_heads"), 32),
+            head_dim=Key(("linear_attn_config.head_dim", "linear_head_dim"), 128),
+            conv=Key(("linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim"), 4),
+        ),
+        MTP,
+        _Routed(
+            256,
+            8,
+            1024,
+            1,
+            _DenseFirst(1),
+            count_key=("num_local_experts", "n_routed_experts", "num_experts"),
+        ),
+        _kimi,
+    ),
+    "longcat_flash": Family(
+        Sizes(56, 6144, 12288, 64, None, None, 131072),
+        _LatentAttention(),
+        Flag("router_bias", "router_bias"),
+        _Routed(
+            512,
+            12,
+            2048,
+            layers=ByIndex(lambda config, index: "ED"[index % 2]),
+            beside_dense=True,
+            top_k_key=("num_experts_per_tok", "moe_topk"),
+            width_key=("moe_intermediate_size", "expert_ffn_hidden_size"),
+        ),
+        Numbers("moe", zero_experts=Key("zero_expert_num", 256, off=True)),
+        names=_LATENT_NAMES._replace(ffn=("intermediate_size", "ffn_hidden_size")),
+        prepare=_half_layers,
+    ),
 }

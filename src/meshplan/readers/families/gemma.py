@@ -1,61 +1,70 @@
 """Gemma 1 to 4."""
 
-from meshplan.readers.families.common import (
-    LAYER_TYPES,
-    Sizes,
-    attention_bias,
-    decoder,
-    every,
-    listed_windows,
-    routed,
-    when,
-    windowed,
-)
-from meshplan.readers.families.config import Config, Draft, Reader
-from meshplan.spec.shapes import Trait
+from dataclasses import dataclass
+from functools import partial
+
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Entries, Family, Feature, Sizes
+from meshplan.readers.families.features import ATTENTION_BIAS, Flag, Key, Numbers, Only, Window
+from meshplan.readers.families.layer_rules import LAYER_TYPES, Every, Listed
+from meshplan.spec.model import Model
 
 _GEMMA2 = Sizes(26, 2304, 9216, 8, 4, 256, 256000)
+_GEMMA4 = _GEMMA2._replace(layers=30, vocab=262144)
+_COMMON = Only("use_bidirectional_attention", False, "vision"), ATTENTION_BIAS  # otherwise it is an encoder
+_SIXTH_FULL = Listed(LAYER_TYPES, Every("WA", 6))
+_KEYS_AS_VALUES = Flag("attention_k_eq_v", "keys_as_values")
+_SHARED_KEYS = (
+    Numbers(shared_kv_layers=Key("num_kv_shared_layers", 0, off=True)),
+    Flag("use_double_wide_mlp", "double_shared_kv_ffn"),
+)
+_EXPERT_KEYS = {"experts": "num_experts", "top_k": "top_k_experts", "expert_ffn": "moe_intermediate_size"}
+_Gemma = partial(Family, tied=True)
 
 
-def _gemma(config: Config, sizes: Sizes, *traits: Trait) -> Draft:
-    config.only("use_bidirectional_attention", False, "vision")  # otherwise it is an encoder
-    return decoder(config, sizes, *attention_bias(config), *traits, tied=True)
+@dataclass(frozen=True)
+class _TwoAttentions(Feature):
+    """The usual keys describe Gemma 4's window layers. Its full layers have wider heads."""
+
+    window: int
+
+    def __call__(self, config: Config, draft: Draft) -> None:
+        draft["window"] = config.count("sliding_window", self.window)
+        draft["mixers"] = _SIXTH_FULL.read(config, draft["layers"])[:-1] + "A"  # the last is always full
+        draft["window_attention"] = {key: draft[key] for key in ("heads", "kv_heads", "head_dim")}
+        draft["kv_heads"], draft["head_dim"] = _full_layer_heads(config, draft)
+
+    def entries(self, model: Model) -> Entries:
+        local = model.window_attention or model
+        return _SIXTH_FULL.entries(model.mixer_pattern) | {
+            "sliding_window": model.window or self.window,
+            "num_key_value_heads": local.kv_heads,
+            "head_dim": local.head_dim,
+            "num_global_key_value_heads": model.kv_heads,
+            "global_head_dim": model.head_dim,
+        }
 
 
-def gemma(config: Config) -> Draft:
-    return _gemma(config, Sizes(28, 3072, 24576, 16, 16, 256, 256000))
+class _LayerEmbeddingAndExperts(Feature):
+    def __call__(self, config: Config, draft: Draft) -> None:
+        if dim := config.optional("hidden_size_per_layer_input", 256):
+            draft["layer_embedding"] = {
+                "vocab": config.count("vocab_size_per_layer_input", 262144),
+                "dim": dim,
+            }
+        if config.flag("enable_moe_block"):
+            sizes = {size: config.count(key) for size, key in _EXPERT_KEYS.items()}
+            draft |= {"moe": sizes | {"shared_ffn": draft["ffn"]}, "feed_forwards": "E" * draft["layers"]}
 
-
-def gemma2(config: Config) -> Draft:
-    draft = _gemma(config, _GEMMA2, "post_norms")
-    return listed_windows(config, draft, config.optional("sliding_window", 4096), every(draft, 2, "A", "W"))
-
-
-def gemma3(config: Config) -> Draft:
-    draft = _gemma(config, _GEMMA2._replace(vocab=262208), "post_norms", "head_qk_norm")
-    usual = every(draft, config.count(("sliding_window_pattern", "_sliding_window_pattern"), 6), "A", "W")
-    return listed_windows(config, draft, config.optional("sliding_window", 4096), usual)
-
-
-def gemma4(config: Config) -> Draft:
-    draft = _gemma(
-        config,
-        _GEMMA2._replace(layers=30, vocab=262144),
-        *("post_norms", "head_qk_norm", "router_scales", "branch_norms"),
-        *when(config, "attention_k_eq_v", "keys_as_values"),
-        *when(config, "use_double_wide_mlp", "double_shared_kv_ffn"),
-    )
-    mixers = config.letters("layer_types", LAYER_TYPES, draft["layers"]) or every(draft, 6, "A", "W")
-    draft = windowed(draft, config.count("sliding_window", 512), mixers[:-1] + "A")  # the last is always full
-    draft["window_attention"] = {key: draft[key] for key in ("heads", "kv_heads", "head_dim")}
-    draft["kv_heads"], draft["head_dim"] = _full_layer_heads(config, draft)
-    draft["shared_kv_layers"] = config.count("num_kv_shared_layers", 0, least=0)
-    if dim := config.optional("hidden_size_per_layer_input", 256):
-        draft["layer_embedding"] = {"vocab": config.count("vocab_size_per_layer_input", 262144), "dim": dim}
-    if not config.flag("enable_moe_block"):
-        return draft
-    experts, top_k = config.count("num_experts"), config.count("top_k_experts")
-    return routed(draft, experts, top_k, config.count("moe_intermediate_size"), shared_ffn=draft["ffn"])
+    def entries(self, model: Model) -> Entries:
+        table = model.layer_embedding
+        entries: Entries = {"hidden_size_per_layer_input": table.dim if table else 0}
+        if table:
+            entries["vocab_size_per_layer_input"] = table.vocab
+        if model.moe:
+            entries["enable_moe_block"] = True
+            entries |= {key: getattr(model.moe, size) for size, key in _EXPERT_KEYS.items()}
+        return entries
 
 
 def _full_layer_heads(config: Config, draft: Draft) -> tuple[int, int]:
@@ -81,4 +90,20 @@ def _full_layer_heads(config: Config, draft: Draft) -> tuple[int, int]:
     return entries[0].count("num_key_value_heads", kv_heads), entries[0].count("head_dim", head_dim)
 
 
-READERS: dict[str, Reader] = {"gemma": gemma, "gemma2": gemma2, "gemma3_text": gemma3, "gemma4_text": gemma4}
+FAMILIES = {
+    "gemma": _Gemma(Sizes(28, 3072, 24576, 16, 16, 256, 256000), *_COMMON),
+    "gemma2": _Gemma(_GEMMA2, "post_norms", *_COMMON, Window(4096, Every("WA", 2))),
+    "gemma3_text": _Gemma(
+        _GEMMA2._replace(vocab=262208),
+        *("post_norms", "head_qk_norm", *_COMMON),
+        Window(4096, Every("WA", 6, ("sliding_window_pattern", "_sliding_window_pattern"))),
+    ),
+    "gemma4_text": _Gemma(
+        _GEMMA4,
+        *("post_norms", "head_qk_norm", "router_scales", "branch_norms"),
+        *(*_COMMON, _KEYS_AS_VALUES, *_SHARED_KEYS, _TwoAttentions(512), _LayerEmbeddingAndExperts()),
+    ),
+    "gemma4_unified_text": _Gemma(
+        _GEMMA4, "post_norms", "head_qk_norm", *_COMMON, _KEYS_AS_VALUES, *_SHARED_KEYS, _TwoAttentions(1024)
+    ),
+}

@@ -1,93 +1,135 @@
 """The older families: layer norms, ungated feed-forward networks, and key names of their own."""
 
-from meshplan.readers.families.common import ATTENTION_BIAS, Sizes, attention_bias, decoder, when
-from meshplan.readers.families.config import Config, Draft, Keys, Reader
+from functools import partial
+
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes
+from meshplan.readers.families.features import Flag, Key, Numbers, Only
+from meshplan.spec.model import Model
 from meshplan.spec.shapes import Trait
 
-_LINEAR_BIAS: tuple[Trait, ...] = (*ATTENTION_BIAS, "ffn_bias")
-_LAYERS, _HEADS = ("num_hidden_layers", "n_layer"), ("num_attention_heads", "n_head")
-_HIDDEN = ("n_embed", "hidden_size")
+_LINEAR_BIAS: tuple[Trait, ...] = ("qkv_bias", "out_bias", "ffn_bias")
+_CLASSIC = Names(kv_heads=(), head_dim=())
+_SHORT = _CLASSIC._replace(layers=("num_hidden_layers", "n_layer"), heads=("num_attention_heads", "n_head"))
+_GPT2_NAMES = _SHORT._replace(hidden=("hidden_size", "n_embd"), ffn="n_inner")
+_BLOOM_NAMES = _SHORT._replace(hidden=("n_embed", "hidden_size"), ffn=())
+_FALCON_NAMES = _BLOOM_NAMES._replace(ffn="ffn_hidden_size")
+_MPT_NAMES = Names(
+    ("num_hidden_layers", "n_layers"),
+    ("hidden_size", "d_model"),
+    (),
+    ("num_attention_heads", "n_heads"),
+    (),
+    (),
+)
+_GPT2 = Sizes(12, 768, None, 12, None, None, 50257)
+_POSITIONS = Numbers(positions=Key(("max_position_embeddings", "n_positions"), 1024))
+_DECODER_ONLY = Only("add_cross_attention", False)
+_Classic = partial(Family, tied=True, gated=False)
 
 
-def _classic(config: Config, sizes: Sizes, *traits: Trait, tied: bool = True, **keys: Keys) -> Draft:
-    draft = decoder(config, sizes, *traits, tied=tied, **keys)
-    del draft["head_dim"], draft["kv_heads"]  # these families have no keys for them
-    return draft | {"gated": False}
+class _MultiQuery(Feature):
+    def __call__(self, config: Config, draft: Draft) -> None:
+        if config.flag("multi_query", True):
+            draft["kv_heads"] = 1
+
+    def entries(self, model: Model) -> Entries:
+        return {"multi_query": model.kv_heads == 1}
 
 
-def gpt2(config: Config) -> Draft:
-    config.only("add_cross_attention", False)
-    sizes, hidden = Sizes(12, 768, None, 12, None, None, 50257), ("hidden_size", "n_embd")
-    draft = _classic(
-        config, sizes, *_LINEAR_BIAS, "norm_bias", layers=_LAYERS, hidden=hidden, ffn="n_inner", heads=_HEADS
-    )
-    return draft | {"positions": config.count(("max_position_embeddings", "n_positions"), 1024)}
+class _FalconAttention(_MultiQuery):
+    def __call__(self, config: Config, draft: Draft) -> None:
+        grouped = config.flag("new_decoder_architecture")
+        if grouped:
+            draft["kv_heads"] = config.count("num_kv_heads", draft["heads"])
+        else:
+            super().__call__(config, draft)
+        if config.flag("parallel_attn", True) and config.count("num_ln_in_parallel_attn", 1 + grouped) != 2:
+            draft["traits"].append("shared_norm")
+
+    def entries(self, model: Model) -> Entries:
+        return {
+            "num_hidden_layers": model.layers,
+            "num_attention_heads": model.heads,
+            "new_decoder_architecture": True,
+            "num_kv_heads": model.kv_heads,
+            "num_ln_in_parallel_attn": 1 if "shared_norm" in model.traits else 2,
+        }
 
 
-def gpt_neox(config: Config) -> Draft:
-    sizes = Sizes(44, 6144, 24576, 64, None, None, 50432)
-    return _classic(config, sizes, *attention_bias(config, default=True), "ffn_bias", "norm_bias", tied=False)
+class _OptEmbedding(Feature):
+    _SKIPPED = 2  # rows before the first position
+
+    def __call__(self, config: Config, draft: Draft) -> None:
+        if (width := config.count("word_embed_proj_dim", draft["hidden"])) != draft["hidden"]:
+            draft["embedding_dim"] = width
+        draft["positions"] = config.count("max_position_embeddings", 2048) + self._SKIPPED
+
+    def entries(self, model: Model) -> Entries:
+        positions = (model.positions or 0) - self._SKIPPED
+        return {
+            "word_embed_proj_dim": model.embedding_dim or model.hidden,
+            "max_position_embeddings": positions,
+        }
 
 
-def bloom(config: Config) -> Draft:
-    sizes = Sizes(2, 64, None, 8, None, None, 250880)
-    traits: tuple[Trait, ...] = (*_LINEAR_BIAS, "norm_bias", "embedding_norm")
-    return _classic(config, sizes, *traits, layers=_LAYERS, hidden=_HIDDEN, ffn=(), heads=_HEADS)
-
-
-def falcon(config: Config) -> Draft:
-    sizes, bias = Sizes(32, 4544, None, 71, None, None, 65024), when(config, "bias", *_LINEAR_BIAS)
-    draft = _classic(
-        config, sizes, *bias, "norm_bias", layers=_LAYERS, hidden=_HIDDEN, ffn="ffn_hidden_size", heads=_HEADS
-    )
-    grouped = config.flag("new_decoder_architecture")
-    if grouped:
-        draft["kv_heads"] = config.count("num_kv_heads", draft["heads"])
-    elif config.flag("multi_query", True):
-        draft["kv_heads"] = 1
-    if config.flag("parallel_attn", True) and config.count("num_ln_in_parallel_attn", 1 + grouped) != 2:
-        draft["traits"].append("shared_norm")
-    return draft
-
-
-def mpt(config: Config) -> Draft:
+def _mpt(config: Config, draft: Draft) -> None:
     """As its authors define it: transformers ignores `expansion_ratio`, `no_bias` and `alibi`."""
-    attention = config.section("attn_config")
-    attention.only("attn_type", "multihead_attention")
-    attention.only("qk_ln", False)
-    draft = _classic(
-        config,
-        Sizes(24, 2048, None, 16, None, None, 50368),
-        layers=("num_hidden_layers", "n_layers"),
-        hidden=("hidden_size", "d_model"),
-        ffn=(),
-        heads=("num_attention_heads", "n_heads"),
-    )
     draft["ffn"] = config.count("expansion_ratio", 4) * draft["hidden"]
     if not config.flag("no_bias", True):
         draft["traits"] += [*_LINEAR_BIAS, "norm_bias"]
-    if config.flag("learned_pos_emb", True) and not attention.flag("alibi", True):
+    if config.flag("learned_pos_emb", True) and not config.flag("attn_config.alibi", True):
         draft["positions"] = config.count("max_seq_len", 2048)
-    return draft
 
 
-def opt(config: Config) -> Draft:
-    sizes = Sizes(12, 768, 3072, 12, None, None, 50272)
-    norms: Trait = "norm_bias" if config.flag("layer_norm_elementwise_affine", True) else "weightless_norms"
-    bias = when(config, "enable_bias", *_LINEAR_BIAS, default=True)
-    draft = _classic(config, sizes, *bias, norms, ffn="ffn_dim")
-    if not config.flag("do_layer_norm_before", True) or config.flag("_remove_final_layer_norm"):
-        draft["traits"].append("no_final_norm")
-    if (width := config.count("word_embed_proj_dim", draft["hidden"])) != draft["hidden"]:
-        draft["embedding_dim"] = width
-    return draft | {"positions": config.count("max_position_embeddings", 2048) + 2}
-
-
-READERS: dict[str, Reader] = {
-    "bloom": bloom,
-    "falcon": falcon,
-    "gpt2": gpt2,
-    "gpt_neox": gpt_neox,
-    "mpt": mpt,
-    "opt": opt,
+FAMILIES = {
+    "bloom": _Classic(
+        Sizes(2, 64, None, 8, None, None, 250880),
+        *_LINEAR_BIAS,
+        "norm_bias",
+        "embedding_norm",
+        names=_BLOOM_NAMES,
+    ),
+    "falcon": _Classic(
+        Sizes(32, 4544, None, 71, None, None, 65024),
+        "norm_bias",
+        Flag("bias", *_LINEAR_BIAS),
+        _FalconAttention(),
+        names=_FALCON_NAMES,
+    ),
+    "gpt2": _Classic(_GPT2, *_LINEAR_BIAS, "norm_bias", _DECODER_ONLY, _POSITIONS, names=_GPT2_NAMES),
+    "gpt_bigcode": _Classic(
+        _GPT2, *_LINEAR_BIAS, "norm_bias", _DECODER_ONLY, _POSITIONS, _MultiQuery(), names=_GPT2_NAMES
+    ),
+    "gpt_neox": _Classic(
+        Sizes(44, 6144, 24576, 64, None, None, 50432),
+        "ffn_bias",
+        "norm_bias",
+        Flag("attention_bias", "qkv_bias", "out_bias", default=True),
+        tied=False,
+        names=_CLASSIC,
+    ),
+    "gptj": _Classic(
+        Sizes(28, 4096, None, 16, None, None, 50400),
+        *("ffn_bias", "norm_bias", "head_bias", "shared_norm"),
+        tied=False,
+        names=_GPT2_NAMES,
+    ),
+    "mpt": _Classic(
+        Sizes(24, 2048, None, 16, None, None, 50368),
+        Only("attn_config.attn_type", "multihead_attention"),
+        Only("attn_config.qk_ln", False),
+        _mpt,
+        names=_MPT_NAMES,
+    ),
+    "opt": _Classic(
+        Sizes(12, 768, 3072, 12, None, None, 50272),
+        Flag("enable_bias", *_LINEAR_BIAS, default=True),
+        Flag("layer_norm_elementwise_affine", "norm_bias", default=True),
+        Flag("layer_norm_elementwise_affine", "weightless_norms", default=True, unless=True),
+        Flag("do_layer_norm_before", "no_final_norm", default=True, unless=True),
+        Flag("_remove_final_layer_norm", "no_final_norm"),
+        _OptEmbedding(),
+        names=_CLASSIC._replace(ffn="ffn_dim"),
+    ),
 }

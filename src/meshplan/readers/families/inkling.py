@@ -1,62 +1,74 @@
 """Inkling: relative positions, short convolutions, and window layers with heads of their own."""
 
-from meshplan.readers.families.common import (
-    Sizes,
-    decoder,
-    each_layer,
-    every,
-    listed_experts,
-    routed,
-    windowed,
-)
-from meshplan.readers.families.config import Config, Draft, Reader
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Family, Names, Sizes, Step
+from meshplan.readers.families.features import Experts, Key, Mixers, Numbers, Only
+from meshplan.readers.families.layer_rules import After, At, Every, Listed, Rule, listed_experts
+from meshplan.readers.families.mixtures import ROUTED_EXPERTS
+
+_SIXTH_FULL = Every("WA", 6)
 
 
-def inkling(config: Config) -> Draft:
-    for key in ("use_sconv", "use_embed_norm", "use_global_scale", "shared_expert_sink"):
-        config.only(key, True)
-    for key in ("q_bias", "o_bias"):
-        config.only(key, False)
-    # As published, intermediate_size is the experts' width. Saved again by transformers, it is the dense one.
-    published = "dense_intermediate_size" in config
-    draft = decoder(
-        config,
+def _attention(window: int, heads: int, kv_heads: int, usual: Rule) -> tuple[Step, ...]:
+    return (
+        Mixers(Listed({"hybrid": "A", "hybrid_sliding": "W"}, usual)),
+        Numbers(
+            window=Key(("sliding_window", "sliding_window_size"), window),
+            short_conv=Key(("sconv_kernel_size", "conv_kernel_size"), 4),
+        ),
+        Numbers("relative", dim=Key("d_rel", 16), reach=Key("rel_extent", 1024)),
+        Numbers(
+            "window_attention",
+            heads=Key("swa_num_attention_heads", heads),
+            kv_heads=Key("swa_num_key_value_heads", kv_heads),
+            head_dim=Key("swa_head_dim", 128),
+        ),
+    )
+
+
+def _as_saved_again(config: Config) -> Config:
+    """As published, intermediate_size is the experts' width. Saved by transformers, it is the dense one."""
+    if "dense_intermediate_size" not in config:
+        return config
+    return config.changed(moe_intermediate_size=config.count("intermediate_size", 24576))
+
+
+def _scored_shared(config: Config, draft: Draft) -> None:
+    if moe := draft.get("moe"):
+        moe["scored_shared"] = moe["shared_ffn"] // moe["expert_ffn"] or None
+
+
+FAMILIES = {
+    "inkling_text": Family(
         Sizes(66, 6144, 24576, 64, 8, 128, 201024),
-        *("head_qk_norm", "embedding_norm", "ffn_scale"),
-        ffn=("dense_intermediate_size", "intermediate_size"),
-    )
-    draft = windowed(
-        draft, config.count(("sliding_window", "sliding_window_size"), 512), _mixers(config, draft)
-    )
-    width = (
-        config.count("intermediate_size", 24576) if published else config.count("moe_intermediate_size", 3072)
-    )
-    experts = config.count(("num_local_experts", "n_routed_experts"), 256)
-    shared, pattern = (
-        config.count("n_shared_experts", 2, least=0),
-        listed_experts(config, draft, "dense_mlp_idx", 0),
-    )
-    draft = routed(draft, experts, config.count("num_experts_per_tok", 6), width, shared * width, pattern)
-    draft["moe"]["scored_shared"] = shared or None
-    draft["traits"].append("dense_mtp")
-    return draft | {
-        "mtp_layers": config.count("num_mtp_layers", 0, least=0),
-        "short_conv": config.count(("sconv_kernel_size", "conv_kernel_size"), 4),
-        "relative": {"dim": config.count("d_rel", 16), "reach": config.count("rel_extent", 1024)},
-        "window_attention": {
-            "heads": config.count("swa_num_attention_heads", 64),
-            "kv_heads": config.count("swa_num_key_value_heads", 16),
-            "head_dim": config.count("swa_head_dim", 128),
-        },
-    }
-
-
-def _mixers(config: Config, draft: Draft) -> str:
-    listed = config.letters("layer_types", {"hybrid": "A", "hybrid_sliding": "W"}, draft["layers"])
-    local = config.indices("local_layer_ids")
-    if listed or local is None:
-        return listed or every(draft, 6, "A", "W")
-    return each_layer(draft, lambda index: "AW"[index in local])
-
-
-READERS: dict[str, Reader] = {"inkling_text": inkling}
+        *("head_qk_norm", "embedding_norm", "ffn_scale", "dense_mtp"),
+        *(
+            Only(key, True)
+            for key in ("use_sconv", "use_embed_norm", "use_global_scale", "shared_expert_sink")
+        ),
+        *(Only("q_bias", False), Only("o_bias", False)),
+        *_attention(512, 64, 16, At("AW", "local_layer_ids", _SIXTH_FULL)),
+        Numbers(mtp_layers=Key("num_mtp_layers", 0, off=True)),
+        Experts(
+            256,
+            6,
+            3072,
+            2,
+            listed_experts(After("DE", 0, "dense_mlp_idx")),
+            count_key=ROUTED_EXPERTS,
+            shared_key="n_shared_experts",
+        ),
+        _scored_shared,
+        names=Names(ffn=("dense_intermediate_size", "intermediate_size")),
+        prepare=_as_saved_again,
+    ),
+    "inkling2_text": Family(
+        Sizes(48, 4608, 2304, 48, 8, 128, 201024),
+        "embedding_norm",
+        *("gate_projection", "token_sinks", "query_scales", "dynamic_conv", "residual_queries"),
+        *_attention(1024, 48, 8, _SIXTH_FULL),
+        Numbers(head_vocab=Key("unpadded_vocab_size", 200058)),
+        Experts(384, 8, count_key=ROUTED_EXPERTS),
+        names=Names(ffn=("intermediate_size", "moe_intermediate_size"), tied=()),
+    ),
+}

@@ -1,50 +1,64 @@
 """MiniMax M2 and M3."""
 
-from meshplan.readers.families.common import Sizes, decoder, mtp_layers, routed
-from meshplan.readers.families.config import Config, Draft, Reader
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes
+from meshplan.readers.families.features import MTP, Experts, Key, Mixers, Numbers, Only
+from meshplan.readers.families.layer_rules import Listed, always, listed_experts
+from meshplan.readers.families.mixtures import LOCAL_EXPERTS
+from meshplan.spec.model import Model
 
-_EXPERTS = ("num_experts", "num_local_experts")
-
-
-def minimax_m2(config: Config) -> Draft:
-    config.only("use_qk_norm", True)
-    config.only("qk_norm_type", "per_layer")
-    config.only("shared_intermediate_size", 0)
-    draft = decoder(config, Sizes(62, 3072, 1536, 48, 8, 128, 200064), "full_qk_norm")
-    if config.flag("use_mtp"):
-        draft["mtp_layers"] = config.count("num_mtp_modules", 1, least=0)
-    return routed(draft, config.count(_EXPERTS, 256), config.count("num_experts_per_tok", 8), draft["ffn"])
-
-
-def minimax_m3(config: Config) -> Draft:
-    config.only("use_qk_norm", True)
-    config.only("qk_norm_type", "per_head")
-    config.only("attention_output_gate", False)
-    sizes = Sizes(60, 6144, 12288, 64, 4, 128, 200064)
-    draft = decoder(config, sizes, "head_qk_norm", ffn="dense_intermediate_size")
-    layers, sparse = draft["layers"], config.section("sparse_attention_config")
-    kinds = {"full_attention": "A", "indexed_attention": "S", "minimax_m3_sparse": "S"}
-    block = sparse.count("sparse_block_size", config.count("index_block_size", 128))
-    draft |= {
-        "mtp_layers": mtp_layers(config),
-        "mixers": config.letters("layer_types", kinds, layers)
-        or sparse.letters("sparse_attention_freq", {0: "A", 1: "S"}, layers, spare=True)
-        or draft["mixers"],
-        "sparse": {
-            "heads": sparse.count("sparse_num_index_heads", config.count("index_n_heads", 4)),
-            "head_dim": sparse.count("sparse_index_dim", config.count("index_head_dim", 128)),
-            "top_k": block * sparse.count("sparse_topk_blocks", config.count("index_topk_blocks", 16)),
-        },
-    }
-    return routed(
-        draft,
-        config.count(_EXPERTS, 128),
-        config.count("num_experts_per_tok", 4),
-        config.count("intermediate_size", 3072),
-        config.count("shared_intermediate_size", 3072, least=0),
-        config.letters("mlp_layer_types", {"dense": "D", "sparse": "E"}, layers)
-        or config.letters("moe_layer_freq", {0: "D", 1: "E"}, layers, spare=True),
-    )
+_SPARSE = "sparse_attention_config.sparse_"
+_MIXERS = Listed(
+    {"full_attention": "A", "indexed_attention": "S", "minimax_m3_sparse": "S"},
+    Listed({0: "A", 1: "S"}, always("A"), f"{_SPARSE}attention_freq", spare=True),
+)
+_FEED_FORWARDS = listed_experts(Listed({0: "D", 1: "E"}, always("E"), "moe_layer_freq", spare=True))
 
 
-READERS: dict[str, Reader] = {"minimax_m2": minimax_m2, "minimax_m3_vl_text": minimax_m3}
+class _MtpModules(Feature):
+    def __call__(self, config: Config, draft: Draft) -> None:
+        if config.flag("use_mtp"):
+            draft["mtp_layers"] = config.count("num_mtp_modules", 1, least=0)
+
+    def entries(self, model: Model) -> Entries:
+        return {"use_mtp": bool(model.mtp_layers), "num_mtp_modules": model.mtp_layers}
+
+
+def _chosen_blocks(config: Config, draft: Draft) -> None:
+    block = config.count((f"{_SPARSE}block_size", "index_block_size"), 128)
+    draft["sparse"]["top_k"] = block * config.count((f"{_SPARSE}topk_blocks", "index_topk_blocks"), 16)
+
+
+FAMILIES = {
+    "minimax_m2": Family(
+        Sizes(62, 3072, 1536, 48, 8, 128, 200064),
+        "full_qk_norm",
+        *(Only("use_qk_norm", True), Only("qk_norm_type", "per_layer"), Only("shared_intermediate_size", 0)),
+        _MtpModules(),
+        Experts(256, 8, count_key=LOCAL_EXPERTS),
+    ),
+    "minimax_m3_vl_text": Family(
+        Sizes(60, 6144, 12288, 64, 4, 128, 200064),
+        "head_qk_norm",
+        *(Only("use_qk_norm", True), Only("qk_norm_type", "per_head"), Only("attention_output_gate", False)),
+        MTP,
+        Mixers(_MIXERS),
+        Numbers(
+            "sparse",
+            heads=Key((f"{_SPARSE}num_index_heads", "index_n_heads"), 4),
+            head_dim=Key((f"{_SPARSE}index_dim", "index_head_dim"), 128),
+        ),
+        _chosen_blocks,
+        Experts(
+            128,
+            4,
+            3072,
+            layers=_FEED_FORWARDS,
+            shared_width=3072,
+            count_key=LOCAL_EXPERTS,
+            width_key="intermediate_size",
+            shared_key="shared_intermediate_size",
+        ),
+        names=Names(ffn="dense_intermediate_size"),
+    ),
+}

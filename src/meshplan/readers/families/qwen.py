@@ -1,115 +1,147 @@
-"""Qwen 2 to 3.5, dense, with experts, and with linear attention."""
+"""Qwen 2 to 4: dense, with experts, with linear attention, and with gated residual streams."""
 
-from meshplan.readers.families.common import (
-    Sizes,
-    attention_bias,
-    decoder,
-    each_layer,
-    every,
-    listed_windows,
-    mtp_layers,
-    routed,
-    when,
-    windowed,
+from collections.abc import Iterator
+from functools import partial
+from itertools import count, islice
+from math import isqrt
+
+from meshplan.errors import InputError
+from meshplan.readers.families.config import Config
+from meshplan.readers.families.family import Draft, Entries, Family, Names, Sizes, Step
+from meshplan.readers.families.features import (
+    ATTENTION_BIAS,
+    MTP,
+    Experts,
+    Flag,
+    Key,
+    Mixers,
+    Numbers,
+    Only,
+    Window,
 )
-from meshplan.readers.families.config import Config, Draft, Reader
+from meshplan.readers.families.layer_rules import LINEAR_TYPES, After, ByIndex, Every, Listed, Rule
+from meshplan.spec.shapes import Trait
 
-_DENSE = Sizes(32, 4096, 22016, 32, 32, None, 151936)
-_MOE = Sizes(24, 2048, 5632, 16, 16, None, 151936)
-
-
-def _window(config: Config) -> int | None:
-    return config.optional("sliding_window", 4096) if config.flag("use_sliding_window") else None
+MAX_NGRAM_TABLES = 512
 
 
-def _late_windows(config: Config, draft: Draft) -> Draft:
-    first = config.count("max_window_layers", 28, least=0)
-    return listed_windows(config, draft, _window(config), each_layer(draft, lambda at: "AW"[at >= first]))
+class _SparseLayers(Rule):
+    def read(self, config: Config, layers: int) -> str:
+        step, dense = config.count("decoder_sparse_step", 1), config.indices("mlp_only_layers") or set()
+        return "".join("D" if index in dense or (index + 1) % step else "E" for index in range(layers))
+
+    def entries(self, pattern: str) -> Entries:
+        dense = [index for index, letter in enumerate(pattern) if letter == "D"]
+        return {"mlp_only_layers": dense} if dense else {"decoder_sparse_step": 1}
 
 
-def _experts(
-    config: Config,
-    draft: Draft,
-    experts: int,
-    top_k: int,
-    width: int,
-    shared: int = 0,
-    *,
-    all_layers: bool = False,
-) -> Draft:
-    """The numbers are the family's defaults. One without a default shared width has no shared expert."""
-    experts = config.count(("num_local_experts", "num_experts"), experts, least=0)
-    if not experts:
-        return draft
-    step, dense = config.count("decoder_sparse_step", 1), config.indices("mlp_only_layers") or set()
-    pattern = each_layer(draft, lambda index: "D" if index in dense or (index + 1) % step else "E")
-    if shared:
-        shared = config.count("shared_expert_intermediate_size", shared, least=0)
-        draft["traits"].append("shared_expert_gate")
-    top_k, width = config.count("num_experts_per_tok", top_k), config.count("moe_intermediate_size", width)
-    return routed(draft, experts, top_k, width, shared, None if all_layers else pattern)
+def _early_window(config: Config, index: int) -> str:
+    return "AW"[index % 2 == 0 and index < config.count("max_window_layers", 28, least=0)]
 
 
-def qwen2(config: Config) -> Draft:
-    return _late_windows(config, decoder(config, _DENSE, "qkv_bias"))
+def _indexer(heads: int | None) -> Step:
+    """Without a default number of heads, no key has a default."""
+    return Numbers(
+        "sparse",
+        heads=Key("indexer_n_heads", heads),
+        head_dim=Key("indexer_head_dim", heads and 256),
+        top_k=Key("indexer_budget", heads and 2048),
+        pool=Key("indexer_compress_ratio", heads and 4),
+    )
 
 
-def qwen2_moe(config: Config) -> Draft:
-    draft = decoder(config, _MOE, *when(config, "qkv_bias", "qkv_bias", default=True))
-    end = config.count("max_window_layers", 28, least=0)
-    usual = each_layer(draft, lambda index: "AW"[index % 2 == 0 and index < end])
-    return _experts(config, listed_windows(config, draft, _window(config), usual), 60, 4, 1408, 5632)
+def _primes_from(start: int) -> Iterator[int]:
+    return (each for each in count(max(start, 2)) if all(each % by for by in range(2, isqrt(each) + 1)))
 
 
-def qwen3(config: Config) -> Draft:
-    sizes = _DENSE._replace(head_dim=128)
-    return _late_windows(config, decoder(config, sizes, *attention_bias(config), "head_qk_norm"))
-
-
-def qwen3_moe(config: Config) -> Draft:
-    sizes = Sizes(24, 2048, 6144, 32, 4, None, 151936)
-    draft = decoder(config, sizes, *attention_bias(config), "head_qk_norm")
-    return _experts(config, windowed(draft, _window(config)), 128, 8, 768)
-
-
-def _hybrid(config: Config, sizes: Sizes) -> Draft:
-    config.only("attn_output_gate", True)
-    draft = decoder(config, sizes, *attention_bias(config), "head_qk_norm", "attention_gate")
-    listed = config.letters("layer_types", {"full_attention": "A", "linear_attention": "L"}, draft["layers"])
-    return draft | {
-        "mixers": listed or every(draft, config.count("full_attention_interval", 4), "A", "L"),
-        "mtp_layers": mtp_layers(config),
-        "linear_attention": {
-            "heads": config.count("linear_num_value_heads", 32),
-            "head_dim": config.count("linear_value_head_dim", 128),
-            "key_heads": config.count("linear_num_key_heads", 16),
-            "key_dim": config.count("linear_key_head_dim", 128),
-            "conv": config.count("linear_conv_kernel_dim", 4),
-        },
+def _ngram_embedding(config: Config, draft: Draft) -> None:
+    """Each lookup of each listed layer hashes into a table whose size is the next prime."""
+    layers = len(config.indices("ple_layer_ids") or ())
+    if not layers:
+        return
+    lookups = (config.count("ngram_size", 3, least=2) - 1) * config.count("heads_per_ngram", 8)
+    if layers * lookups > MAX_NGRAM_TABLES:
+        raise InputError(
+            f"{config.path}ple_layer_ids, ngram_size and heads_per_ngram give {layers * lookups:,} tables, "
+            f"and the limit is {MAX_NGRAM_TABLES}. Lower one of them."
+        )
+    primes = _primes_from(config.count("ngram_vocab_size_base", 20_000_000, most=2**28))
+    multiple = config.count("make_ngram_vocab_size_divisible_by", 128)
+    draft["ngram_embedding"] = {
+        "layers": layers,
+        "rows": sum(-(-sum(islice(primes, lookups)) // multiple) * multiple for _ in range(layers)),
+        "row_dim": config.count("ple_embed_dim", draft["hidden"]) // lookups,
+        "lookups": lookups,
+        "conv": config.count("ple_conv_kernel_size", 4),
     }
 
 
-def qwen3_next(config: Config) -> Draft:
-    return _experts(config, _hybrid(config, Sizes(48, 2048, 5632, 16, 2, 256, 151936)), 512, 10, 512, 512)
+_DENSE = Sizes(32, 4096, 22016, 32, 32, None, 151936)
+_MOE = Sizes(24, 2048, 5632, 16, 16, None, 151936)
+_HYBRID_MOE = Sizes(40, 2048, 512, 16, 2, 256, 248320)
+_NO_DENSE_WIDTH = Names(ffn="moe_intermediate_size")
+_Window = partial(Window, 4096, switch="use_sliding_window")
+_LATE_WINDOWS = _Window(After("AW", 28, "max_window_layers"))
+_Shared = partial(Experts, shared_key="shared_expert_intermediate_size")
+_Sparse = partial(_Shared, layers=_SparseLayers(), dense_below=1)
+_QWEN3: tuple[Trait | Step, ...] = "head_qk_norm", ATTENTION_BIAS
+_LINEAR: tuple[Trait | Step, ...] = (
+    *(*_QWEN3, "attention_gate", "shared_expert_gate", Only("attn_output_gate", True), MTP),
+    Numbers(
+        "linear_attention",
+        heads=Key("linear_num_value_heads", 32),
+        head_dim=Key("linear_value_head_dim", 128),
+        key_heads=Key("linear_num_key_heads", 16),
+        key_dim=Key("linear_key_head_dim", 128),
+        conv=Key("linear_conv_kernel_dim", 4),
+    ),
+)
+_HYBRID = (*_LINEAR, Mixers(Listed(LINEAR_TYPES, Every("LA", 4, "full_attention_interval"))))
+_INDEXED = dict.fromkeys(("indexed_attention", "full_attention", "qwen_sparse_attention"), "S")
+_QWEN4 = (
+    *_LINEAR,
+    Only("indexer_kv_heads", 1),
+    Mixers(Listed(_INDEXED | {"linear_attention": "L"}, Every("LS", 4, "full_attention_interval"))),
+    Numbers(residual_streams=Key("hc_count", 4), stream_rank=Key("hc_lowrank", 320)),
+)
+_QWEN4_MOE = (*_QWEN4, _Shared(512, 10, shared_width=512), _ngram_embedding)
+_QWEN2_VL = Family(
+    Sizes(80, 8192, 29568, 64, 8, None, 152064),
+    "qkv_bias",
+    _Window(After("AW", 80, "max_window_layers")),
+    names=Names(head_dim=()),
+)
 
-
-def qwen3_5(config: Config) -> Draft:
-    return _hybrid(config, Sizes(32, 4096, 12288, 16, 4, 256, 248320))
-
-
-def qwen3_5_moe(config: Config) -> Draft:
-    draft = _hybrid(config, Sizes(40, 2048, None, 16, 2, 256, 248320))
-    draft = _experts(config, draft, 256, 8, 512, 512, all_layers=True)
-    del draft["ffn"]  # the family has no dense width
-    return draft
-
-
-READERS: dict[str, Reader] = {
-    "qwen2": qwen2,
-    "qwen2_moe": qwen2_moe,
-    "qwen3": qwen3,
-    "qwen3_5_moe_text": qwen3_5_moe,
-    "qwen3_5_text": qwen3_5,
-    "qwen3_moe": qwen3_moe,
-    "qwen3_next": qwen3_next,
+FAMILIES = {
+    "qwen2": Family(_DENSE, "qkv_bias", _LATE_WINDOWS),
+    "qwen2_5_vl_text": _QWEN2_VL,
+    "qwen2_moe": Family(
+        _MOE,
+        "shared_expert_gate",
+        Flag("qkv_bias", "qkv_bias", default=True),
+        _Window(ByIndex(_early_window)),
+        _Sparse(60, 4, 1408, shared_width=5632),
+    ),
+    "qwen2_vl_text": _QWEN2_VL,
+    "qwen3": Family(_DENSE._replace(head_dim=128), *_QWEN3, _LATE_WINDOWS),
+    "qwen3_5_moe_text": Family(
+        _HYBRID_MOE, *_HYBRID, _Shared(256, 8, shared_width=512), names=_NO_DENSE_WIDTH
+    ),
+    "qwen3_5_text": Family(Sizes(32, 4096, 12288, 16, 4, 256, 248320), *_HYBRID),
+    "qwen3_moe": Family(
+        Sizes(24, 2048, 6144, 32, 4, None, 151936),
+        *_QWEN3,
+        _Window(),
+        _Sparse(128, 8, 768),
+    ),
+    "qwen3_next": Family(
+        Sizes(48, 2048, 5632, 16, 2, 256, 151936),
+        *_HYBRID,
+        _Sparse(512, 10, 512, shared_width=512),
+    ),
+    "qwen3_vl_moe_text": Family(_MOE, *_QWEN3, _Sparse(60, 4, 1408)),
+    "qwen3_vl_text": Family(_DENSE._replace(head_dim=128), *_QWEN3),
+    "qwen4_exp_text": Family(_HYBRID_MOE, *_QWEN4_MOE, _indexer(None), names=_NO_DENSE_WIDTH),
+    "qwen4_moe_text": Family(_HYBRID_MOE, *_QWEN4_MOE, _indexer(4), names=_NO_DENSE_WIDTH),
+    "qwen4_text": Family(_HYBRID_MOE._replace(ffn=12288), *_QWEN4, _indexer(16)),
 }
