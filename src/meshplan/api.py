@@ -12,7 +12,7 @@ from meshplan.budget.result import Budget
 from meshplan.catalog.hardware import hardware_named
 from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import Reliability, TrainingRun
-from meshplan.errors import InputError, NoAnswerError, shown
+from meshplan.errors import InputError, Key, NoAnswerError, shown
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import Estimate
 from meshplan.evidence.calibrate import check_measured, check_possible
@@ -21,7 +21,7 @@ from meshplan.laws import fit
 from meshplan.laws.result import Fit
 from meshplan.readers import hardware as hardware_files
 from meshplan.readers import models
-from meshplan.readers.jobs import BadJob, job_from, read_job, read_jobs
+from meshplan.readers.jobs import BadJob, job_from, read_job, read_jobs, request_from
 from meshplan.readers.laws import load_law
 from meshplan.readers.losses import parse_losses, read_losses
 from meshplan.readers.profiles import read_profile
@@ -44,6 +44,10 @@ Quantity = int | float | str  # such as 512, 1.5e13, "15T" or "4Mi"
 AnyJob = Job | Plan | Keys | PathLike
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_ARGUMENTS = {"workload.global_batch": "batch", "cluster.hardware": "hardware", "cluster.chips": "chips"} | {
+    f"workload.{key}": key for key in ("seq_len", "batch_tokens", "precision", "document_len")
+}
+_SPELL_FLAGS = ("plan_budget", "training_run")  # the messages under these still hold flags as plain text
 
 
 class DataFrame(Protocol):
@@ -61,15 +65,24 @@ for _kind in (Ranking, Plan, Estimate, TrainingRun, Fit, Budget, Roofline):
     _kind._repr_html_ = _repr_html  # type: ignore[union-attr]
 
 
+def _argument(key: Key) -> str:
+    """The keys of a cluster and a workload that `plan` takes as arguments of their own, and a column."""
+    name = _ARGUMENTS.get(key.name, key.name)
+    if name.endswith("_column"):
+        return f'columns={{"{name.removesuffix("_column")}": …}}'
+    return name if key.example is None else f"{name}={key.example!r}"
+
+
 def _naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Its refusals name keyword arguments, not flags."""
+    """Its refusals name keyword arguments."""
 
     @functools.wraps(function)
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return function(*args, **kwargs)
         except (InputError, NoAnswerError) as error:
-            error.args = (for_python(str(error)),)
+            text = error.worded(_argument) if isinstance(error, InputError) else str(error)
+            error.args = (for_python(text) if function.__name__ in _SPELL_FLAGS else text,)
             raise
 
     return wrapped
@@ -86,8 +99,8 @@ def _sequences(seq_len: Quantity, batch: Quantity | None, batch_tokens: Quantity
     if step.batch and not step.batch_tokens:
         return step.batch
     if step.batch or not step.batch_tokens:
-        raise InputError("Give either batch, in sequences, or batch_tokens.")
-    return sequences_in(step.batch_tokens, step.seq_len, f"batch_tokens {batch_tokens}")
+        raise InputError("Give either batch, in sequences, or batch_tokens.", field="workload.global_batch")
+    return sequences_in(step.batch_tokens, step.seq_len, batch_tokens)
 
 
 def _names(trainer: str | Iterable[str]) -> tuple[str, ...]:
@@ -117,15 +130,26 @@ def load_hardware(hardware: Hardware | Keys | PathLike) -> Hardware:
     return hardware_named(chip) if isinstance(chip, str) else chip
 
 
-def load_job(job: AnyJob) -> Job:
-    """A job file, its keys as a dict, or a plan's job."""
-    if isinstance(job, Plan):
-        return job.job
+def load_job(
+    job: AnyJob,
+    *,
+    cluster: Keys | None = None,
+    workload: Keys | None = None,
+    layout: Keys | None = None,
+    stack: Keys | None = None,
+    recipe: Keys | None = None,
+) -> Job:
+    """A job file, its keys as a dict, or a plan's job. The other arguments change keys, as flags do."""
+    parts = {"cluster": cluster, "workload": workload, "layout": layout, "stack": stack, "recipe": recipe}
+    over = {name: keys for name, keys in parts.items() if keys is not None}
+    if isinstance(cluster, Mapping) and cluster.get("hardware") is not None:
+        over["cluster"] = {**cluster, "hardware": _chip(cluster["hardware"])}  # a path starts here
     if isinstance(job, Ranking):
         raise InputError("A ranking holds several plans. Give one, such as ranking.plans[0].")
     if isinstance(job, str | os.PathLike):
-        return read_job(Path(job))
-    return job_from(dict(job) if isinstance(job, Mapping) else job)
+        return read_job(Path(job), over)
+    data = job.job if isinstance(job, Plan) else dict(job) if isinstance(job, Mapping) else job
+    return job_from(data, over=over)
 
 
 def _jobs(jobs: Iterable[AnyJob] | PathLike) -> list[Job]:
@@ -142,9 +166,19 @@ def _profile(profile: Profile | PathLike | None) -> Profile | None:
     return profile if profile is None or isinstance(profile, Profile) else read_profile(Path(profile))
 
 
-def estimate(job: AnyJob, *, profile: Profile | PathLike | None = None) -> Estimate:
-    """Step time, its causes, and memory."""
-    return estimate_many([job], profile=profile)[0]
+def estimate(
+    job: AnyJob,
+    *,
+    cluster: Keys | None = None,
+    workload: Keys | None = None,
+    layout: Keys | None = None,
+    stack: Keys | None = None,
+    recipe: Keys | None = None,
+    profile: Profile | PathLike | None = None,
+) -> Estimate:
+    """Step time, its causes, and memory. Keys such as recipe={"lora": 16} win over the job's."""
+    whole = load_job(job, cluster=cluster, workload=workload, layout=layout, stack=stack, recipe=recipe)
+    return estimate_many([whole], profile=profile)[0]
 
 
 def estimate_many(
@@ -163,7 +197,7 @@ def plan(
     seq_len: Quantity,
     batch: Quantity | None = None,
     batch_tokens: Quantity | None = None,
-    precision: str = "bf16",
+    precision: str | None = None,
     document_len: Quantity | None = None,
     trainer: str | Iterable[str] = (),
     cluster: Keys | None = None,
@@ -183,19 +217,15 @@ def plan(
     request = {
         "model": load_model(model),
         "cluster": {"hardware": _chip(hardware), "chips": chips, **(cluster or {})},
-        "workload": {
-            "seq_len": seq_len,
-            "global_batch": sequences,
-            "precision": precision,
-            "document_len": document_len,
-        },
+        "workload": {"seq_len": seq_len, "global_batch": sequences, "document_len": document_len}
+        | ({} if precision is None else {"precision": precision}),
         "trainers": _names(trainer),
         "layout": dict(layout or {}),
         "stack": dict(stack or {}),
         "recipe": dict(recipe or {}),
         "top": top,
     }
-    return search(PlanRequest.parse(request), _profile(profile))
+    return search(PlanRequest.parse(request_from(request)), _profile(profile))
 
 
 @_naming_arguments

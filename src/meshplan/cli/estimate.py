@@ -3,11 +3,10 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
 import typer
 
-from meshplan.catalog.hardware import chip_of
 from meshplan.cli import options
 from meshplan.cli.job_flags import (
     ClusterFlags,
@@ -17,7 +16,7 @@ from meshplan.cli.job_flags import (
     WorkloadFlags,
     with_flag_groups,
 )
-from meshplan.cli.options import cluster_of, given, profile_of, text_option, workload_of
+from meshplan.cli.options import cluster_keys, given, profile_of, text_option, workload_keys
 from meshplan.cli.output import ForceFlag, JsonFlag, print_json, warn
 from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import print_estimate, print_estimates
@@ -26,12 +25,11 @@ from meshplan.estimator.estimate import estimate_jobs
 from meshplan.files import check_writable, write_text
 from meshplan.formatting import plain
 from meshplan.readers.documents import read_document
-from meshplan.readers.hardware import load_hardware
-from meshplan.readers.jobs import BadJob, read_jobs
+from meshplan.readers.jobs import BadJob, job_from, read_jobs
 from meshplan.readers.models import load_model
 from meshplan.search.describe import degrees_text
 from meshplan.search.request import Plan
-from meshplan.spec.change import changed
+from meshplan.spec.change import Parts
 from meshplan.spec.job import Framework, Job
 from meshplan.spec.profile import Profile
 from meshplan.trainers.refusal import refusal
@@ -54,24 +52,27 @@ def _holds_jobs(target: str) -> bool:
     return not (isinstance(data, dict) and data.keys() & {"model_type", "architectures", "layers"})
 
 
-def _checked(entry: Job | BadJob, work: WorkloadFlags, parts: dict[str, Any]) -> Job | BadJob:
-    """The job with the flags applied, or why it cannot be priced."""
-    if isinstance(entry, BadJob):
-        return entry
+def _entries(target: str, over: Parts) -> list[Job | BadJob]:
+    if _holds_jobs(target):
+        notes: list[str] = []
+        entries = read_jobs(Path(target), over, notes)
+        for note in list(dict.fromkeys(notes))[:5]:
+            warn(note)
+        return entries
+    model, cluster, work = load_model(target), over["cluster"], over["workload"]
+    batch = work.get("global_batch", work.get("batch_tokens"))
+    options.require_setting(cluster.get("hardware"), cluster.get("chips"), work.get("seq_len"), batch)
+    return [job_from({"model": model}, over=over)]
+
+
+def _checked(entry: Job | BadJob) -> Job | BadJob:
+    """The job, or why it cannot be priced."""
     try:
-        if any(vars(work).values()):
-            own = entry.workload
-            batch = work.batch or (None if work.batch_tokens else str(own.global_batch))
-            length, precision = work.seq_len or str(own.seq_len), work.precision or own.precision
-            documents = work.document_len or (str(own.document_len) if own.document_len else None)
-            parts = parts | {
-                "workload": dict(workload_of(length, batch, work.batch_tokens, precision, documents))
-            }
-        job = changed(entry, **parts)
-        check_priceable(job)
+        if isinstance(entry, Job):
+            check_priceable(entry)
     except InputError as error:
         return BadJob(entry.id, str(error))
-    return job
+    return entry
 
 
 def _framework_of(trainer: str) -> str:
@@ -123,31 +124,25 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Price one layout, or a file of them: step time, its causes, and memory. Flags override a file."""
-    check_writable(filter(None, [trace]), force=force)
+    check_writable(filter(None, [trace]), force=force, inputs=[Path(target)])
     terms, measured = run.terms(), profile_of(profile)
     if target.lower().endswith(options.SCRIPT_SUFFIXES):
         raise InputError(f"{target} is a launch script, not a job. Give it to `meshplan check`.")
     software = stack.keys() | given(framework=trainer and _framework_of(trainer))
-    entries: list[Job | BadJob]
-    if _holds_jobs(target):
-        machine = cluster.keys() | given(hardware=hardware and load_hardware(hardware), chips=chips)
-        parts = {"cluster": machine, "layout": layout.keys(), "stack": software, "recipe": recipe.keys()}
-        entries = [_checked(entry, work, parts) for entry in read_jobs(Path(target))]
-    else:
-        model = load_model(target)
-        options.require_setting(hardware, chips, work.seq_len, work.batch or work.batch_tokens)
-        data: dict[str, Any] = {
-            "model": model,
-            "cluster": (machines := cluster_of(hardware, chips, **cluster.keys())),
-        }
-        usual = {"framework": "maxtext"} if chip_of(machines).fabric == "torus" else {}
-        data |= {"workload": workload_of(**vars(work)), "layout": layout.keys(), "stack": usual | software}
-        entries = [Job.parse(data | {"recipe": recipe.keys()})]
+    over = {
+        "cluster": cluster_keys(hardware, chips, **cluster.keys()),
+        "workload": workload_keys(**vars(work)),
+        "layout": layout.keys(),
+        "stack": software,
+        "recipe": recipe.keys(),
+    }
+    entries = _entries(target, over)
+    lines = target.lower().endswith((".jsonl", ".ndjson")) and as_json
+    if isinstance(entries[0], Job) and len(entries) == 1 and not lines:
+        check_priceable(entries[0])
+    entries = list(map(_checked, entries))
     jobs = [entry for entry in entries if isinstance(entry, Job)]
     bad = [entry for entry in entries if isinstance(entry, BadJob)]
-    lines = target.lower().endswith((".jsonl", ".ndjson")) and as_json
-    if bad and len(entries) == 1 and not lines:
-        raise InputError(bad[0].error)
     if trace and len(entries) > 1:
         raise InputError(f"--trace draws one job, but {target} holds {len(entries):,}. Keep one.")
     if terms and len(entries) > 1 and not as_json:

@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from meshplan import __version__
+from meshplan.cli.wording import error_text
 from meshplan.errors import InputError, NoAnswerError
 
 COMMANDS = (
@@ -95,7 +96,7 @@ def main(arguments: list[str] | None = None) -> int:
     except SystemExit as done:
         return int(done.code or 0)
     except (InputError, NoAnswerError) as error:
-        print(f"meshplan: {error}", file=sys.stderr)
+        print(f"meshplan: {error_text(error, arguments)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130

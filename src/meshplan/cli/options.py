@@ -1,7 +1,8 @@
 """Flags that several commands share, so that each means one thing."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -87,7 +88,9 @@ def require_setting(hardware: object, chips: object, seq_len: object, batch: obj
         "--batch 512": batch,
     }
     missing = [example for example, value in flags.items() if not value]
-    if len(missing) > 1:
+    if len(missing) == 1:
+        raise InputError(f"{missing[0].split()[0]} is missing. Add it, as in {missing[0]}.")
+    if missing:
         *first, last = (example.split()[0] for example in missing)
         raise InputError(f"{', '.join(first)} and {last} are missing. Add them, as in {' '.join(missing)}.")
 
@@ -140,13 +143,80 @@ def overrides_of(pairs: list[str] | None) -> dict[str, str] | None:
     return figures or None
 
 
-def cluster_of(hardware: str | None, chips: str | None, **details: object) -> Cluster:
-    """`details` are further keys of `Cluster`; those that are None are left out."""
+def chip_counts(values: list[str] | None) -> list[str]:
+    """The counts in --chips. 256,512 is a list and 16,384 a number; what could be either is asked about."""
+    counts = []
+    for value in values or []:
+        groups = items_of([value])
+        kinds = list(map(_comma_between, groups, groups[1:]))
+        if kinds == ["either"] and ", " not in value:
+            fix = "could be one number or two. Leave out the comma, or give --chips twice."
+        elif "thousands" in kinds and len(kinds) > 1:
+            fix = "has commas both within and between numbers. Write it like 1024,2048."
+        else:
+            counts += ["".join(groups)] if kinds == ["thousands"] else groups
+            continue
+        raise InputError(f"--chips {value[:60]} {fix}", field="cluster.chips")
+    return counts
+
+
+def _comma_between(first: str, second: str) -> Literal["list", "thousands", "either"]:
+    if not re.fullmatch(r"\d{1,3} \d{3}", f"{first} {second}", re.ASCII):
+        return "list"
+    if second[0] != "0" and int(first).bit_count() == int(second).bit_count() == 1:
+        return "list"
+    return "thousands" if second[0] == "0" or int(first + second) % 512 == 0 else "either"
+
+
+def chip_count(value: str) -> int:
+    """--chips of a command that takes one cluster."""
+    counts = chip_counts([value])
+    if len(counts) > 1:
+        raise InputError(
+            f"--chips {value[:60]} is a list of {len(counts)} clusters, and only `plan` compares several. "
+            "Give one number, without a comma.",
+            field="cluster.chips",
+        )
+    return count_of("--chips", counts[0] if counts else value)
+
+
+def cluster_keys(hardware: str | None, chips: str | None, **details: object) -> dict[str, Any]:
+    """The keys of `Cluster` that the flags give. `details` that are None are left out."""
     from meshplan.readers.hardware import load_hardware
 
-    chip = load_hardware(required("--hardware", hardware, "h100"))
-    number = count_of("--chips", required("--chips", chips, "512"))
-    return Cluster.parse(given(hardware=chip, chips=number, **details), at="cluster")
+    chip = None if hardware is None else load_hardware(hardware)
+    return given(hardware=chip, chips=None if chips is None else chip_count(chips), **details)
+
+
+def cluster_of(hardware: str | None, chips: str | None, **details: object) -> Cluster:
+    hardware, chips = required("--hardware", hardware, "h100"), required("--chips", chips, "512")
+    return Cluster.parse(cluster_keys(hardware, chips, **details), at="cluster")
+
+
+def length_of(seq_len: str) -> int:
+    length = count_of("--seq-len", seq_len)
+    if seq_len[-1] in "kK" and length % 1000 == 0 and (length // 1000).bit_count() == 1:
+        kibi = length // 1000
+        warn(f"--seq-len {seq_len} is {length:,} tokens. For {kibi * 1024:,}, write {kibi}Ki.")
+    return length
+
+
+def workload_keys(
+    seq_len: str | None,
+    batch: str | None,
+    batch_tokens: str | None,
+    precision: str | None,
+    document_len: str | None = None,
+) -> dict[str, Any]:
+    """The keys of `Workload` that the flags give, and `batch_tokens`."""
+    if batch is not None and batch_tokens is not None:
+        raise InputError("--batch and --batch-tokens both set the batch. Give one of them.")
+    length = None if seq_len is None else length_of(seq_len)
+    sequences = None if batch is None else count_of("--batch", batch)
+    if sequences and length and sequences >= 2**17 and sequences * length >= _IMPLAUSIBLE_STEP:
+        warn(f"--batch is in sequences: a step is {count(sequences * length)} tokens. See --batch-tokens.")
+    stated = given(seq_len=length, global_batch=sequences, batch_tokens=batch_tokens)
+    return stated | given(precision=precision, document_len=document_len)
 
 
 def workload_of(
@@ -156,22 +226,9 @@ def workload_of(
     precision: str | None,
     document_len: str | None = None,
 ) -> Workload:
-    length = count_of("--seq-len", required("--seq-len", seq_len, "8192"))
-    if seq_len and seq_len[-1] in "kK" and length % 1000 == 0 and (length // 1000).bit_count() == 1:
-        kibi = length // 1000
-        warn(f"--seq-len {seq_len} is {length:,} tokens. For {kibi * 1024:,}, write {kibi}Ki.")
-    if batch_tokens is None:
-        sequences = count_of("--batch", required("--batch", batch, "512, or --batch-tokens 4Mi"))
-        if sequences >= 2**17 and sequences * length >= _IMPLAUSIBLE_STEP:
-            warn(
-                f"--batch is in sequences: a step is {count(sequences * length)} tokens. See --batch-tokens."
-            )
-    elif batch is not None:
-        raise InputError("--batch and --batch-tokens both set the batch. Give one of them.")
-    else:
-        tokens = count_of("--batch-tokens", batch_tokens)
-        sequences = sequences_in(tokens, length, f"--batch-tokens {batch_tokens}")
-    return Workload.parse(
-        given(seq_len=length, global_batch=sequences, precision=precision, document_len=document_len),
-        at="workload",
-    )
+    required("--seq-len", seq_len, "8192")
+    required("--batch", batch_tokens if batch is None else batch, "512, or --batch-tokens 4Mi")
+    keys = workload_keys(seq_len, batch, batch_tokens, precision, document_len)
+    if tokens := keys.pop("batch_tokens", None):
+        keys["global_batch"] = sequences_in(count_of("--batch-tokens", tokens), keys["seq_len"], tokens)
+    return Workload.parse(keys, at="workload")

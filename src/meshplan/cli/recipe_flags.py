@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from meshplan.cli.options import given, text_option
-from meshplan.errors import InputError
 from meshplan.spec.recipe import CHOICES, Recipe
 
 _PANEL = "Recipe"
@@ -40,11 +39,8 @@ class _Flags:
         """Those of the recipe that were given."""
         keys = given(**vars(self))
         lora = {key.removeprefix("lora_"): keys.pop(key) for key in _LORA_KEYS if key in keys}
-        if lora and "lora" not in keys:
-            raise InputError(
-                f"--lora-{min(lora).replace('_', '-')} needs adapters. Add --lora, as in --lora 16."
-            )
-        return keys | ({"lora": {"rank": keys["lora"], **lora}} if "lora" in keys else {})
+        lora |= {"rank": keys["lora"]} if "lora" in keys else {}
+        return keys | ({"lora": lora} if lora else {})
 
 
 if TYPE_CHECKING:

@@ -1,26 +1,21 @@
 """Jobs from plain data and from files of one job or many."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.readers.documents import check_version, parse_documents, parse_json
-from meshplan.readers.hardware import hardware_from, load_hardware
-from meshplan.readers.text import MIB, name_of, naming, read_text
-from meshplan.spec.cluster import Cluster
-from meshplan.spec.job import Job, Layout, Measured, Source, Stack, Workload
-from meshplan.spec.model import MLA, Model, MoE
-from meshplan.spec.recipe import Lora, Recipe
+from meshplan.readers.documents import parse_documents, parse_json
+from meshplan.readers.job_resolver import Resolver
+from meshplan.readers.text import MIB, name_of, read_text
+from meshplan.spec.change import Parts
+from meshplan.spec.job import Job
 
 MAX_JOBS = 100_000
 MAX_FILE_BYTES = 96 * MIB
 
-_PARTS = (Job, Model, MoE, MLA, Cluster, Workload, Layout, Stack, Recipe, Lora, Measured, Source)
-_KEYS = {key for part in _PARTS for key in part.model_fields}
 _LINE = re.compile(r"^[ \t]*+(?!//|```)[^\s#].*", re.MULTILINE)  # neither a comment nor a Markdown fence
 _ONE_LINE_OBJECT = re.compile(r'^\{ *".*\}[ \t]*$', re.MULTILINE)
 _INDENTED_OBJECT = re.compile(r"^\{[ \t]*\n(?:[ \t].*+\n)*+\}?", re.MULTILINE)
@@ -36,139 +31,68 @@ class BadJob:
     source: str = "own"  # its source.key, so that a score can count it against that source
 
 
-class _Resolver:
-    """Turns data into jobs, working out each distinct model and cluster once."""
-
-    def __init__(self, base: Path | None, files: bool) -> None:
-        self.base, self.files = base, files
-        self.known: dict[tuple[str, str], Any] = {}
-
-    def job(self, data: Any) -> Job:
-        if not isinstance(data, dict):
-            return Job.parse(data)
-        _refuse_lookalikes(data)
-        check_version(data, "job")
-        data = _without_nulls(data)
-        parts = {
-            key: self._once(key, data[key], resolve)
-            for key, resolve in (("model", self._model), ("cluster", self._cluster))
-            if key in data
-        }
-        return Job.parse(data | parts | _suited_to_chip(data, parts.get("cluster")))
-
-    def _once(self, part: str, value: Any, resolve: Callable[[Any], Any]) -> Any:
-        if not isinstance(value, str | dict):
-            return resolve(value)
-        key = part, repr(value)
-        if key not in self.known:
-            try:
-                self.known[key] = resolve(value)
-            except InputError as error:  # kept, so that an unreachable Hub is not asked again for each job
-                self.known[key] = str(error)
-        if isinstance(self.known[key], str):
-            raise InputError(self.known[key])
-        return self.known[key]
-
-    def _model(self, value: Any) -> Model:
-        if not isinstance(value, str):
-            return Model.parse(value, at="model")
-        if self.files:
-            from meshplan.readers.models import load_model
-
-            return load_model(value, base=self.base)
-        from meshplan.catalog.models import model_named
-
-        return model_named(value)
-
-    def _cluster(self, value: Any) -> Cluster:
-        hardware = value.get("hardware") if isinstance(value, dict) else None
-        if isinstance(hardware, dict):
-            value = value | {"hardware": hardware_from(hardware, at="cluster.hardware")}
-        elif isinstance(hardware, str):
-            chip = load_hardware(hardware, base=self.base) if self.files else hardware.strip().lower()
-            value = value | {"hardware": chip}
-        cluster = Cluster.parse(value, at="cluster")
-        chip_of(cluster)  # refuses an unknown name or override
-        return cluster
-
-
-def _without_nulls(data: dict[str, Any], depth: int = 2) -> dict[str, Any]:
-    """Data frames and spreadsheets write null for a key that a row leaves out."""
-    return {
-        key: _without_nulls(value, depth - 1) if depth and isinstance(value, dict) else value
-        for key, value in data.items()
-        if value is not None or key not in _KEYS
-    }
-
-
-def _suited_to_chip(data: dict[str, Any], cluster: Cluster | None) -> dict[str, Any]:
-    """The defaults for a chip that cannot run the usual ones."""
-    if cluster is None:
-        return {}
-    chip, stack, workload = chip_of(cluster), data.get("stack", {}), data.get("workload")
-    parts = {}
-    if chip.fabric == "torus" and isinstance(stack, dict):
-        parts["stack"] = {"framework": "maxtext"} | stack
-    if chip.fp16_flops and not chip.bf16_flops and isinstance(workload, dict):
-        parts["workload"] = {"precision": "fp16"} | workload
-    return parts
-
-
-def _refuse_lookalikes(data: dict[str, Any]) -> None:
-    if "model" in data:
-        return
-    if "plans" in data:
-        raise InputError("This is a list of plans, not a job. Give one plan's job: jq '.plans[0].job'.")
-    if "job" in data:
-        raise InputError("This holds a job under the key job. Give that part alone: jq '.job'.")
-    if "model_type" in data or "architectures" in data:
-        raise InputError(
-            "This is a model's config, not a job. Name it as the model of a job, beside cluster and workload."
-        )
-
-
-def job_from(data: Any, *, base: Path | None = None, files: bool = True) -> Job:
-    """A job from plain data. Paths in it start at `base`.
+def job_from(data: Any, *, base: Path | None = None, files: bool = True, over: Parts | None = None) -> Job:
+    """A job from plain data, with the keys of `over` laid over it. Paths in the data start at `base`.
 
     With `files=False`, the model and the hardware must be presets or inline: no file is opened and
     nothing is fetched.
     """
-    return _Resolver(base, files).job(data)
+    return Resolver(base, files, over).job(data)
 
 
-def read_job(path: Path) -> Job:
+def request_from(data: dict[str, Any], *, files: bool = True) -> dict[str, Any]:
+    """The data of a search, with names and defaults as in a job. The trainer is the search's to choose."""
+    return Resolver(None, files).resolved(data)
+
+
+def read_job(path: Path, over: Parts | None = None) -> Job:
     """The job in a file that holds just one."""
-    jobs = read_jobs(path)
+    return only_job(read_jobs(path, over), name_of(path))
+
+
+def only_job(jobs: list[Job | BadJob], name: str) -> Job:
     if len(jobs) > 1 or isinstance(jobs[0], BadJob):
-        raise InputError(f"{name_of(path)} holds {len(jobs):,} jobs, but one is needed. Keep one.")
+        raise InputError(f"{name} holds {len(jobs):,} jobs, but one is needed. Keep one.")
     return jobs[0]
 
 
-def read_jobs(path: Path) -> list[Job | BadJob]:
+def read_jobs(path: Path, over: Parts | None = None, notes: list[str] | None = None) -> list[Job | BadJob]:
     """The jobs in a file, or in standard input for `-`."""
-    return parse_jobs(read_text(path, limit=MAX_FILE_BYTES), name_of(path), base=path.parent)
+    text = read_text(path, limit=MAX_FILE_BYTES)
+    return parse_jobs(text, name_of(path), base=path.parent, over=over, notes=notes)
 
 
-def parse_jobs(text: str, name: str, *, base: Path | None = None, files: bool = True) -> list[Job | BadJob]:
-    """One job, a list, YAML documents or JSON Lines. A bad job among many is a `BadJob`; alone, it raises."""
-    resolver = _Resolver(base, files)
+def parse_jobs(
+    text: str,
+    name: str,
+    *,
+    base: Path | None = None,
+    files: bool = True,
+    over: Parts | None = None,
+    notes: list[str] | None = None,
+) -> list[Job | BadJob]:
+    """One job, a list, YAML documents or JSON Lines. A bad job among many is a `BadJob`; alone, it raises.
+
+    `notes` is told of the keys that had to follow those of `over`.
+    """
+    resolver, last_error = Resolver(base, files, over, notes), None
     results: list[Job | BadJob] = []
     for where, data in _entries(text, name):
         if isinstance(data, BadJob):
             results.append(data)
             continue
         try:
-            with naming(where):
-                results.append(resolver.job(data))
+            results.append(resolver.job(data))
         except InputError as error:
+            last_error = error.within(where)
             given = data.get("id") if isinstance(data, dict) else None
             source = data.get("source") if isinstance(data, dict) else None
             key = str(source.get("key", "own")) if isinstance(source, dict) else "own"
-            results.append(BadJob(given if type(given) in (int, str) else None, str(error), key))
+            results.append(BadJob(given if type(given) in (int, str) else None, str(last_error), key))
     if not results:
         raise InputError(f"{name} holds no jobs. Check that it is the right file.")
     if len(results) == 1 and isinstance(results[0], BadJob):
-        raise InputError(results[0].error)
+        raise last_error or InputError(results[0].error)
     return results
 
 

@@ -41,7 +41,7 @@ def naming(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        raise error.within(where) from None
 
 
 def read_bytes(path: Path, *, limit: int) -> bytes:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from meshplan.errors import InputError, shown, suggestion
+from meshplan.errors import InputError, Key, listed, shown, suggestion
 from meshplan.spec.quantity import parse_count, parse_quantity
 
 Whole = Annotated[int, BeforeValidator(parse_count)]
@@ -44,18 +44,39 @@ def _nested(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _nested(argument)
 
 
+def _place(root: type[BaseModel], fault: Any, at: str) -> tuple[type[BaseModel], list[str]]:
+    """The spec that holds the key at fault, and the path to that key."""
+    owner, path = root, [at] if at else []
+    for step in fault["loc"]:
+        field = owner.model_fields.get(str(step))
+        if field and step != fault["loc"][-1]:
+            owner = next(_nested(field.annotation), owner)
+        is_item = isinstance(step, int) and step == fault["loc"][-1] and fault["type"] == "literal_error"
+        if not (str(step).startswith("<") or is_item):  # the tags of a union are not keys
+            path.append(str(step)[:60])
+    return owner, path
+
+
+def missing_keys(names: list[str]) -> InputError:
+    if names[0].endswith("lora.rank"):
+        return InputError("Adapters need a rank. Add ", Key("recipe.lora.rank", "16"), ".", field=names[0])
+    ending = " are missing. Add them." if len(names) > 1 else " is missing. Add it."
+    return InputError(*listed([Key(name) for name in names[:12]]), ending, field=names[0])
+
+
 def refusal_of(root: type[BaseModel], error: ValidationError, at: str = "") -> InputError:
     # A misspelt key also shows as a missing one; the misspelling is the cause.
-    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    owner, path = root, [at] if at else []
-    for step in first["loc"]:
-        field = owner.model_fields.get(str(step))
-        if field and step != first["loc"][-1]:
-            owner = next(_nested(field.annotation), owner)
-        if not str(step).startswith("<"):  # the tags of a union are not keys
-            path.append(str(step)[:60])
-    inner = getattr(first.get("ctx", {}).get("error"), "field", None)
-    return InputError(_explain(first, owner, path), field=".".join(filter(None, [*path, inner])) or None)
+    faults = error.errors()
+    first = min(faults, key=lambda each: each["type"] != "extra_forbidden")
+    if first["type"] == "missing":
+        absent = [each for each in faults if each["type"] == "missing"]
+        return missing_keys([".".join(_place(root, each, at)[1]) for each in absent])
+    owner, path = _place(root, first, at)
+    where, cause = ".".join(path), first.get("ctx", {}).get("error")
+    if not isinstance(cause, InputError):
+        return InputError(_explain(first, owner, path), field=where or None)
+    place = [Key(where), ": "] if where else []
+    return InputError(*place, *cause.parts, field=".".join(filter(None, [where, cause.field])) or None)
 
 
 def _explain(first: Any, owner: type[BaseModel], path: list[str]) -> str:
@@ -63,8 +84,6 @@ def _explain(first: Any, owner: type[BaseModel], path: list[str]) -> str:
     match first["type"]:
         case "extra_forbidden":
             return f"Unknown key {where}. {suggestion(path[-1], owner.model_fields)}"
-        case "missing":
-            return f"{where} is missing. Add it."
         case "literal_error":
             choices = re.findall(r"'([^']*)'", first["ctx"]["expected"])
             fix = suggestion(str(value), choices) if choices else f"Use {first['ctx']['expected']}."

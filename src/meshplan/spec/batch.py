@@ -1,14 +1,16 @@
 """A batch given in tokens, as the commands and the Python API both take it."""
 
-from meshplan.errors import InputError
+from meshplan.errors import InputError, Key
 
 
-def sequences_in(tokens: int, seq_len: int, given_as: str) -> int:
+def sequences_in(tokens: int, seq_len: int, as_written: object) -> int:
     sequences, left = divmod(tokens, seq_len)
     if left:
         nearest = " or ".join(str(each * seq_len) for each in (sequences, sequences + 1) if each)
         raise InputError(
-            f"{given_as} is not a whole number of {seq_len}-token sequences. "
-            f"Use {nearest}. (4M is 4,000,000; 4Mi is 4,194,304.)"
+            Key("workload.batch_tokens"),
+            f" {as_written} is not a whole number of {seq_len}-token sequences. "
+            f"Use {nearest}. (4M is 4,000,000; 4Mi is 4,194,304.)",
+            field="workload.batch_tokens",
         )
     return sequences
