@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from meshplan.readers.laws import load_law
+
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "losses.csv"
 LAW_V1 = {"version": 1, "E": 1.69, "A": 406, "B": 410, "alpha": 0.34, "beta": 0.28}
 
@@ -60,3 +62,19 @@ def test_no_file_is_lost(cli, tmp_path):
     assert cli("fit", table, "-o", table, "--force").status == 2
     assert (tmp_path / "law.json").read_text() == "mine"
     assert table.read_text() == EXAMPLE.read_text()
+
+
+@pytest.mark.parametrize(
+    ("header", "counts"),
+    [
+        ("non_embedding_params", "non-embedding"),
+        ("params_no_embed", "non-embedding"),
+        ("active params", "active"),
+    ],
+)
+def test_a_law_counts_the_parameters_that_its_table_does(cli, tmp_path, header, counts):
+    sizes = [(n, d) for n in (1e7, 1e8, 1e9) for d in (1e9, 1e10, 1e11)]
+    rows = [f"{n},{d},{1.7 + 400 / n**0.34 + 410 / d**0.28}" for n, d in sizes]
+    (tmp_path / "runs.csv").write_text("\n".join([f"{header},tokens,loss", *rows]))
+    cli("fit", tmp_path / "runs.csv", "--resamples", 0, "-o", tmp_path / "law.yaml")
+    assert load_law(tmp_path / "law.yaml").counts == counts

@@ -131,7 +131,7 @@ def unpacks_to(size):
 
 
 REFUSED = {
-    "between 'train_loss' and 'val_loss'.*--loss-column": "N,D,train_loss,val_loss\n1B,20B,2.5,2.6\n",
+    "between 'train_loss' and 'val_loss'.*loss_column": "N,D,train_loss,val_loss\n1B,20B,2.5,2.6\n",
     "params column is ambiguous": "total_params,active_params,D,loss\n8B,1B,20B,2.5\n",
     "Rename all but one": "N,D,loss,loss\n1B,20B,2.5,2.6\n",
     "no column for tokens among 'params', 'steps', 'loss'": "params,steps,loss\n1B,2000,2.5\n",
@@ -179,3 +179,21 @@ def test_damaged_files_give_a_table_or_a_message(name, place, cut, insert):
     with suppress(InputError):
         table = parse(data[:place] + insert.encode() + data[place + cut :])
         assert all(min(run.params, run.tokens, run.loss) > 0 for run in table.runs)
+
+
+def test_a_markdown_table_keeps_its_marked_rows():
+    rows = ["| N | D | loss |", "|:--|--:|---|", "| 1B | 20B | **2.5** |", "| *2B* | `40B` | \\textbf{2.4} |"]
+    table = parse_losses("\n".join(rows).encode(), "a.md")
+    assert [(run.params, run.tokens, run.loss) for run in table.runs] == [(1e9, 2e10, 2.5), (2e9, 4e10, 2.4)]
+    assert table.skipped == ()
+
+
+def test_bits_a_byte_are_a_loss_and_a_part_of_the_parameters_is_not_the_size():
+    table = parse_losses(b"params_value_embeds,params_total,tokens,val_bpb\n1M,1B,20B,0.9\n", "a.csv")
+    assert table.columns == {"params": "params_total", "tokens": "tokens", "loss": "val_bpb"}
+    assert "is in bits" in table.notes[0]
+
+
+def test_all_ambiguous_columns_are_asked_about_at_once():
+    with pytest.raises(InputError, match=r"params_column HEADER and loss_column HEADER"):
+        parse_losses(b"params,active params,tokens,train loss,val loss\n2B,1B,20B,2.5,2.6\n", "a.csv")

@@ -134,7 +134,7 @@ def test_hardware_by_name_or_file():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("bf16_flops: 100T", "hbm_bytes is missing"),
+        ("bf16_flops: 100T", "hbm_bytes, hbm_bandwidth, .* are missing"),
         ("base: h1000", "Did you mean h100"),
         ("base: h100\nhbm_bandwith: 2T", "Did you mean hbm_bandwidth"),
         ("base: h100\nhbm_bytes: 80", "hbm_bytes is 80"),

@@ -37,6 +37,7 @@ def command(
     export = export_files(read_job_for(job_file, to), to, slurm=slurm)
     paths = write_export(export, output, force=force)
     if as_json:
-        print_json(vars(export) | {"files": [str(path) for path in paths]})
+        shown = {key: value for key, value in vars(export).items() if key != "job"}
+        print_json(shown | {"files": [str(path) for path in paths]})
     else:
         print_export(export, paths)

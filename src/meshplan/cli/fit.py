@@ -1,15 +1,22 @@
 """`meshplan fit`: a scaling law from a table of runs."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from meshplan.cli.options import count_of, given, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, progress_bar, say, warn
+from meshplan.cli.output import (
+    ForceFlag,
+    JsonFlag,
+    ReportOption,
+    print_json,
+    progress_bar,
+    save_json,
+    say,
+    warn,
+)
 from meshplan.cli.tables import print_table
-from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
 
 if TYPE_CHECKING:
@@ -46,9 +53,7 @@ def command(
     from meshplan.readers.losses import read_losses
 
     written = [path for path in (output, report) if path]
-    if len({path.resolve() for path in (losses, *written)}) <= len(written):
-        raise InputError("The table, the law and the report each need a file of their own. Rename one.")
-    check_writable(written, force=force)
+    check_writable(written, force=force, inputs=[losses])
     draws = 0 if resamples == "0" else count_of("--resamples", resamples)
     columns = given(
         params=params_column,
@@ -59,7 +64,7 @@ def command(
     )
     fit = _with_progress(read_losses(losses, columns), draws)
     if output:
-        write_text(output, json.dumps(fit.law.to_file()) + "\n", force=force)
+        save_json(output, fit.law.to_file(), force=force)
     if report:
         from meshplan.charts.laws import fit_report
 

@@ -16,6 +16,13 @@ from meshplan.search.scaling import RunTerms
 
 _LAYOUT, _STACK = "Layout", "Software"
 Text = str | None
+# Taken only to be answered: the nearest flags by spelling would mislead.
+_OTHER_SIZE = inspect.Parameter(
+    "other_size",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=None,
+    annotation=Annotated[Text, typer.Option("--nodes", "--nnodes", "--gpus", hidden=True)],
+)
 
 
 def _number(flag: str, help: str) -> Any:
@@ -147,8 +154,18 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         else:
             parameters.append(parameter)
 
+    names = {each.name for each in parameters}
+    counts_chips = "chips" in names and "nodes" not in names
+    parameters += [_OTHER_SIZE] * counts_chips
+
     @functools.wraps(command)
     def flat(**flags: Any) -> None:
+        if flags.pop(_OTHER_SIZE.name, None) is not None:
+            raise InputError(
+                "A cluster's size is given in chips: 4 nodes of 8 GPUs are --chips 32. "
+                "Add --chips-per-node if your nodes are not the usual ones.",
+                field="cluster.chips",
+            )
         made = {
             name: group(**{key: flags.pop(key) for key in group.__dataclass_fields__})
             for name, group in groups.items()

@@ -62,7 +62,10 @@ def print_json(result: object) -> None:
 
 
 def save_json(path: Path, data: object, *, force: bool) -> None:
-    write_text(path, json.dumps(data, indent=2) + "\n", force=force)
+    """As JSON, unless the file's name says YAML or TOML."""
+    from meshplan.readers.documents import document_text
+
+    write_text(path, document_text(data, str(path)), force=force)
 
 
 def warn(message: str) -> None:

@@ -1,6 +1,7 @@
 """From a job to the files that launch it."""
 
 from dataclasses import dataclass, replace
+from os.path import isfile
 from pathlib import Path
 
 from meshplan.catalog.hardware import chip_of
@@ -10,12 +11,11 @@ from meshplan.handoff.launch import Launch, parse_launch
 from meshplan.handoff.meaning import differences, meaning_of
 from meshplan.handoff.nearest import nearest_layout
 from meshplan.handoff.note import note_for
-from meshplan.handoff.script_text import launch_script, slurm_script
+from meshplan.handoff.script_text import launch_script, resized_slurm_script, slurm_script
 from meshplan.launch_files.config_format import Draft, Given
 from meshplan.launch_files.options import text_of
 from meshplan.launch_files.scripts import host_size, nodes_of
-from meshplan.readers.documents import parse_document
-from meshplan.readers.jobs import BadJob, parse_jobs
+from meshplan.readers.jobs import only_job, parse_jobs
 from meshplan.readers.text import name_of, read_text
 from meshplan.spec.job import CURRENT_YEAR, Job
 from meshplan.spec.model import Model
@@ -34,6 +34,7 @@ class Export:
     files: dict[str, str]  # by name, launch.sh first
     supply: tuple[str, ...]  # what the user must provide
     notes: tuple[str, ...]
+    job: Job
 
 
 def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -> Export:
@@ -54,27 +55,27 @@ def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -
     if slurm:
         files[SLURM] = slurm_script(job)
     supply = tuple(f"{name}: {meaning}" for name, meaning in draft.supply.items())
-    return Export(target.name, target.version, files, supply, tuple(draft.notes))
+    return Export(target.name, target.version, files, supply, tuple(draft.notes), job)
 
 
 def read_job_for(path: Path, trainer: str | None) -> Job:
     """The job in a file. If it names no framework, its omitted keys get the defaults of this trainer."""
     text, name = read_text(path), name_of(path)
-    job, *others = parse_jobs(text, name, base=path.parent)
-    if others or isinstance(job, BadJob):
-        raise InputError(f"{name} holds {1 + len(others):,} jobs, but one is needed. Keep one.")
+    job = only_job(parse_jobs(text, name, base=path.parent), name)
     if trainer is None or "framework" in job.stack.model_fields_set:
         return job
-    data = parse_document(text, name)
-    data = data[0] if isinstance(data, list) else data
-    stack = data.get("stack", {}) | {"framework": _target_for(job, trainer).framework}
-    return Job.parse(data | {"model": job.model, "cluster": job.cluster, "stack": stack})
+    over = {"stack": {"framework": trainer_named(trainer).framework}}
+    return only_job(parse_jobs(text, name, base=path.parent, over=over), name)
 
 
 def write_export(export: Export, folder: Path, *, force: bool) -> list[Path]:
-    paths = [folder / name for name in export.files]
+    """An earlier export's Slurm script is resized, or it would start this job on the old one's nodes."""
+    files = dict(export.files)
+    if SLURM not in files and isfile(folder / SLURM):
+        files[SLURM] = resized_slurm_script(read_text(folder / SLURM), export.job, str(folder / SLURM))
+    paths = [folder / name for name in files]
     check_writable(paths, force=force)
-    for path, text in zip(paths, export.files.values(), strict=True):
+    for path, text in zip(paths, files.values(), strict=True):
         write_text(path, text, force=force, executable=text.startswith("#!"))
     return paths
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 
 from meshplan.catalog.hardware import chip_of
+from meshplan.errors import InputError
 from meshplan.handoff.note import Note, note_line
 from meshplan.launch_files.config_format import Draft
 from meshplan.launch_files.options import text_of
@@ -60,3 +61,12 @@ def slurm_script(job: Job) -> str:
         'srun --kill-on-bad-exit=1 bash launch.sh "$@"',
     ]
     return _text(header, start)
+
+
+def resized_slurm_script(old: str, job: Job, name: str) -> str:
+    """An exported Slurm script with this job's name and size. Lines that the user added stay."""
+    sized = re.compile(r"^#SBATCH --(job-name|nodes|gpus-per-node)=.*", re.MULTILINE)
+    lines = {found[1]: found[0] for found in sized.finditer(slurm_script(job))}
+    if "bash launch.sh" not in old or set(sized.findall(old)) != lines.keys():
+        raise InputError(f"{name} may not suit the new launch.sh. Move it away, or choose another folder.")
+    return sized.sub(lambda found: lines[found[1]], old)

@@ -13,6 +13,7 @@ from meshplan.laws.iso_flop import iso_flop
 from meshplan.laws.result import Fit, Holdout, Prediction
 from meshplan.laws.solver import Array, Problem, best_fit, bootstrap
 from meshplan.laws.surface import Surface, training_flops
+from meshplan.readers.loss_columns import counted_in
 from meshplan.readers.losses import LossTable, Run
 from meshplan.spec.law import MAX_RESAMPLES, Extent, Law, Repetition
 
@@ -78,6 +79,7 @@ def _law(table: LossTable, constants: Array, resamples: Array) -> Law:
         B=b,
         alpha=alpha,
         beta=beta,
+        counts=counted_in(table.columns.get("params", "")),
         repetition=Repetition(token_decay=decays[0], param_decay=decays[1]) if decays else None,
         fitted_on=Extent.parse({key: (span.min(), span.max()) for key, span in spans.items()}),
         resamples=tuple(tuple(float(f"{value:.7g}") for value in row) for row in resamples.tolist()),

@@ -17,6 +17,7 @@ MAX_BYTES: dict[Format, int] = {"JSON": 16 * MIB, "YAML": 8 * MIB, "TOML": MIB /
 _MAX_TOML_DOTS = 256  # tomllib's work grows with the square of a dotted key's length
 
 _SUFFIXES: dict[str, Format] = {".json": "JSON", ".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}
+_OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".html", ".md", ".py", ".sh", ".sbatch", ".slurm", ".gz")
 _FIRST_LINE = re.compile(r"^[ \t]*+([^\s#].{0,200})", re.MULTILINE)
 _TOML_LINE = re.compile(r"""\[\[? *[A-Za-z_][\w.-]* *\]\]?\s*(#|$)|[\w."'-]+\s*=""")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -30,6 +31,27 @@ def format_of(text: str, name: str) -> Format:
     if first and _TOML_LINE.match(first[1]):
         return "TOML"
     return "JSON" if first and first[1][0] in "{[" else "YAML"
+
+
+def document_text(data: Any, name: str) -> str:
+    """Plain data in the format that the name's suffix gives. Without one that does, JSON."""
+    suffix = PurePath(name).suffix.lower()
+    if suffix in _OTHER_SUFFIXES:
+        raise InputError(f"{name} would hold data, not {suffix[1:]}. End its name in .json, .yaml or .toml.")
+    text = json.dumps(data, indent=None if suffix in (".jsonl", ".ndjson") else 2) + "\n"
+    if _SUFFIXES.get(suffix) == "YAML":
+        from meshplan.readers.yaml_data import yaml_text
+
+        return yaml_text(json.loads(text))
+    if _SUFFIXES.get(suffix) == "TOML":
+        import tomlkit
+
+        # TOML has no null, which means the same as leaving a key out.
+        plain = json.loads(text, object_hook=lambda keys: {k: v for k, v in keys.items() if v is not None})
+        text = tomlkit.dumps(plain)
+        if len(text) > MAX_BYTES["TOML"]:
+            raise InputError(f"{name} would be too large to read back as TOML. End its name in .json.")
+    return text
 
 
 def read_document(path: Path) -> Any:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from meshplan.catalog.hardware import hardware_named, hardware_names, with_figures
+from meshplan.catalog.hardware import check_units, hardware_named, hardware_names, with_figures
 from meshplan.errors import InputError, shown
 from meshplan.readers.documents import check_version, read_document
 from meshplan.readers.text import naming
@@ -33,6 +33,7 @@ def hardware_from(data: Any, *, name: str = "custom", at: str = "") -> Hardware:
         return Hardware.parse(data, at=at)
     check_version(data, "hardware file")
     figures = {"name": name} | {key: value for key, value in data.items() if key not in ("version", "base")}
+    check_units(figures, at)
     if "base" not in data:
         return Hardware.parse(figures, at=at)
     if not isinstance(data["base"], str):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Literal
 
 from meshplan.readers.table_numbers import SCALES
 
@@ -22,8 +23,10 @@ _FILLER = "num number of in no total count train training trained final config s
 _NAMES = {
     "params": "param, parameter, nparam, model size, model param, model parameter, active param, "
     "active parameter, non embedding param, non embedding parameter, nonembedding param, non emb param, "
-    "param no embed, param active, param non embedding, trainable param, trainable parameter, "
-    "numparam, modelsize",
+    "param non embed, param active, param non embedding, trainable param, trainable parameter, "
+    "numparam, modelsize, activated param, activated parameter, nonemb param, param nonemb, param non emb, "
+    "param without embedding, param excl embedding, param excluding embedding, "
+    "parameter non embedding, parameter without embedding, parameter excluding embedding",
     "tokens": "token, tok, ntoken, token seen, seen token, consumed token, token consumed, token processed, "
     "processed token, input token seen, dataset size, data size, dataset token, data token, token budget, "
     "numtoken",
@@ -40,6 +43,7 @@ _LOOSE = {
     "u": "unique_tokens",
 }
 _LOSS = {"loss", "losse", "entropy", "crossentropy", "nll", "ce", "xent", "valloss", "evalloss", "trainloss"}
+_BITS = {"bpb", "bpc"}  # bits a byte or a character: the loss, in another unit
 _NOT_THE_LOSS = {"scale", "aux", "z", "std", "stderr", "weight", "coef", "coeff", "fn", "type", "balancing"}
 _STATE = ("state", "status")
 
@@ -47,6 +51,7 @@ _STATE = ("state", "status")
 def _words(header: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", header[:200]).lower()
     spaced = re.sub(r"p(eta)?f(lops?)?(/s)?[ _-]?days?", "pfday", spaced)
+    spaced = re.sub(r"(?<![a-z])no[ _-]?(?=emb)", "non ", spaced)  # elsewhere "no" is short for number
     words = re.findall(r"1e\d{1,2}|[^\W_]+", re.sub(r"(?:[×x] ?)?10\^", " 1e", spaced))
     return [word if word.endswith("ss") or len(word) < 4 else word.removesuffix("s") for word in words]
 
@@ -68,6 +73,19 @@ def _core(words: Sequence[str]) -> str:
     return " ".join(dict.fromkeys([word for word in kept if word not in ("n", "d", "c", "u")] or kept))
 
 
+def in_bits(header: str) -> bool:
+    words = _words(header)
+    return bool(_BITS.intersection(words)) or "bit per" in " ".join(words)
+
+
+def counted_in(header: str) -> Literal["all", "non-embedding", "active"]:
+    """Which parameters a column of sizes counts."""
+    text = " ".join(_words(header))
+    if re.search(r"\b(non|without|w o|excl\w*|ex) ?emb|\b(transformer|backbone)\b", text):
+        return "non-embedding"
+    return "active" if re.search(r"\bactiv(e|ated)\b", text) else "all"
+
+
 _PLAIN = {_core(name.split()): role for role, names in _NAMES.items() for name in names.split(", ")}
 
 
@@ -78,6 +96,8 @@ def _role(header: str) -> tuple[str, bool] | None:
     if _LOSS.intersection(words):
         band = header.endswith(("__MIN", "__MAX"))  # Weights & Biases adds these beside a metric
         return None if band or _NOT_THE_LOSS.intersection(words) else ("loss", True)
+    if in_bits(header):
+        return None if _NOT_THE_LOSS.intersection(words) else ("loss", False)
     last_part = _words(re.split(r"[./]", header[:200])[-1])
     per_something = "/" in header and len(last_part) == 1 and _core(_words(header.split("/")[0])) in _PLAIN
     for core in (_core(words), "" if per_something else _core(last_part)):

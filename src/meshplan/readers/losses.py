@@ -6,8 +6,8 @@ from itertools import chain, islice
 from pathlib import Path
 from statistics import median
 
-from meshplan.errors import InputError, shown, suggestion
-from meshplan.readers.loss_columns import ROLES, candidates, unit_of
+from meshplan.errors import InputError, Key, listed, shown, suggestion
+from meshplan.readers.loss_columns import ROLES, candidates, in_bits, unit_of
 from meshplan.readers.table_numbers import cell_number, decimal_mark
 from meshplan.readers.tables import MAX_ROWS, MAX_TABLE_BYTES, TITLE_ROWS, Cell, Row, sheets, too_many_rows
 from meshplan.readers.text import name_of, read_bytes
@@ -91,6 +91,8 @@ def parse_losses(data: bytes, name: str, columns: Mapping[str, str] | None = Non
         except _UnusableRowError as error:
             skipped.append(SkippedRow(row.line, str(error)))
     _check_ratio(runs, name)
+    if in_bits(loss := layout["loss"].header):
+        notes += (f"{shown(loss)} is in bits, so the law's losses are too, unlike those of published laws.",)
     return LossTable(name, tuple(runs), {r: c.header for r, c in layout.items()}, tuple(skipped), notes)
 
 
@@ -139,19 +141,22 @@ def _has_numbers(rows: list[Row], index: int) -> bool:
     return any(cell_number(cell, mark=".") is not None for cell in islice(filled, 500))
 
 
-def _flag(role: str) -> str:
-    return f"--{role.replace('_', '-')}-column"
+def _column_key(role: str) -> Key:
+    return Key(f"{role}_column", "HEADER")
 
 
 def _choose(header: list[str], rows: list[Row], named: dict[str, str], name: str) -> dict[str, int]:
     found = candidates(header, named)
     for role in sorted(named.keys() - found.keys()):
         raise InputError(f"{name} has no column {shown(named[role])}. {suggestion(named[role], header)}")
-    for role in _missing(found):
+    if absent := _missing(found):
         seen = ", ".join(shown(text, 30) for text in header[:12]) + (", …" if len(header) > 12 else "")
         raise InputError(
-            f"{name} has no column for {role} among {seen}. "
-            f"Add a header that calls it {_USUAL[role]}, or name it with {_flag(role)}."
+            f"{name} has no column for {' or '.join(absent)} among {seen}. "
+            f"Add a header that calls it {'; '.join(_USUAL[role] for role in absent)}, or name it with ",
+            *listed([_column_key(role) for role in absent]),
+            ".",
+            field=f"{absent[0]}_column",
         )
     filled = {
         role: [index for index in columns if _has_numbers(rows, index)] or columns[:1]
@@ -159,15 +164,29 @@ def _choose(header: list[str], rows: list[Row], named: dict[str, str], name: str
     }
     if {"params", "tokens", "flops"} <= filled.keys():
         del filled["flops" if _has_numbers(rows, filled["tokens"][0]) else "tokens"]
-    for role, columns in filled.items():
-        if role != "state" and any(_at(row, i) != _at(row, columns[0]) for i in columns[1:] for row in rows):
-            headers = [header[index] for index in columns]
-            fix = f"Choose one with {_flag(role)}." if len(set(headers)) > 1 else "Rename all but one."
-            listed = " and ".join(map(shown, headers[:8]))
-            raise InputError(f"{name}: the {role} column is ambiguous, between {listed}. {fix}")
+    _refuse_ambiguity(filled, header, rows, name)
     if len({columns[0] for columns in filled.values()}) < len(filled):
         raise InputError(f"{name}: one column is named for two roles. Give each its own.")
     return {role: filled[role][0] for role in (*ROLES, "state") if role in filled}
+
+
+def _refuse_ambiguity(filled: dict[str, list[int]], header: list[str], rows: list[Row], name: str) -> None:
+    """Ask about every role at once."""
+    unsure = {
+        role: [header[index] for index in columns]
+        for role, columns in filled.items()
+        if role != "state" and any(_at(row, i) != _at(row, columns[0]) for i in columns[1:] for row in rows)
+    }
+    if not unsure:
+        return
+    causes = "; ".join(
+        f"the {role} column is ambiguous, between {' and '.join(map(shown, headers[:8]))}"
+        for role, headers in unsure.items()
+    )
+    if any(len(set(headers)) == 1 for headers in unsure.values()):
+        raise InputError(f"{name}: {causes}. Rename all but one.")
+    keys = listed([_column_key(role) for role in unsure])
+    raise InputError(f"{name}: {causes}. Choose with ", *keys, ".", field=f"{next(iter(unsure))}_column")
 
 
 def _number(row: Row, role: str, column: _Column, name: str) -> float | None:

@@ -20,6 +20,8 @@ SCALES = {
     for word in words.split()
 }
 _NUMBER = re.compile(r"([+-]?[\d.,]*\d[.,]?)(e[+-]?\d{1,3})?([a-z]*)", re.ASCII)
+# Bold, italics and code, as Markdown, HTML and LaTeX mark a table's best rows. Struck-out text stays out.
+_MARKUP = re.compile(r"^[*_`$]+|[*_`$]+$|</?(?:b|i|u|em|strong)>|\\(?:textbf|mathbf|underline)\{|\}(?=\$?$)")
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,300 and 1.300 are one number or another
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:[.,]\d{2,3})*[.,]\d{3}")
 
@@ -31,7 +33,7 @@ def _parts(text: str) -> tuple[str, str, str] | None:
     if not text.isascii():
         text = re.sub("10(?=[⁰¹²³⁴-⁹])", "10^", text).replace("−", "-").replace("’", "'")
         text = unicodedata.normalize("NFKC", text)
-    text = text.lower().strip("=\"'")
+    text = _MARKUP.sub("", text.lower().strip("=\"'")).strip()
     text = re.sub(r"(?<=\d)[ _'](?=\d{3}(?!\d))| (?=[a-z])", "", re.sub(r" ?[×x*·] ?10\^", "e", text))
     match = _NUMBER.fullmatch(text)
     return (match[1], match[2] or "", match[3]) if match else None

@@ -23,6 +23,7 @@ _MAX_UNPACKED = 32 * MIB
 _MAX_SHEETS = 50
 _MOST_LINES = 3 * MAX_ROWS + TITLE_ROWS  # blank ones too
 _JSON_START = re.compile(r"\s*+(?:(?:#|//|```).*\n\s*+){0,100}+(\[\s*+[{\]]|\{)")
+_RULE = re.compile(r":?-{2,}:?|:-:?|-:")  # under a Markdown table's header
 
 Cell = str | float  # a float where the file itself says that the cell is a number
 
@@ -77,7 +78,7 @@ def _kept(rows: Iterator[Row], name: str) -> Iterator[Row]:
         cells += len(row.cells)
         if len(row.cells) > MAX_COLUMNS or cells > _MAX_CELLS:
             raise _too_wide(name)
-        if row.problem or any(cell != "" for cell in row.cells):
+        if row.problem or any(cell != "" and not _RULE.fullmatch(str(cell)) for cell in row.cells):
             yield row
 
 

@@ -153,3 +153,16 @@ def yaml_documents(text: str, name: str, *, max_depth: int) -> list[tuple[int, A
             f"{name} holds characters that YAML does not allow. Save it as UTF-8 text."
         ) from None
     return documents
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes a text such as 1e9, which YAML 1.1 takes for text but this reader for a number."""
+
+
+_Dumper.add_implicit_resolver(
+    _STANDARD + "float", re.compile(f"(?:{_NUMBER.pattern})$"), list("-+.0123456789")
+)
+
+
+def yaml_text(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
