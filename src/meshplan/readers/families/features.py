@@ -38,7 +38,7 @@ class Only(Feature):
 
 @dataclass(frozen=True)
 class Written(Feature):
-    """A key that sizes nothing, but without which transformers cannot build the family."""
+    """A key that the shape does not hold, but without which transformers cannot build the family."""
 
     key: str
     value: object

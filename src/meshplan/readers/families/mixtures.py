@@ -62,6 +62,12 @@ def _llama4_shared_expert(config: Config, draft: Draft) -> None:
         moe["shared_ffn"] = moe["expert_ffn"]
 
 
+def _hy_shared_expert(config: Config, draft: Draft) -> None:
+    """With no shared experts, transformers builds one of the dense width."""
+    if moe := draft.get("moe"):
+        moe["shared_ffn"] = moe["shared_ffn"] or draft["ffn"]
+
+
 def _mimo_window(config: Config, draft: Draft) -> None:
     if "sliding_window_size" in config:  # which does not count the query itself
         draft["window"] = config.count("sliding_window_size") + 1
@@ -158,6 +164,7 @@ FAMILIES = {
         MLP_BIAS,
         MTP,
         Experts(192, 8, 1536, 1, _FIRST_DENSE),
+        _hy_shared_expert,
     ),
     "llama4_text": Family(
         Sizes(48, 5120, 16384, 40, 8, 128, 202048),

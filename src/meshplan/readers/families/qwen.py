@@ -18,6 +18,7 @@ from meshplan.readers.families.features import (
     Numbers,
     Only,
     Window,
+    Written,
 )
 from meshplan.readers.families.layer_rules import LINEAR_TYPES, After, ByIndex, Every, Listed, Rule
 from meshplan.spec.shapes import Trait
@@ -101,6 +102,7 @@ _INDEXED = dict.fromkeys(("indexed_attention", "full_attention", "qwen_sparse_at
 _QWEN4 = (
     *_LINEAR,
     Only("indexer_kv_heads", 1),
+    Written("indexer_kv_heads", 1),
     Mixers(Listed(_INDEXED | {"linear_attention": "L"}, Every("LS", 4, "full_attention_interval"))),
     Numbers(residual_streams=Key("hc_count", 4), stream_rank=Key("hc_lowrank", 320)),
 )
