@@ -145,7 +145,7 @@ def test_maxtext_counts_devices_and_keeps_sharding_inside_slices():
         (job(pp=2), "accelerate", ["needs pp 1", "layout.pp 1"]),
         (job(workload={"precision": "fp16"}, zero=3), "torchtitan", ["not fp16", "workload.precision bf16"]),
         (job(stack={"compile": True}), None, ["cannot be set to stack.compile true", "stack.compile false"]),
-        (job(stack={"bf16_gradients": True}, zero=3), "torchtitan", ["recipe.gradients bf16"]),
+        (job(stack={"bf16_gradients": True}, zero=3), "torchtitan", ["needs gradients fp32"]),
         (job(hardware="tpu-v5p"), "megatron", ["does not run on TPUs", "maxtext"]),
         (job("gemma-2-9b"), None, ["post_norms", "deepspeed or accelerate"]),
         (job(framework="nanotron"), None, ["has no export", "--to"]),

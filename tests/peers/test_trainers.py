@@ -25,7 +25,7 @@ from meshplan.spec.job import Job
 from meshplan.spec.stages import chunk_layers
 from meshplan.trainers.maxtext.rules import devices_per_chip
 from meshplan.trainers.registry import EXPORT_TARGETS
-from meshplan.trainers.torchtitan.model import SHIPPED
+from meshplan.trainers.torchtitan.shipped import SHIPPED
 
 pytestmark = pytest.mark.peers
 
@@ -232,9 +232,9 @@ def test_weights_gradients_and_optimizer_state_agree_with_megatron(answers):
 
 
 def test_our_table_of_torchtitans_configurations_is_true(tmp_path):
-    names = [name for name, (preset, *_) in SHIPPED.items() if preset]
+    names = [name for name in SHIPPED if not name.endswith(("mxfp8", "hybridep"))]
     modules = [
-        next(m for m in ("llama3", "qwen3", "deepseek_v3", "gpt_oss") if name.startswith(m)) for name in names
+        next(m for m in ("llama3", "qwen3", "deepseek_v3", "gpt_oss") if m in name) for name in names
     ]
     commands = [
         f"--nnodes 2 --nproc_per_node 8 -m torchtitan.train --module {module} --config {name}"

@@ -1,4 +1,4 @@
-"""The Python module that gives torchtitan a model, and the configurations that torchtitan ships."""
+"""The Python module that gives torchtitan a model. It is put together from the files in templates/."""
 
 import ast
 import re
@@ -10,70 +10,91 @@ from typing import Any
 from meshplan.errors import InputError
 from meshplan.launch_files.models import lost_in
 from meshplan.spec.model import Model
+from meshplan.spec.patterns import shortest_unit
 
-_TEMPLATE = Path(__file__).with_name("config.tmpl")
-_KEYS = ("layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab", "tied", "moe", "mla")
-_MODEL = re.compile(r"^MODEL = (\{.{0,5000}?\})$", re.MULTILINE | re.DOTALL)
+_TEMPLATES = Path(__file__).with_name("templates")
+_KEYS = ("layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab", "tied", "mtp_layers")
+_MOE_KEYS = ("experts", "top_k", "expert_ffn", "shared_ffn", "dense_layers")
 
-_TP, _EP = "parallelism.tensor_parallel_degree", "parallelism.expert_parallel_degree"
-_LOOPED = {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B", "training.disable_cuda_graphs": ""}
-_COMPILED = {
-    f"compile.{prefix}{name}": value
-    for prefix, value in (("", ""), ("no_", None))
-    for name in ("enable", "enable_async_tensor_parallel")
+# By template of attention: the traits that it always has, and those that it can have.
+_TRAITS = {
+    "grouped": (
+        (),
+        ("qkv_bias", "head_qk_norm", "full_qk_norm", "post_norms", "chunked_window", "shared_expert_gate"),
+    ),
+    "latent": ((), ("post_norms", "shared_expert_gate")),
+    "sinks": (("sinks", "qkv_bias", "out_bias", "expert_bias"), ("router_bias",)),
+    "linear": (("attention_gate", "head_qk_norm"), ("shared_expert_gate",)),
 }
-# Each configuration's preset, local batch, sequence length, recomputation and further settings.
-SHIPPED: dict[str, tuple[str | None, int, int, str, dict[str, Any]]] = {
-    "llama3_8b": ("llama-3.1-8b", 1, 8192, "selective", {}),
-    "llama3_70b": ("llama-3.1-70b", 8, 8192, "full", {_TP: 8}),
-    "llama3_405b": ("llama-3.1-405b", 2, 8192, "full", {_TP: 8, "float8": "", **_COMPILED}),
-    "qwen3_0_6b": ("qwen3-0.6b", 4, 4096, "selective", {}),
-    "qwen3_1_7b": (None, 4, 4096, "selective", {}),
-    "qwen3_14b": (None, 4, 4096, "full", {}),
-    "qwen3_32b": ("qwen3-32b", 2, 4096, "full", {}),
-    "qwen3_30b_a3b": ("qwen3-30b-a3b", 2, 4096, "full", {}),
-    "deepseek_v3_16b": ("deepseek-v2-lite", 4, 4096, "selective", {_EP: 8, **_LOOPED}),
-    "deepseek_v3_671b": ("deepseek-v3", 4, 4096, "selective", {_EP: 2, **_LOOPED}),
-    "deepseek_v3_671b_float8": ("deepseek-v3", 4, 4096, "selective", {_EP: 2, "float8": "", **_LOOPED}),
-    "gpt_oss_20b": ("gpt-oss-20b", 1, 8192, "full", {}),
-    "gpt_oss_120b": ("gpt-oss-120b", 1, 8192, "full", {}),
-}
+
+
+def _attention_of(model: Model) -> str:
+    if model.mla:
+        return "latent"
+    if model.linear_attention and model.linear_attention.kind == "gated_delta" and "A" in model.mixer_pattern:
+        return "linear"
+    return "sinks" if "sinks" in model.traits and set(model.feed_forward_pattern) == {"E"} else "grouped"
 
 
 def _shape(model: Model) -> dict[str, Any]:
-    shape = {key: value for key, value in model.to_dict().items() if key in _KEYS}
+    """As much of the model as the templates can build."""
+    whole, kind = model.to_dict(), _attention_of(model)
+    windows = kind in ("grouped", "sinks") and "W" in model.mixer_pattern
+    windows &= not model.mtp_layers or model.mixer_pattern.endswith("A")
+    mixers = "AL" if kind == "linear" else "AW" if windows else "A"
+    always, optional = _TRAITS[kind]
+    traits = {*always, *set(optional).intersection(model.traits)} - (set() if windows else {"chunked_window"})
+    kept = [*_KEYS, *{"latent": ["mla"], "linear": ["linear_attention"]}.get(kind, []), *["window"] * windows]
+    shape: dict[str, Any] = {key: whole[key] for key in kept if key in whole} | {
+        "traits": sorted(traits),
+        "mixers": shortest_unit(re.sub(f"[^{mixers}]", "A", model.mixer_pattern)),
+        "feed_forwards": shortest_unit(model.feed_forward_pattern.replace("-", "D")),
+    }
     if model.moe:
-        shape["moe"] = {
-            key: value for key, value in shape["moe"].items() if key not in ("latent", "scored_shared")
-        }
-    if model.mla:
-        return shape | ({"mtp_layers": model.mtp_layers} if model.mtp_layers else {})
-    return shape | {"traits": [trait for trait in model.traits if trait in ("qkv_bias", "head_qk_norm")]}
+        shape["moe"] = {key: whole["moe"][key] for key in _MOE_KEYS}
+        shape["moe"]["dense_layers"] = model.layers - model.feed_forward_pattern.count("E")
+    return shape
 
 
 def lacks(model: Model, seq_len: int | None) -> list[str]:
     return lost_in(model, Model.parse(_shape(model)), seq_len)
 
 
-def config_module(model: Model, *, float8: bool) -> str:
-    entries = "".join(
-        f"    {key!r}: {pformat(value, width=200, sort_dicts=False)},\n"
-        for key, value in _shape(model).items()
+def _literal(values: dict[str, Any]) -> str:
+    lines = (
+        f"    {key!r}: {pformat(value, width=200, sort_dicts=False)},\n" for key, value in values.items()
     )
-    text = _TEMPLATE.read_text(encoding="utf-8")
-    return text.replace("@MODEL@", "{\n" + entries.replace("'", '"') + "}").replace("@FLOAT8@", str(float8))
+    return "{\n" + "".join(lines).replace("'", '"') + "}"
 
 
-def read_module(text: str, name: str) -> tuple[Model, bool] | None:
-    """The model and whether it is in fp8, if the module is one of ours. It is parsed, never imported."""
-    found = _MODEL.search(text)
+def config_module(model: Model, switches: dict[str, Any]) -> str:
+    start, attention, *rest = (
+        (_TEMPLATES / f"{name}.tmpl").read_text(encoding="utf-8")
+        for name in ("start", _attention_of(model), "decoder", "trainer")
+    )
+    imports, _, attention = attention.partition("\n\n\n")
+    fields = {"IMPORTS": imports, "MODEL": _literal(_shape(model)), "RECIPE": _literal(switches)}
+    return "\n\n".join([re.sub(r"@([A-Z]+)@", lambda found: fields[found[1]], start), attention, *rest])
+
+
+def _constant(name: str, text: str, file: str) -> dict[str, Any] | None:
+    found = re.search(rf"^{name} = (\{{.{{0,9000}}?\}})$", text, re.MULTILINE | re.DOTALL)
     if found is None:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):
-            shape = ast.literal_eval(found[1])
+            return dict(ast.literal_eval(found[1]))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise InputError(
-            f"MODEL in {name} is not plain data. Write its values out, or pass --model."
-        ) from None
-    return Model.parse(shape, at="MODEL"), bool(re.search(r"^FLOAT8 = True\b", text, re.MULTILINE))
+        raise InputError(f"{name} in {file} is not plain data. Write its values out.") from None
+
+
+def read_module(text: str, file: str) -> tuple[Model, dict[str, Any]] | None:
+    """The model and its switches, if the module is one of ours. It is parsed, never imported."""
+    shape = _constant("MODEL", text, file)
+    if shape is None:
+        return None
+    model, switches = Model.parse(shape, at="MODEL"), _constant("RECIPE", text, file)
+    if switches is None:  # the first version of the module had one switch
+        float8 = re.search(r"^FLOAT8 = True\b", text, re.MULTILINE)
+        switches = {"quantization": "float8" if float8 else None, "chunked_loss": not model.mtp_layers}
+    return model, switches

@@ -1,4 +1,4 @@
-"""What torchtitan refuses to run."""
+"""The layouts that torchtitan can run. Paths are in its source."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from meshplan.spec.columns import DUALPIPE, NO_RECOMPUTE, ONE_F_ONE_B, Array, La
 from meshplan.spec.job import Stack, Workload
 from meshplan.spec.model import Model
 from meshplan.trainers import base
+from meshplan.trainers.torchtitan.recipe_rules import is_current, recipe_rules
 
 _MASK_BLOCK = 128  # FlexAttention shards its mask in whole blocks
 
@@ -30,12 +31,34 @@ def rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     yield from base.overlapped_tp(chip, layouts)
     yield from _pipeline_rules(model, workload, layouts)
     yield from _compiler_rules(jobs.stack, layouts)
-    if model.mtp_layers:
-        yield cp == 1, "cp 1 for a model with multi-token prediction"
-    if model.moe:
-        yield layouts.etp == np.where(ep > 1, 1, tp), "etp 1 with expert parallelism, and etp = tp without"
-        yield layouts.shard * cp * tp % ep == 0, "ep to divide shard × cp × tp"
+    yield from _block_rules(model, jobs.stack, layouts)
+    if model.moe:  # distributed/parallel_dims.py
+        split_both_ways = (layouts.etp == tp) & (not is_current(jobs))
+        yield (
+            (layouts.etp == np.where(ep > 1, 1, tp)) | split_both_ways,
+            "etp 1 with expert parallelism, and etp = tp without",
+        )
+        yield layouts.shard * cp * tp % (ep * layouts.etp) == 0, "ep to divide shard × cp × tp"
         yield (layouts.zero > 0) | (ep == 1), "zero 2 or 3 with expert parallelism"
+    yield from recipe_rules(jobs)
+
+
+def _block_rules(model: Model, stack: Stack, layouts: Layouts) -> Iterator[base.Rule]:
+    tp, linear = layouts.tp, model.linear_attention
+    if model.mtp_layers:  # models/deepseek_v3/mtp.py
+        yield layouts.cp == 1, "cp 1 for a model with multi-token prediction"
+    if linear:  # models/qwen3_5. Blocks are compiled whole, and the kernel refuses to be traced.
+        yield layouts.cp == 1, "cp 1 for linear attention"
+        yield np.gcd(linear.heads, linear.key_heads) % tp == 0, "tp to divide the heads of linear attention"
+        yield layouts.sp | (tp == 1), "sequence parallelism (sp) for linear attention"
+        yield np.array(not stack.compile), "compile off for linear attention"
+    # No model's sharding.py says how to split these.
+    unsplit = {
+        "multi-token prediction without latent attention": model.mtp_layers and not model.mla,
+        "a norm over all heads": "full_qk_norm" in model.traits,
+        "a gated shared expert": "shared_expert_gate" in model.traits and not linear,
+    }
+    yield from ((tp == 1, f"tp 1 for {part}") for part, present in unsplit.items() if present)
 
 
 def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Iterator[base.Rule]:
