@@ -211,7 +211,7 @@ def test_torchtitans_run_script_and_its_older_toml():
 def test_deepspeed_json_alone_and_from_a_here_document():
     read = launch((EXAMPLES / "deepspeed-zero3.json").read_text(), "ds.json", chips=16, **LLAMA)
     assert has(read.job.workload, global_batch=128, precision="bf16")
-    assert read.unmodelled == ("zero_optimization.offload_optimizer.device cpu",)
+    assert (read.job.recipe.offload, read.unmodelled) == (("optimizer",), ())
     loose = '// mine\n{"train_batch_size": 32, # in all\n "train_micro_batch_size_per_gpu": 2, // each\n}'
     assert launch(loose, "ds.json", chips=8, **LLAMA).job.microbatches == 2
     script = """STAGE=2
@@ -235,7 +235,7 @@ def test_accelerate_yaml_with_fsdp_or_deepspeed():
     fsdp += "fsdp_config: {fsdp_sharding_strategy: HYBRID_SHARD, fsdp_offload_params: true}"
     read = launch(start + fsdp, "a.yaml", micro_batch=1, batch=64, **LLAMA)
     assert has(read.job.layout, dp=32, zero=3, shard=8)
-    assert read.unmodelled == ("fsdp_offload_params true",)
+    assert (read.job.recipe.offload, read.unmodelled) == (("optimizer", "weights"), ())
     deep = "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 2, gradient_accumulation_steps: 4}"
     job = launch(start + deep, "a.yaml", micro_batch=2, **LLAMA).job
     assert (job.stack.framework, job.layout.zero, job.workload.global_batch) == ("deepspeed", 2, 256)

@@ -1,14 +1,16 @@
 """The trainers by name."""
 
 from meshplan.errors import InputError, shown, suggestion
-from meshplan.trainers import accelerate, deepspeed, maxtext, megatron, torchtitan
+from meshplan.trainers import accelerate, deepspeed, maxtext, megatron, torchtitan, transformers
 from meshplan.trainers.base import Trainer
 
 # The ones that a search covers.
 TRAINERS: dict[str, Trainer] = {
     module.TRAINER.name: module.TRAINER for module in (megatron, torchtitan, deepspeed, maxtext)
 }
-EXPORT_TARGETS: dict[str, Trainer] = TRAINERS | {accelerate.TRAINER.name: accelerate.TRAINER}
+EXPORT_TARGETS: dict[str, Trainer] = TRAINERS | {
+    module.TRAINER.name: module.TRAINER for module in (accelerate, transformers)
+}
 
 
 def trainer_named(name: str, among: dict[str, Trainer] = EXPORT_TARGETS) -> Trainer:

@@ -16,4 +16,12 @@ TRAINER = Trainer(
     hybrid_sharding=True,
     tp_overlap=False,
     stack={},
+    switches={
+        "reduce_each_microbatch": (True, False),
+        "loss": ("chunked", "plain"),
+        "loss_parallel": (False,),
+        "fused_kernels": (True, False),
+        "offload": ((), ("activations",), ("optimizer", "weights")),
+    },
+    never={"sharded_by": ("deepspeed",)},
 )

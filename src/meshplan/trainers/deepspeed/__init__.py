@@ -16,4 +16,10 @@ TRAINER = Trainer(
     hybrid_sharding=False,
     tp_overlap=False,
     stack={},
+    switches={
+        "loss": ("chunked", "plain"),
+        "fused_kernels": (True, False),
+        "offload": ((), ("activations",), ("optimizer",), ("optimizer", "weights")),
+    },
+    never={"sharded_by": ("fsdp",)},
 )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from meshplan.spec.columns import SELECTIVE
+import numpy as np
+
 from meshplan.trainers import base
+from meshplan.trainers.transformers import script_rules, sharding_rules
 
 
 def rules(jobs: base.Candidates) -> Iterator[base.Rule]:
-    layouts = jobs.layout
-    for degree in ("tp", "cp", "pp", "ep", "etp"):
-        yield getattr(layouts, degree) == 1, f"{degree} 1: only its data parallelism is exported"
-    yield (layouts.zero == 0) | (layouts.shard == layouts.dp), "shard = dp: ZeRO shards over all ranks"
-    yield layouts.recompute != SELECTIVE, "recompute none or full"
+    yield from sharding_rules.under_deepspeed(jobs)
+    yield np.logical_not(jobs.recipe.has("sharded_by", "fsdp")), "sharded_by deepspeed"
+    yield from script_rules.rules(jobs)

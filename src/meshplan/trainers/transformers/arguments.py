@@ -1,115 +1,141 @@
-"""The arguments of a transformers training script, which DeepSpeed and Accelerate both launch."""
+"""The options of a training script, under one set of names however the script spells them."""
 
-import json
-import shlex
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from meshplan.catalog.models import model_source
-from meshplan.errors import InputError
-from meshplan.launch_files import scripts
-from meshplan.launch_files.config_format import Draft, Invocation
-from meshplan.launch_files.models import preset_called
-from meshplan.launch_files.options import Options, Settings
-from meshplan.readers.documents import parse_document
-from meshplan.readers.hf_config import to_hf_config
-from meshplan.readers.models import model_from_config
-from meshplan.spec.job import Job
-from meshplan.spec.model import Model
+from meshplan.launch_files.options import Options, key_of
 
-MICRO_BATCH, ACCUMULATION = "--per_device_train_batch_size", "--gradient_accumulation_steps"
-CHECKPOINTING = "--gradient_checkpointing"
-HARMLESS = (
-    r"^(output|overwrite|do-|data(?!-parallel)|train-file|validation|eval|per-device-eval|save|logging|report|run-name"
-    r"|learning-rate|lr-|warmup|weight-decay|adam-|max-(steps|grad)|num-train|seed|tokenizer|cache|trust|resume"
-    r"|preprocessing|streaming|tf32|ddp-timeout|hub|push|remove-unused)"
+MICRO_BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+CHECKPOINTING = "gradient_checkpointing"
+EVERY_N_LAYERS, CHECKPOINT_OFFLOAD = (
+    f"{CHECKPOINTING}_kwargs.{key}" for key in ("every_n_layers", "offload")
 )
-_LENGTHS = (
-    "--block_size",
-    "--max_seq_length",
-    "--max_length",
-    "--model_max_length",
-    "--cutoff_len",
-    "--seq_length",
+SYNC_EACH_BATCH = "accelerator_config.gradient_accumulation_kwargs.sync_each_batch"
+EXPERTS = "model_init_kwargs.experts_implementation"
+LIGER, LIGER_LOSS, LIGER_LAYERS = (
+    "use_liger_kernel",
+    "liger_kernel_config.fused_linear_cross_entropy",
+    "liger_kernel_config.rms_norm",
 )
-_MODELS = ("--config_name", "--model_name_or_path", "--model_name", "--model")
+
+# Every key that the reader asks for, by its name in TRL, with the other names that scripts give it.
+SPELLINGS: dict[str, tuple[str, ...]] = {
+    "model_name_or_path": ("model_name", "model_path", "model_id", "base_model", "model"),
+    "config_name": (),
+    "max_length": (
+        "max_seq_length",
+        "block_size",
+        "model_max_length",
+        "cutoff_len",
+        "seq_length",
+        "max_seq_len",
+    ),
+    "document_len": (),
+    "packing": (),
+    MICRO_BATCH: (),
+    ACCUMULATION: (),
+    "bf16": (),
+    "fp16": (),
+    "dtype": ("torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype"),
+    "attn_implementation": ("model_init_kwargs.attn_implementation",),
+    EXPERTS: ("experts_implementation",),
+    "torch_compile": (),
+    "optim": (),
+    CHECKPOINTING: ("activation_checkpointing",),
+    EVERY_N_LAYERS: ("activation_checkpointing_kwargs.every_n_layers",),
+    CHECKPOINT_OFFLOAD: ("activation_checkpointing_kwargs.offload",),
+    "activation_offloading": (),
+    LIGER: ("use_liger", "enable_liger_kernel"),
+    LIGER_LOSS: (),
+    LIGER_LAYERS: (),
+    "chunked_loss": (),  # whether the script's own loss is chunked, with or without Liger
+    "use_peft": ("use_lora", "lora_enable", "use_peft_lora", "lora"),
+    "finetuning_type": ("peft_method", "peft_type", "train_type", "tuner_type"),  # lora, qlora or full
+    "lora_r": ("lora_rank",),
+    "lora_target_modules": ("lora_target", "target_modules"),
+    "adapter_dtype": (),
+    "use_qlora": ("q_lora", "qlora"),
+    "load_in_4bit": ("use_4bit_quantization", "use_4bit"),
+    "load_in_8bit": ("use_8bit_quantization", "use_8bit"),
+    "quantization_bit": ("bits", "quant_bits"),
+    "deepspeed": ("deepspeed_config",),
+    "fsdp": (),
+    "reduce_dtype": (),
+    SYNC_EACH_BATCH: (),
+}
 
 
-def lacks(model: Model, seq_len: int | None) -> list[str]:
-    return []  # any model that transformers has will do
+@dataclass(frozen=True)
+class Script:
+    """A kind of training script: what it does where an option is left out, and how it names its options."""
+
+    title: str
+    defaults: Mapping[str, object] = field(default_factory=dict)  # by key of SPELLINGS
+    # By key of SPELLINGS, this script's own names. They take the place of the usual ones.
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    casts_quantised_adapters: bool = False  # to bf16, over a quantised base
 
 
-def _config(job: Job) -> tuple[dict[str, str], str, str]:
-    """Files, the default of MODEL_CONFIG as shell code, and that default in words."""
-    with suppress(InputError):
-        config = to_hf_config(job.model, job.workload.seq_len)
-        return {"config.json": json.dumps(config, indent=2) + "\n"}, "-$HERE/config.json", "config.json"
-    source = model_source(job.model)
-    return ({}, f"-{shlex.quote(source['hub_id'])}", source["hub_id"]) if source else ({}, "?", "none")
+UNSEEN = Script("your script")  # only its launcher's configuration was given
+TRAINER = Script("transformers' Trainer")
+# trl/trainer/{base,sft,model}_config.py. PEFT chooses the targets.
+TRL = Script(
+    "TRL 1.20",
+    {
+        **{MICRO_BATCH: 8, "max_length": 1024, "bf16": True, "dtype": "float32", CHECKPOINTING: True},
+        **{"chunked_loss": True, "use_peft": False, "lora_r": 16, "lora_target_modules": "default"},
+    },
+    casts_quantised_adapters=True,
+)
+# Known by `max_seq_length` or `torch_dtype`, which later releases renamed.
+EARLY_TRL = Script(
+    "TRL before 1.0",
+    {
+        **{MICRO_BATCH: 8, "max_length": 1024, "dtype": "float32"},
+        **{"use_peft": False, "lora_r": 16, "lora_target_modules": "default"},
+    },
+)
 
 
-def with_script(job: Job, launcher: Draft, settings: Settings) -> Draft:
-    """Complete a launcher's draft with the script and its arguments."""
-    files, default, described = _config(job)
-    supply, meeting = scripts.meeting_place(job)
-    precision = job.workload.precision
-    arguments = {
-        "--block_size": job.workload.seq_len,
-        **settings,
-        "--bf16": precision in ("bf16", "fp8") or None,
-        "--fp16": precision == "fp16" or None,
-    }
-    return replace(
-        launcher,
-        environment=scripts.ALLOCATOR,
-        prelude=meeting,
-        command=[
-            launcher.command[0],
-            '"${TRAIN_SCRIPT:-run_clm.py}"',
-            *launcher.command[1:],
-            f'--config_name "${{MODEL_CONFIG:{default}}}"',
-            *scripts.flags(arguments),
-            '--tokenizer_name "${TOKENIZER:-tokenizer}" --train_file "${DATA_PATH:-train.txt}"',
-            f'--do_train --max_steps {scripts.STEPS} --output_dir output "$@"',
-        ],
-        files=launcher.files | files,
-        supply={
-            "TRAIN_SCRIPT": "a script with the arguments of transformers' example run_clm.py (default: that)",
-            "MODEL_CONFIG": f"the model's config.json or Hugging Face id (default: {described})",
-            "TOKENIZER": "a Hugging Face tokenizer (default: ./tokenizer)",
-            "DATA_PATH": "a text file to train on (default: train.txt)",
-            **supply,
-            **launcher.supply,
-            **scripts.SUPPLY_STEPS,
-        },
-    )
+class Arguments(Options):
+    """A launch's options. The methods below take a key of SPELLINGS, and look under all of its names."""
 
+    def __init__(self, script: Script = TRAINER, *, as_flags: bool = False) -> None:
+        super().__init__()
+        self.script = script
+        self.as_flags = as_flags  # the script gets them on its command line, and not in a file
+        self.notes: list[str] = []
+        self.sharded_by: str | None = None  # once it is read
 
-def read_model(options: Options, call: Invocation) -> Model | None:
-    options.accept(*_MODELS)
-    for name in filter(None, map(options.peek, _MODELS)):
-        if found := call.open(name if name.endswith(".json") else f"{name}/config.json"):
-            return model_from_config(parse_document(found[1], found[0]), "model")
-        if preset := preset_called(name):
-            return preset
-    return None
+    def names(self, key: str) -> tuple[str, ...]:
+        return self.script.spellings.get(key) or (key, *SPELLINGS.get(key, ()))
 
+    def name(self, key: str) -> str:
+        """The name that the launch uses, or else the one that it would use. It has the script's default."""
+        names = self.names(key)
+        self.accept(*names)
+        name = next(filter(self.has, names), names[0])
+        if key in self.script.defaults:
+            self.set_defaults({name: self.script.defaults[key]})
+        return name
 
-def read_workload(options: Options, call: Invocation, precision: str | None) -> dict[str, Any]:
-    """All but the batch. `precision` is what the launcher's configuration says."""
-    options.accept(*_LENGTHS)
-    half = [name for name in ("bf16", "fp16") if options.truth(f"--{name}")]
-    length = next(filter(options.has, _LENGTHS), "the sequence length")
-    return {
-        "seq_len": options.count(length, flag="--seq-len", given=call.given.seq_len),
-        "precision": precision or (half[0] if half else "fp32"),
-    }
+    def states(self, key: str) -> bool:
+        return any(map(self.has, self.names(key)))
 
+    def is_on(self, key: str) -> bool:
+        name = self.name(key)
+        negation = f"no-{key_of(name)}"  # HfArgumentParser adds one for each switch that is on by default
+        return not self.present(negation) and self.truth(name)
 
-def read_recompute(options: Options, call: Invocation, notes: list[str], *, configured: bool) -> str:
-    if options.truth(CHECKPOINTING) or configured:
-        return "full"
-    if not (call.words or call.given.recompute):
-        notes.append("The file does not ask for recomputation. If your script does, pass --recompute full.")
-    return "none"
+    def word(self, key: str) -> str:
+        """In lower case, and empty if there is none."""
+        word = (self.text(self.name(key)) or "").strip().lower()
+        return "" if word in ("none", "null") else word
+
+    def number(self, key: str) -> int | None:
+        return self.whole(self.name(key))
+
+    def add_as(self, name: str, spelling: str, value: object) -> None:
+        """Add an option under the name that the reader asks for. Messages and advice keep `spelling`."""
+        self.add_document({name: value})
+        self.spellings[key_of(name)] = spelling

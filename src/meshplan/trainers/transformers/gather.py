@@ -1,0 +1,117 @@
+"""Collect a launch's options: the launcher's, the script's flags, and the files that they name."""
+
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+from meshplan.errors import InputError
+from meshplan.launch_files.config_format import Invocation
+from meshplan.launch_files.options import flattened
+from meshplan.launch_files.shell.unknown import known_part
+from meshplan.readers.documents import parse_json
+from meshplan.trainers.accelerate import config as accelerate
+from meshplan.trainers.deepspeed import config as deepspeed
+from meshplan.trainers.transformers.arguments import (
+    CHECKPOINTING,
+    EARLY_TRL,
+    TRAINER,
+    TRL,
+    UNSEEN,
+    Arguments,
+    Script,
+)
+
+# Options that hold keys and values: as a table in YAML, as JSON text, or in a file.
+TABLES = (
+    *(f"{CHECKPOINTING}_kwargs", "activation_checkpointing_kwargs", "accelerator_config"),
+    *("liger_kernel_config", "model_init_kwargs", "fsdp_config"),
+)
+_DOCUMENT = re.compile(r".*\.(ya?ml|json)")
+_TRL_PROGRAM = re.compile(r"(trl|(run_)?sft\.py|trl\.scripts\.\w+|planned_train\.py)")
+_TRL_KEYS = ("use_peft", "dataset_text_field", "dataset_num_proc", "packing_strategy", "assistant_only_loss")
+
+
+def base_names(words: list[str]) -> list[str]:
+    return [word.rpartition("/")[2] for word in words]
+
+
+def program_of(call: Invocation) -> tuple[str, int]:
+    """The script's name, such as sft.py or `trl sft`, and the place of its first argument."""
+    names = base_names(call.words)
+    for at, (before, name) in enumerate(pairwise(["", *names])):
+        if before == "trl":
+            return f"trl {name}", at + 1
+        launches = name.startswith(("torch.distributed", "accelerate.", "deepspeed."))
+        if name.endswith(".py") or (before in ("-m", "--module") and not launches):
+            return name, at + 1
+    return "", next((at for at, word in enumerate(call.words) if word.startswith("--")), 0)
+
+
+def gather(call: Invocation) -> Arguments:
+    """Flags win over the script's file, as in TrlParser."""
+    (program, at), document = program_of(call), call.document or {}
+    launcher_only = accelerate.is_config(document) or deepspeed.is_config(document)
+    arguments, flags = Arguments(as_flags=bool(call.words)), Arguments()
+    flags.add_flags(call.words[at:])
+    if accelerate.is_config(document):
+        accelerate.add_config(arguments, call, document)
+    elif launcher_only:
+        deepspeed.add_config(arguments, document)
+    elif call.words:
+        accelerate.add_launcher(arguments, call, call.words[:at], flags)
+        positional = [word for word in call.words[at : at + 1] if _DOCUMENT.fullmatch(known_part(word))]
+        if path := flags.peek("--config") or "".join(positional):
+            document, arguments.as_flags = call.open_document(path), False
+        arguments.accept("--config")
+    if not launcher_only:
+        add_document(arguments, call, document)
+    arguments.absorb(flags)
+    expand_tables(arguments, call)
+    arguments.script = UNSEEN if launcher_only else _script(arguments, program)
+    if document.get("max_length", 0) is None and not (flags.has("max_length") or call.given.seq_len):
+        raise InputError(
+            "max_length is null, so the data decides it. Pass --seq-len with the longest sequence."
+        )
+    return arguments
+
+
+def add_document(arguments: Arguments, call: Invocation, document: Mapping[Any, Any]) -> None:
+    """A script's YAML or JSON. DeepSpeed's configuration may stand inside it."""
+    inner = document.get("deepspeed")
+    arguments.add_document({key: value for key, value in document.items() if value is not inner})
+    if isinstance(inner, dict):
+        deepspeed.add_config(arguments, inner)
+    else:
+        arguments.add_document({"deepspeed": inner})
+
+
+def _table_in(arguments: Arguments, call: Invocation, name: str) -> Mapping[Any, Any]:
+    arguments.accept(name)
+    text = (arguments.peek(name) or "").strip() if arguments.has(name) else ""
+    if text.lower() in ("", "none", "null"):
+        return {}
+    if not text.startswith("{"):
+        return call.open_document(text)
+    table: dict[Any, Any] = parse_json(arguments.text(name) or "", arguments.spelled(name))
+    return table
+
+
+def expand_tables(arguments: Arguments, call: Invocation) -> None:
+    """Add the keys of options that hold JSON or name a file, such as `deepspeed` and `fsdp_config`."""
+    for name in TABLES:
+        arguments.add_document(_table_in(arguments, call, name), f"{name}.")
+    for name in arguments.names("deepspeed"):
+        if table := _table_in(arguments, call, name):
+            deepspeed.add_config(arguments, table)
+    for key in [key for key in arguments.values if key.startswith("fsdp-config.")]:
+        spelling, value = arguments.spellings[key], arguments.text(key)
+        arguments.drop([key])
+        for name, each in flattened({f"fsdp_{spelling.partition('.')[2].removeprefix('fsdp_')}": value}):
+            arguments.add_as(name, spelling, each)
+
+
+def _script(arguments: Arguments, program: str) -> Script:
+    if not (_TRL_PROGRAM.fullmatch(program.partition(" ")[0]) or any(map(arguments.has, _TRL_KEYS))):
+        return TRAINER
+    return EARLY_TRL if arguments.has("max_seq_length") or arguments.has("torch_dtype") else TRL

@@ -1,0 +1,158 @@
+"""The recipe of a script: its adapters, number formats, optimizer and kernels."""
+
+from typing import Any
+
+from meshplan.catalog.models import is_stored_in_4_bits
+from meshplan.errors import InputError, shown
+from meshplan.launch_files.config_format import Given
+from meshplan.spec.model import Model
+from meshplan.spec.recipe import Recipe
+from meshplan.trainers.transformers import adapters
+from meshplan.trainers.transformers.arguments import EXPERTS, LIGER, LIGER_LAYERS, LIGER_LOSS, Arguments
+from meshplan.trainers.transformers.optimizers import OPTIMIZERS
+from meshplan.trainers.transformers.script_rules import has_liger_kernels
+
+DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16", "torch.bfloat16"), "bf16"),
+    **dict.fromkeys(("float16", "fp16", "half", "torch.float16"), "fp16"),
+    **dict.fromkeys(("float32", "fp32", "float", "torch.float32"), "fp32"),
+    **dict.fromkeys(("auto", "none"), "auto"),
+}
+_METHODS = ("lora", "qlora", "full", "none", "")
+
+
+def dtype_of(arguments: Arguments, key: str) -> str | None:
+    return arguments.choice(arguments.name(key), DTYPES)
+
+
+def lora_of(arguments: Arguments, model: Model | None, given: Given) -> dict[str, Any] | None:
+    """The rank, the targets and the base if it is quantised. None for full training."""
+    method, base = arguments.word("finetuning_type"), _quantised_base(arguments)
+    if method not in _METHODS:
+        raise InputError(
+            f"{arguments.spelled(arguments.name('finetuning_type'))} is {shown(method)}, which meshplan "
+            "does not price. It knows full training, LoRA and QLoRA."
+        )
+    rank = arguments.whole(arguments.name("lora_r"), least=0)
+    listed = arguments.name("lora_target_modules")
+    named = " ".join(arguments.words(listed)) or arguments.text(listed)
+    decided = bool(method) or arguments.states("use_peft") or "use_peft" in arguments.script.defaults
+    switched = [arguments.is_on("use_peft"), arguments.is_on("use_qlora"), method.endswith("lora")]
+    if given.recipe.get("lora"):
+        lora = Recipe.parse({"lora": given.recipe["lora"]}, at="recipe").lora
+        return dict(lora) if lora else None
+    if not (any(switched) or (rank and not decided)):
+        if base:
+            raise InputError(
+                f"it loads a {base} base, which cannot be trained without adapters. Pass --lora RANK."
+            )
+        return None
+    if not rank:
+        arguments.notes.append("It gives no LoRA rank, so PEFT's 8 is assumed. See --lora.")
+    return {"rank": rank or 8, "targets": _targets(arguments, named, model)} | (
+        {"base": base} if base else {}
+    )
+
+
+def _quantised_base(arguments: Arguments) -> str | None:
+    bits, hub_id = arguments.word("quantization_bit"), arguments.peek(arguments.name("model_name_or_path"))
+    four = [arguments.is_on("load_in_4bit"), arguments.is_on("use_qlora"), is_stored_in_4_bits(hub_id or "")]
+    eight = arguments.is_on("load_in_8bit") or bits == "8"
+    if bits not in ("", "4", "8", "16", "32"):
+        raise InputError(f"it quantises the base to {shown(bits)} bits. meshplan prices 4 and 8.")
+    if any(four) or bits == "4" or (arguments.word("finetuning_type") == "qlora" and not eight):
+        return "4bit"
+    return "8bit" if eight else None
+
+
+def _targets(arguments: Arguments, named: str | None, model: Model | None) -> list[str]:
+    if named == "default":
+        return sorted(adapters.default_targets(model))
+    targets, unknown = adapters.targets_named(named or "", model)
+    if unknown:
+        arguments.add_as("unknown-lora-targets", "LoRA on", " ".join(unknown[:8]))
+    if not targets:
+        arguments.notes.append(
+            "It names no LoRA targets that are known, so every matrix but the head is assumed."
+        )
+    return sorted(targets or adapters.EVERY_TARGET)
+
+
+def class_dropout(arguments: Arguments, *, saved: bool) -> None:
+    """Dropout keeps a mask and a copy of each adapter's input. That matters if all layers' are `saved`."""
+    rate = arguments.peek("lora_dropout") or "0"
+    if saved or not rate.strip("0."):
+        arguments.accept("lora_dropout")
+    if saved and rate.strip("0."):
+        arguments.add_as("unknown-lora-dropout", arguments.spelled("lora_dropout"), rate)
+
+
+def numerics(
+    arguments: Arguments, lora: dict[str, Any] | None, precision: str, *, mixed: bool, pretrained: bool
+) -> dict[str, Any]:
+    """How weights, gradients and state are stored. `mixed` says whether autocast is on."""
+    library, loaded = arguments.sharded_by, dtype_of(arguments, "dtype")
+    quantised = bool(lora and lora.get("base") in ("4bit", "8bit"))
+    if (
+        loaded is None
+        and precision != "fp32"
+        and pretrained
+        and library != "deepspeed"
+        and (lora or not library)
+    ):
+        arguments.notes.append("It does not say in which type it loads the weights, so 16 bits are assumed.")
+    # From version 5, a checkpoint is loaded in its own type. A model that is made from a config is fp32.
+    half = loaded in ("bf16", "fp16") or (
+        loaded != "fp32" and precision != "fp32" and (pretrained or bool(lora))
+    )
+    half = precision != "fp32" if library == "deepspeed" else half
+    trained_half = half and precision == "bf16"
+    recipe: dict[str, Any] = {}
+    adapter = dtype_of(arguments, "adapter_dtype")
+    if lora:
+        cast = quantised and precision == "bf16" and arguments.script.casts_quantised_adapters
+        trained_half = adapter == "bf16" if adapter else cast  # PEFT makes them fp32
+        recipe["lora"] = {
+            "base": "16bit" if half else "fp32",
+            "fp32_activations": quantised and not half and precision != "fp32",
+        } | lora
+    if library == "fsdp" and mixed and not (lora and lora.get("base") == "4bit"):
+        trained_half = False  # accelerate/utils/fsdp_utils.py upcasts the shards
+    stored = "bf16" if trained_half else "fp32"
+    traffic = dtype_of(arguments, "reduce_dtype") or precision
+    return recipe | {
+        "master_weights": "none" if trained_half else "fp32",
+        "optimizer_state": stored,
+        "gradients": stored,
+        "gradient_traffic": stored if library != "fsdp" else "fp32" if traffic == "fp32" else "bf16",
+    }
+
+
+def optimizer(arguments: Arguments) -> dict[str, Any]:
+    """An optimizer that is not modelled is priced as AdamW, and listed."""
+    word = arguments.word("optim") or "adamw_torch_fused"
+    if word not in OPTIMIZERS:
+        arguments.add_as("unknown-optimizer", arguments.spelled(arguments.name("optim")), word)
+    name, state = OPTIMIZERS.get(word, ("adamw", None))
+    return {"optimizer": name} | ({"optimizer_state": state} if state else {})
+
+
+def kernels(arguments: Arguments, model: Model | None, *, compiled: bool) -> dict[str, Any]:
+    arguments.set_defaults({arguments.name(key): True for key in (LIGER_LOSS, LIGER_LAYERS)})
+    liger = arguments.is_on(LIGER)
+    if liger and model and model.family and not has_liger_kernels(model):
+        arguments.notes.append(f"Liger Kernel has nothing for {model.family} models, so it has no effect.")
+        liger = False
+    chunked = arguments.is_on("chunked_loss") | (arguments.is_on(LIGER_LOSS) & liger)
+    if chunked and not liger and not arguments.states("chunked_loss"):
+        arguments.notes.append(
+            f"The loss is priced as chunked, as {arguments.script.title} computes it. Earlier releases keep "
+            "whole logits: for those pass --loss plain."
+        )
+    recipe = {
+        "loss": "chunked" if chunked else "fused" if compiled else "plain",
+        "fused_kernels": compiled | (arguments.is_on(LIGER_LAYERS) & liger),
+    }
+    if (experts := arguments.word(EXPERTS)) and (model is None or model.moe):
+        recipe["expert_kernels"] = "looped" if experts == "eager" else "grouped"
+    return recipe
