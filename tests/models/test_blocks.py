@@ -94,7 +94,7 @@ def test_latent_experts_send_the_narrow_vector():
     assert model_named("deepseek-v3").blocks[3].feed_forward.routing.width == 7168
 
 
-@pytest.mark.parametrize("name", ["llama-3-70b", "mixtral-8x7b", "deepseek-v3", "gemma-3-27b"])
+@pytest.mark.parametrize("name", ["llama-3-70b", "mixtral-8x7b", "deepseek-v3", "gemma-3-1b"])
 def test_ordinary_models_claim_no_approximation(name):
     assert model_named(name).approximations == ()
 

@@ -101,3 +101,9 @@ def test_bad_input_exits_2(cli, arguments, message):
     outcome = cli(*arguments)
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err
+
+
+def test_an_estimate_says_that_the_tower_is_left_out(cli):
+    flags = ["--hardware", "h100", "--chips", "8", "--seq-len", "1024", "--batch", "8", "--json"]
+    notes = cli("estimate", "Qwen/Qwen3-VL-2B-Instruct", *flags).json["notes"]
+    assert any("vision tower is left out" in note for note in notes)

@@ -146,6 +146,15 @@ def test_qwen2_vl_is_published_flat():
     assert model_from_config(config | {"vision_config": {"depth": 32}}, "m").params == 7_615_616_512
 
 
+@pytest.mark.parametrize(
+    ("change", "towers"),
+    [({}, ("vision",)), ({"vision_config": None}, ()), ({"audio_config": {}}, ("vision", "audio"))],
+)
+def test_towers_are_left_out_and_named(change, towers):
+    model = model_from_config({"model_type": "llava", "text_config": CONFIG} | change, "m")
+    assert (model.params, model.towers, len(model.approximations)) == (PARAMS, towers, len(towers))
+
+
 def test_two_mixers_in_parallel_are_one_part():
     config = CONFIG | {"num_key_value_heads": 2, "mamba_n_heads": 4, "mamba_d_ssm": 16, "mamba_d_state": 5}
     block = model_from_config(config | {"model_type": "falcon_h1"}, "m").blocks[0]

@@ -20,7 +20,7 @@ from meshplan.readers.families import (
 )
 from meshplan.readers.families.config import Config
 from meshplan.readers.families.family import Draft, Family
-from meshplan.readers.families.multimodal import WRAPPERS, decoder_config
+from meshplan.readers.families.multimodal import WRAPPERS, decoder_config, towers
 from meshplan.spec.model import Model
 from meshplan.spec.model_checks import MIXERS_OF, NEEDS
 from meshplan.spec.patterns import dense_first, shortest_unit, spread_windows
@@ -42,13 +42,14 @@ _INLINE = (
 def read_config(values: Mapping[str, Any], name: str) -> Model:
     config = Config(values)
     family = _family(config, None)
+    labels = {"name": name, "towers": towers(config) if family in WRAPPERS else []}
     if family in WRAPPERS:
         config = decoder_config(family, config)
         family = _family(config, WRAPPERS[family])
         family = WRAPPERS.get(family, family)
     if not family.startswith("gemma4"):
         config.only("per_layer_config", {})
-    return Model.parse({"name": name, "family": family, **_tidy(FAMILIES[family].read(config))})
+    return Model.parse({**labels, "family": family, **_tidy(FAMILIES[family].read(config))})
 
 
 def _family(config: Config, default: str | None) -> str:

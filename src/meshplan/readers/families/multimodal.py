@@ -57,3 +57,9 @@ def decoder_config(wrapper: str, config: Config) -> Config:
     if "num_mtp_layers" not in text.values:
         text = text.changed(num_mtp_layers=config.get("mtp_config.num_nextn_predict_layers"))
     return text
+
+
+def towers(config: Config) -> list[str]:
+    """All these types see, unless `vision_config` is null. Some also hear."""
+    sees = config.values.get("vision_config", {}) is not None
+    return ["vision"] * sees + ["audio"] * ("audio_config" in config)
