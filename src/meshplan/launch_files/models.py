@@ -9,7 +9,7 @@ from meshplan.spec.model import Model
 
 def shape_of(model: Model, seq_len: int | None = None) -> dict[str, Any]:
     shape = dict(model) | {"mixers": model.mixer_pattern, "feed_forwards": model.feed_forward_pattern}
-    idle = ["name", "family", "window_layers"]
+    idle = ["name", "family", "towers", "window_layers"]
     if model.mla:
         idle += ["kv_heads", "head_dim"]
     if "D" not in shape["feed_forwards"]:
