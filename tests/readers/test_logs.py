@@ -1,5 +1,6 @@
 import contextlib
 import gzip
+import io
 import json
 import tracemalloc
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tqdm import tqdm
 
 from meshplan.errors import InputError
 from meshplan.readers import logs
@@ -66,6 +68,10 @@ LINES = [
         "DeepSpeed",
         lambda n: f"[2026-01-02 03:04:{4 * n:02},500] [INFO] global_step={n}, CurrSamplesPerSec=300.1,\n",
     ),
+    (
+        "nanotron",
+        lambda n: f"iteration: {n} / 9 | elapsed_time_per_iteration_ms: 4K | global_batch_size: 128 |\n",
+    ),
     ("DeepSpeed", lambda n: f"epoch=0/micro_step={n}/global_step={n}, CurrSamplesPerSec=32.0, Mem\n"),
 ]
 
@@ -119,6 +125,11 @@ REFUSALS = [
     (EXAMPLE, {"chips": 32}, "chips 16, but the job has 32"),
     (LINES[3][1](5), {"batch": 64}, "65,536 tokens for each device"),
     ("local batch size 1, global batch size 32, sequence length 8192,\n" + LINES[4][1](5), {}, "batch 32"),
+    ("  num_layers ...... 24\n" + EXAMPLE, {}, "model.layers 24, but the job has 32"),
+    ("Model llama3 1B size: 1,235,814,400 total parameters\n" + EXAMPLE, {}, "1.24B parameters"),
+    ("CUDA capacity: NVIDIA B200 with 178.36GiB memory\n" + EXAMPLE, {}, "on b200, not on h100"),
+    ("Total train batch size (w. parallel, distributed & accumulation) = 1,024\n", {}, "batch 1024"),
+    ("Loading checkpoint shards: 50%|## | 2/4 [00:09<00:09,  4.50s/it]\n", {}, "no step times"),
     (megatron(1, 60), {}, "no timed step past the warm-up"),
     ("", {}, "Looked for 'elapsed time per iteration'"),
     (gzip.compress(EXAMPLE.encode())[:-20], {}, "unfinished gzip"),
@@ -131,6 +142,74 @@ REFUSALS = [
 def test_refusals(read, text, figures, message):
     with pytest.raises(InputError, match=message):
         read(text, **figures)
+
+
+def test_other_switches_than_the_jobs_are_warned_of(read):
+    notes = read("  recompute_granularity ...... full\n  fp8 ...... hybrid\n" + EXAMPLE).notes
+    assert ["recomputation is full" in notes[0], "fp8 is hybrid" in notes[1]] == [True, True]
+
+
+def progress_bars(times, description=None):
+    """tqdm's own output on a clock of ours, as the Trainer drives it, with an evaluation after step 10."""
+    out, now = io.StringIO(), [0.0]
+
+    def bar(total, description):
+        made = tqdm(total=total, desc=description, file=out, miniters=1)
+        made._time, made.start_t, made.last_print_t = lambda: now[0], now[0], now[0]
+        return made
+
+    def advance(each, seconds):
+        now[0] += seconds
+        each.update()
+
+    with bar(4, "Loading checkpoint shards") as loading:
+        for _ in range(4):
+            advance(loading, 500)
+    with bar(len(times), description) as training:
+        for step, seconds in enumerate(times, 1):
+            advance(training, seconds)
+            training.refresh()
+            if step == 10:
+                with bar(50, None) as evaluation:
+                    for _ in range(50):
+                        advance(evaluation, 0.2)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(("step_s", "description"), [(13.0, None), (1.37, "Train"), (0.42, None)])
+def test_a_progress_bar_gives_each_steps_own_time(read, step_s, description):
+    times = [30, *(step_s * (1 + step % 3 / 10) for step in range(2, 41))]
+    reading = read(progress_bars(times, description))
+    times[10] += 10
+    assert reading.trainer == "Hugging Face Trainer"
+    assert [time for _, time in reading.series] == pytest.approx(times[1:], rel=0.04, abs=0.03)
+
+
+def swift(n):
+    clock = f"'elapsed_time': '{n * 13 // 60}m {n * 13 % 60}s'"
+    return f"{{'global_step/max_steps': '{n}/99', {clock}, 'memory(GiB)': '70.5', 'train_speed(s/it)': 13}}\n"
+
+
+def llama_factory(n):
+    clock = f"1 day, 0:{n * 13 // 60:02}:{n * 13 % 60:02}"
+    return json.dumps({"current_steps": n, "elapsed_time": clock, "vram_allocated": 70.5}) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "text", "kind"),
+    [
+        ("ms-swift", "".join(map(swift, range(5, 60, 5))), "reserved"),
+        ("LLaMA-Factory", "".join(map(llama_factory, range(1, 30))), "allocated"),
+        ("Hugging Face", progress_bars([13] * 9) + "{'memory/max_allocated (GiB)': '70.5'}", "allocated"),
+        ("Hugging Face", "{'train_steps_per_second': '0.077', 'memory(GiB)': 70.5}", "reserved"),
+    ],
+    ids=range(4),
+)
+def test_the_fine_tuning_front_ends(read, trainer, text, kind):
+    reading = read(text)
+    assert reading.trainer.startswith(trainer)
+    assert reading.step_time_s == pytest.approx(13, rel=0.002)
+    assert (reading.measured.peak_memory_gib, reading.measured.memory_kind) == (70.5, kind)
 
 
 def test_a_long_run_is_sampled_evenly(read, monkeypatch):

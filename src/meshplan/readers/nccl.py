@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePath
 from statistics import median
 from typing import get_args
 
 from meshplan.errors import InputError, shown, suggestion
 from meshplan.readers.nccl_tables import Rank, Row, Table, read_tables
-from meshplan.readers.text import MIB, name_of, naming
+from meshplan.readers.stream import Source, source_name
+from meshplan.readers.text import MIB, naming
 from meshplan.spec.profile import Collective, Link
 
 _COLLECTIVES: dict[str, Collective] = {name.replace("_", ""): name for name in get_args(Collective)}
@@ -38,22 +39,22 @@ def bus_factor(collective: Collective, chips: int) -> float:
 
 
 def read_nccl(
-    path: Path, *, collective: str | None = None, chips: int | None = None, nodes: int | None = None
+    source: Source, *, collective: str | None = None, chips: int | None = None, nodes: int | None = None
 ) -> NcclReading:
     """The tests in a file. The options supply what the file leaves out, and may not contradict it."""
-    name, given = name_of(path), _collective_named(collective or "")
+    name, given = source_name(source), _collective_named(collective or "")
     if collective is not None and given is None:
         raise InputError(
             f"--collective cannot be {shown(collective)}. {suggestion(collective, _COLLECTIVES.values())}"
         )
     tests, notes = [], []
-    for table in read_tables(path):
+    for table in read_tables(source):
         if reason := _unusable(table):
             notes.append(f"Left out {reason}.")
             continue
         with naming(name):
             size = _chips(table, chips)
-            kind = _collective(table, size, given, path.name)
+            kind = _collective(table, size, given, PurePath(name).name)
             span = _nodes(table, size, nodes, notes)
         device = next((rank.device_name for rank in table.ranks.values() if rank.device_name), None)
         tests.append(NcclTest(kind, size, span, device, tuple(table.rows)))

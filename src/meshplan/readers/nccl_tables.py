@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from meshplan.errors import InputError
-from meshplan.readers.stream import marked_lines
-from meshplan.readers.text import name_of
+from meshplan.readers.stream import Source, marked_lines, source_name
 
 MAX_LINES = 200_000  # of rows, rank lists and headers
 
@@ -34,6 +32,8 @@ _RESULTS = re.compile(rf"\s+{_TIMES}\s+{_TIMES}(?![\w.])")
 _RANK = re.compile(
     r"Rank\s+(\d{1,7})\s+(?:Group\s+(\d{1,7})\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+(\d{1,3})(.*)"
 )
+# A launcher tags each write, so its [0] or [1,0]<stdout>: can land inside a row.
+_RANK_TAG = re.compile(r"\[\d{1,7}(?:,\d{1,7})?\](?:<std(?:out|err)>)?:?(?=\s+(?:\d|N/A))")
 _PROGRAM = re.compile(r"(starting: )?\b([a-z_]{1,30})_perf")
 
 
@@ -74,14 +74,15 @@ class Table:
     checked: tuple[bool, bool] = (False, False)  # whether results were verified, out of place and in place
 
 
-def read_tables(path: Path) -> Iterator[Table]:
+def read_tables(source: Source) -> Iterator[Table]:
     table, torn, count = Table(), None, 0
-    for line in marked_lines(path, _MARKERS):
+    for line in marked_lines(source, _MARKERS):
+        line = _RANK_TAG.sub(" ", line) if "[" in line else line
         start, is_header = _START.search(line), any(mark in line for mark in _HEADERS)
         count += bool(start or is_header)
         if count > MAX_LINES:
             raise InputError(
-                f"{name_of(path)} is over the limit of {MAX_LINES:,} lines of results. Split it."
+                f"{source_name(source)} is over the limit of {MAX_LINES:,} lines of results. Split it."
             )
         results = _RESULTS.match(line, start.end()) if start else torn and _RESULTS.search(" " + line)
         if start and not results:  # another rank's message can land in the middle of a row
