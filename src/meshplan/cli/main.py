@@ -27,6 +27,7 @@ COMMANDS = (
     "roofline",
     "export",
     "check",
+    "diagnose",
     "validate",
     "calibrate",
     "run",
