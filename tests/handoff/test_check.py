@@ -1,36 +1,14 @@
 import json
-import shlex
-from pathlib import Path
 
 import pytest
+from handoff.launches import EXAMPLES, GPT, LLAMA, QWEN, launch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshplan.catalog.models import model_named
 from meshplan.errors import InputError
 from meshplan.handoff.check import check_launch
-from meshplan.handoff.launch import parse_launch
 from meshplan.launch_files.config_format import Given
 from meshplan.spec.stages import chunk_layers
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-QWEN = EXAMPLES / "megatron-qwen3-30b-a3b.sh"
-GPT = (
-    "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --vocab-size 50304 "
-    "--max-position-embeddings 2048 --micro-batch-size 2 --global-batch-size 64 --fp16"
-)
-LLAMA = {"model": model_named("llama-3-8b"), "seq_len": 4096}
-
-
-def launch(text, name="train.sh", files=(), hardware="h100", chips=None, **more):
-    cluster = {"hardware": hardware} | ({"chips": chips} if chips else {})
-    files = dict(files)
-    return parse_launch(
-        text,
-        name,
-        Given(cluster=cluster, **more),
-        lambda path: (path, files[path]) if path in files else None,
-    )
 
 
 def has(value, **wanted):
@@ -56,39 +34,6 @@ def test_the_qwen_script_runs_out_of_memory_and_gets_a_fix(cli):
     assert result["unmodelled"] == []
     assert any("$TP, $PP, $EP" in note for note in result["notes"])
     assert "This layout fits" in cli("check", QWEN, "--hardware", "h100").out
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        f"torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py {GPT} --tensor-model-parallel-size 8 "
-        "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3 "
-        "--recompute-activations",
-        f"torchrun --nproc_per_node 8 pretrain_gpt.py {GPT} --num-experts 16 --tensor-model-parallel-size 2 "
-        "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
-        "torchrun --nnodes 8 --nproc_per_node 8 -m torchtitan.train --module llama3 --config llama3_70b "
-        "--parallelism.no-enable-sequence-parallel --training.global_batch_size 128",
-        "python -m MaxText.train base.yml model_name=llama2-7b ici_tensor_parallelism=8 "
-        "ici_fsdp_parallelism=4 per_device_batch_size=1",
-    ],
-)
-def test_making_the_changes_gives_the_better_job(command, tmp_path):
-    hardware = {"hardware": "tpu-v5p" if "MaxText" in command else "h100"}
-    (tmp_path / "before.sh").write_text(command)
-    better = check_launch(tmp_path / "before.sh", Given(cluster=hardware)).better
-    for change in better.changes:
-        joiner = " " if change.option.startswith("--") else ":" if "checkpoint" in change.option else "="
-        old, new = (joiner.join(filter(None, [change.option, value])) for value in (change.old, change.new))
-        command = command.replace(f" {old}", "") if change.old is not None else command
-        if change.new is not None:
-            command = (
-                f"{new} {command}" if change.option.isupper() else f"{command} {shlex.join(new.split())}"
-            )
-    (tmp_path / "after.sh").write_text(command)
-    after = check_launch(tmp_path / "after.sh", Given(cluster=hardware))
-    assert after.estimate.step_time_s == pytest.approx(better.estimate.step_time_s)
-    assert after.estimate.fits
-    assert after.better is after.refusal is None
 
 
 def test_megatrons_defaults_make_a_gpt():
@@ -147,7 +92,7 @@ def test_a_comment_that_cuts_a_command_short_is_pointed_out():
     read = launch(
         f"torchrun --nproc_per_node 8 pretrain_gpt.py {GPT} \\\n# --swiglu \\\n --context-parallel-size 2"
     )
-    assert has(read.job.layout, cp=2)
+    assert has(read.job.layout, cp=1)
     assert any("Line 3" in note for note in read.notes)
 
 

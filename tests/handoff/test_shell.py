@@ -40,6 +40,20 @@ SCRIPTS = [
     "R=; f x -a 1 y; show $A $R",
     "for n in only; do show $n; done; while false; do show never; done; show a#b '#' $(echo  inner  words)",
     'show one `# an aside` two $\'tab\\there\' "a\\"b\\\\c\\d"; { $(echo show) grouped; }',
+    "T=1; (T=4); echo x | T=5; { T=6; } | cat; T=7 & wait; X=$(T=8); T=9 true; show $T; { T=2; }; show $T",
+    "show a \\ \n true --lost; show b \\\n# a comment\n true --lost",
+    "f() { local T=$1 U; U=2; declare V=3; W=4; }; T=1; U=1; V=1; f 9; show $T $U $V $W",
+    "f() { [ $1 = a ] && return; R=late; }; R=early; f a; show $R; f b; show $R\n"
+    "big() { if [ $1 -gt 8 ]; then return 0; fi; return 1; }; big 4 && S=big || S=small; show $S",
+    "A=; for n in a b skip c stop d; do [ $n = skip ] && continue\n"
+    '[ $n = stop ] && break; A="$A --$n"; done\n'
+    "show $A $n; N=0; while [ $N -lt 3 ]; do ((N++)); let M=N*2 K=M+1; done; show $N $M $K",
+    'G=0,1,2; IFS=, read -ra D <<< "$G"; show ${#D[@]} $G; read a b <<< "1 2 3"; show "$a" "$b"\n'
+    "IFS=,; L=($G); unset IFS; show ${#L[@]}",
+    'set -- a b c d; shift 3; show $1 $#; declare -i N=2*3; export "Q=1"; show $N $Q',
+    "export -f show; A=1; export B=2; C=3 bash -c 'show ${A:-unset} $B $C $1; B=9' name first\n"
+    "show $B ${C:-gone}",
+    "export -f show; set -a; A=1; set +e; env B=2 bash -c 'show $A $B'",
 ]
 
 

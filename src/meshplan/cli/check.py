@@ -1,45 +1,39 @@
 """meshplan check"""
 
-import re
 import shlex
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
 from typing import Annotated
 
 import typer
 
 from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, with_flag_groups
-from meshplan.cli.options import count_of, given, profile_of, text_option
+from meshplan.cli.launch_flags import LaunchFlags
+from meshplan.cli.options import cluster_keys, profile_of
 from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, say, warn
 from meshplan.cli.recipe_flags import RecipeFlags
-from meshplan.cli.show import memory_text, print_estimate
-from meshplan.errors import InputError, shown
+from meshplan.cli.show import heading, memory_text, print_estimate
+from meshplan.errors import InputError, NoAnswerError
+from meshplan.estimator.result import Memory
+from meshplan.files import check_writable, write_text
 from meshplan.formatting import seconds
-from meshplan.handoff.check import Better, Check, check_launch
-from meshplan.launch_files.config_format import Given
+from meshplan.handoff.check import Better, Check, check_and_fix
+from meshplan.handoff.launch import Launch, read_launch
+from meshplan.handoff.training_call import File
 from meshplan.launch_files.options import Change
-from meshplan.readers.hardware import load_hardware
-from meshplan.readers.models import load_model
 from meshplan.search.describe import layout_text
-
-Text = str | None
-_SCRIPT = "What the file leaves open"
-
-
-def _variables(pairs: list[str] | None) -> dict[str, str]:
-    variables: dict[str, str] = {}
-    for pair in pairs or []:
-        name, equals, value = pair.partition("=")
-        if not (equals and re.fullmatch(r"\w+", name, re.ASCII)) or name in variables:
-            raise InputError(f"--set {shown(pair)}: give each variable once, as in --set NNODES=4.")
-        variables[name] = value
-    return variables
 
 
 def _change_text(change: Change) -> str:
     def written(value: str) -> str:
-        joiner = " " if change.option.startswith("--") else "=" if change.option.isupper() else ": "
-        return change.option + (joiner + shlex.join(value.split()) if value else "")
+        if not (change.option.startswith("--") or change.option.isupper()):
+            return f"{change.option}: {value}"
+        words = [value] if value.startswith("{") else value.split()
+        return ("=" if change.option.isupper() else " ").join(
+            filter(None, [change.option, shlex.join(words)])
+        )
 
     if change.new is None:
         return f"remove  {written(change.old or '')}"
@@ -48,40 +42,92 @@ def _change_text(change: Change) -> str:
     return f"change  {written(change.new)}  (from {change.old})"
 
 
+def _need_text(memory: Memory) -> str:
+    """The figures, without a verdict."""
+    return (
+        f"{memory.allocated_gib:,.1f} GiB allocated and {memory.reserved_gib:,.1f} reserved, "
+        f"of {memory.capacity_gib:,.1f} usable"
+    )
+
+
+def _print_options(title: str, options: Sequence[str], style: str | None = None) -> None:
+    if options:
+        say(title, style=style)
+        console().print(*(f"  {option}" for option in options), sep="\n", soft_wrap=True)
+
+
+def _print_undecided(check: Check) -> None:
+    job, estimate = check.job, check.estimate
+    lead = "No verdict. Whether it fits depends on these, which are not modelled:"
+    _print_options(lead, check.undecided_by, "bold yellow")
+    say(f"\n{heading(job)}", style="bold")
+    say(
+        f"{job.stack.framework} {layout_text(job)}\n",
+        f"Leaving those aside, a step takes {seconds(estimate.step_time_s)} at {estimate.mfu:.1%} MFU, "
+        f"with {_need_text(estimate.memory)}.",
+    )
+
+
 def _print_better(check: Check, better: Better) -> None:
-    out, gain = console(), better.speedup - 1
-    if check.estimate.fits and gain > 0:
+    gain, memory = better.speedup - 1, better.estimate.memory
+    if check.estimate.fits and gain >= 0.005:
         verdict = f"is {gain:.0%} faster"
-    elif not check.estimate.fits:
-        verdict = "fits"
+    elif check.refusal and check.estimate.fits:
+        verdict = "is legal"
+    elif check.undecided_by:
+        verdict = "needs less memory"
     else:
-        verdict = "is legal" if check.refusal else "fits with more room"
+        verdict = "fits with more room" if check.estimate.fits else "fits"
     say(f"\nThis layout {verdict}: {layout_text(better.job)}", style="bold")
     say(
         f"A step takes {seconds(better.estimate.step_time_s)}, at {better.estimate.mfu:.1%} MFU.",
-        memory_text(better.estimate.memory),
+        f"Leaving aside what is not modelled: {_need_text(memory)}."
+        if check.undecided_by
+        else memory_text(memory),
     )
     for change in better.changes:
-        out.print(f"  {_change_text(change)}", soft_wrap=True)
+        console().print(f"  {_change_text(change)}", soft_wrap=True)
 
 
 def _print_check(check: Check) -> None:
-    out = console()
-    print_estimate(check.job, check.estimate)
-    if check.notes or check.unmodelled or check.refusal:
-        out.print()
+    if check.undecided_by:
+        _print_undecided(check)
+    else:
+        print_estimate(check.job, check.estimate)
+    others = [option for option in check.unmodelled if option not in check.undecided_by]
+    if check.notes or others or check.refusal:
+        console().print()
     say(*check.notes)
-    if check.unmodelled:
-        out.print("These options may change time or memory, and are not modelled:")
-        out.print(*(f"  {option}" for option in check.unmodelled), sep="\n", soft_wrap=True)
+    _print_options(
+        "These options are not modelled. They may change time or memory, but not the verdict:", others
+    )
     if check.refusal:
         say(check.refusal, style="bold red")
     if check.better:
         _print_better(check, check.better)
-    elif check.estimate.fits:
-        say("\nNo other layout for this trainer is clearly better.", style="bold")
+    elif check.estimate.fits and not check.refusal:
+        say("\nNo change to its options is clearly better.", style="bold")
+    elif not check.undecided_by:
+        wanted = "run" if check.estimate.fits else "fit"
+        say(f"\nNo change to its options makes it {wanted}. `meshplan plan` says what would.", style="bold")
+
+
+def _write_fix(
+    launch: Launch, texts: dict[File, str], output: Path, inputs: list[Path], force: bool
+) -> list[Path]:
+    """A file takes the launch file's copy. A folder takes a copy of each file that changes."""
+    own = launch.origin.files[0]
+    if output.is_dir():
+        copies = [(output / PurePath(name).name, text) for (name, _), text in texts.items()]
+    elif texts.keys() == {own}:
+        copies = [(output, texts[own])]
     else:
-        say("\nNo layout for this trainer fits. `meshplan plan` says what would.", style="bold")
+        others = ", ".join(name for name, _ in texts.keys() - {own})
+        raise InputError(f"The changes also go in {others}. Give -o a folder that exists, to get each copy.")
+    check_writable([path for path, _ in copies], force=force, inputs=inputs)
+    for path, text in copies:
+        write_text(path, text, force=force, executable=text.startswith("#!"))
+    return [path for path, _ in copies]
 
 
 @with_flag_groups
@@ -97,56 +143,37 @@ def command(
     chips: options.ChipsOption = None,
     cluster: ClusterFlags,
     profile: options.ProfileOption = None,
-    variables: Annotated[
-        list[str] | None,
-        text_option("--set", "NAME=VALUE", "A variable of the script; 1 is its first argument.", _SCRIPT),
-    ] = None,
-    model: Annotated[
-        Text, text_option("--model", "MODEL", "A preset, a config.json or a Hugging Face id.", _SCRIPT)
-    ] = None,
-    vocab: Annotated[Text, text_option("--vocab", "N", "Tokens in the vocabulary.", _SCRIPT)] = None,
-    micro_batch: Annotated[
-        Text, text_option("--micro-batch", "N", "Sequences in a microbatch.", _SCRIPT)
-    ] = None,
-    recompute: Annotated[
-        Text, text_option("--recompute", "KIND", "none, selective or full.", _SCRIPT)
-    ] = None,
-    seq_len: options.SeqLenOption = None,
-    batch: options.BatchOption = None,
-    precision: options.PrecisionOption = None,
-    document_len: options.DocumentLenOption = None,
+    left_open: LaunchFlags,
     recipe: RecipeFlags,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="With -o, write a copy of the file with the advice applied.")
+    ] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write what was read as a JSON job.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write what was read as a job; or see --fix."),
     ] = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Price a launch that you already have, and find options that would make it better. It is never run."""
 
-    def number(flag: str, text: Text) -> int | None:
-        return None if text is None else count_of(flag, text)
-
-    chip = None if hardware is None else load_hardware(hardware)
-    known = Given(
-        model=None if model is None else load_model(model),
-        vocab=number("--vocab", vocab),
-        cluster=given(hardware=chip, chips=number("--chips", chips)) | cluster.keys(),
-        seq_len=number("--seq-len", seq_len),
-        batch=number("--batch", batch),
-        micro_batch=number("--micro-batch", micro_batch),
-        precision=precision,
-        recompute=recompute,
-        recipe=recipe.keys(),
-        document_len=number("--document-len", document_len),
-        variables=_variables(variables),
-    )
-    check = check_launch(launch_file, known, profile_of(profile))
-    if output:
+    if fix and output is None:
+        raise InputError("--fix writes an edited copy, and needs its name. Add -o FILE.")
+    inputs = [] if fix and force else [launch_file]
+    if output and not (fix and output.is_dir()):
+        check_writable([output], force=force, inputs=inputs)
+    known = left_open.known(None, None, cluster_keys(hardware, chips, **cluster.keys()))
+    launch = read_launch(launch_file, replace(known, recipe=recipe.keys()))
+    check, texts = check_and_fix(launch, profile_of(profile))
+    written = _write_fix(launch, texts, output, inputs, force) if fix and output and texts else []
+    if output and not fix:
         save_json(output, check.job.to_dict(), force=force)
+        written = [output]
     if as_json:
         print_json(check)
     else:
         _print_check(check)
-    if output:
-        warn(f"Wrote {output}.")
+    for path in written:
+        warn(f"Wrote {path}.")
+    if fix and not written:
+        raise NoAnswerError(f"There is no change to make, so {output} was not written.")

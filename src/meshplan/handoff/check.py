@@ -6,23 +6,18 @@ from pathlib import Path
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.estimator.result import Estimate
+from meshplan.handoff.advice import Adviser, refusal_of
 from meshplan.handoff.launch import Launch, read_launch
+from meshplan.handoff.training_call import File
 from meshplan.launch_files.config_format import Given
 from meshplan.launch_files.options import Change
-from meshplan.search.rank import fastest
-from meshplan.search.request import PlanRequest
-from meshplan.spec.job import Job, Layout, Stack
+from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
-from meshplan.trainers.presets import with_recipe
-from meshplan.trainers.refusal import refusal
-
-WORTHWHILE = 1.03  # a smaller gain is within what the estimate can tell apart
-_SEARCH_LIMIT = 600_000  # layouts; a larger search is made with coarser choices, to stay quick
 
 
 @dataclass(frozen=True)
 class Better:
-    """The fastest layout that fits, for the same trainer, cluster and batch."""
+    """The job that the launch becomes with these changes, on the same cluster and with the same numerics."""
 
     job: Job
     estimate: Estimate
@@ -38,39 +33,39 @@ class Check:
     refusal: str | None  # the trainer's rule that the layout breaks
     better: Better | None
     unmodelled: tuple[str, ...]  # options that may change time or memory, and that the estimate ignores
+    undecided_by: tuple[str, ...]  # those of them that could change the verdict, and parts that were not seen
     notes: tuple[str, ...]
 
 
 def check_launch(path: Path, given: Given | None = None, profile: Profile | None = None) -> Check:
-    launch = read_launch(path, given or Given())
-    job, trainer = launch.job, launch.dialect.trainer
-    estimate, broken, notes = estimate_job(job, profile), refusal(job, trainer), launch.notes
+    return check_and_fix(read_launch(path, given or Given()), profile)[0]
+
+
+def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check, dict[File, str]]:
+    """Beside the result, the new text of each file that the changes touch."""
+    estimate, notes, better, texts = estimate_job(launch.job, profile), launch.notes, None, {}
+    adviser = Adviser(launch, estimate, profile)
     try:
-        better = _better(launch, estimate, profile, sound=estimate.memory.verdict == "fits" and not broken)
+        if advice := adviser.advice():
+            speedup, texts = estimate.step_time_s / advice.estimate.step_time_s, advice.edited.texts
+            better = Better(advice.edited.launch.job, advice.estimate, speedup, advice.edited.changes)
+        elif adviser.unplaced:
+            notes += (
+                "A better layout needs settings that these files do not hold. `meshplan plan` shows it.",
+            )
     except InputError as error:
-        better, notes = None, (*notes, f"No other layouts were tried. {error}")
-    return Check(trainer, job, estimate, broken, better, launch.unmodelled, notes)
+        notes += (f"No other layouts were tried. {error}",)
+    trainer, undecided = launch.trainer or launch.dialect.trainer, undecided_by(launch, estimate)
+    check = Check(
+        trainer, launch.job, estimate, refusal_of(launch), better, launch.unmodelled, undecided, notes
+    )
+    return check, texts
 
 
-def _better(launch: Launch, estimate: Estimate, profile: Profile | None, *, sound: bool) -> Better | None:
-    job, trainer = launch.job, launch.dialect.trainer
-    kept = {"year", "attention"} | ({"compile"} if trainer in ("deepspeed", "accelerate") else set())
-    request = PlanRequest(
-        model=job.model,
-        cluster=job.cluster,
-        workload=job.workload,
-        trainers=(trainer,),
-        # Megatron's FSDP has checkpoints of its own, so moving to or from it is more than a change of flags.
-        layout=Layout(zero=max(job.layout.zero, 1)) if trainer == "megatron" else Layout(),
-        stack=Stack.parse({key: getattr(job.stack, key) for key in kept}),
-    )
-    plan = fastest(request, profile, limit=_SEARCH_LIMIT)
-    if plan is None:
-        return None
-    speedup = estimate.step_time_s / plan.estimate.step_time_s
-    changes = tuple(
-        launch.options.changes_to(launch.dialect.settings_for(with_recipe(plan.job), launch.options))
-    )
-    if not changes or (sound and speedup < WORTHWHILE):
-        return None
-    return Better(plan.job, plan.estimate, speedup, changes)
+def undecided_by(launch: Launch, estimate: Estimate) -> tuple[str, ...]:
+    """An option that only saves memory cannot undo a fit, and one that only costs it cannot bring one."""
+    dialect, verdict = launch.dialect, estimate.memory.verdict
+    powerless = [dialect.speed_only]
+    powerless += {"fits": [dialect.saves_memory], "out of memory": [dialect.costs_memory]}.get(verdict, [])
+    options = (text for key, text in launch.unread.items() if not any(each.search(key) for each in powerless))
+    return (*options, *launch.unseen)

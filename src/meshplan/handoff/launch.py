@@ -1,37 +1,41 @@
 """From a launch script, an argument list or a trainer's configuration to a job."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from os.path import isfile
 from pathlib import Path, PurePath
 from typing import Any
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.handoff.note import Note, find_note, with_hints
-from meshplan.launch_files.config_format import ConfigFormat, Given, Invocation, Reading, parse_configuration
-from meshplan.launch_files.launchers import launch_size, slurm_environment
-from meshplan.launch_files.models import preset_like, shape_of
-from meshplan.launch_files.options import Options, ask_for, text_of
-from meshplan.launch_files.shell.script import Call, Script, read_script
-from meshplan.launch_files.shell.unknown import is_unknown, known_part, readable
-from meshplan.readers.text import MIB, name_of, naming, read_text
-from meshplan.spec.cluster import Cluster
+from meshplan.handoff.missing import with_all_questions
+from meshplan.handoff.note import find_note, with_hints
+from meshplan.handoff.reading_job import cluster_of, job_of, unsized
+from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, Opener, Source, source_of, training_calls
+from meshplan.launch_files.config_format import ConfigFormat, Given, Invocation
+from meshplan.launch_files.launchers import launch_size
+from meshplan.launch_files.options import Options, ask_for
+from meshplan.launch_files.shell.script import Call, Script
+from meshplan.launch_files.shell.unknown import doubts, is_unknown, names_in, readable
+from meshplan.readers.text import MIB, name_of, read_text
 from meshplan.spec.job import Job
-from meshplan.spec.model import Model
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 MAX_BYTES = MIB // 2
-_DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
-_DOCUMENT_START = re.compile(r"""\s*(?:\{\s*"|\[\s*"[^$]|\[[a-z_.]+\]\s|---\s|[A-Za-z_][\w.-]*:\s)""")
 _INCIDENTAL = re.compile(r"PATH|DIR|ADDR|PORT|RANK|CUDA|NCCL|WANDB")
-_KINDS = (
-    "a Megatron script or argument list, a torchtitan command, a DeepSpeed JSON, an Accelerate YAML, "
-    "or a MaxText command or YAML"
-)
 
-Opener = Callable[[str], tuple[str, str] | None]
+
+@dataclass(frozen=True)
+class Origin:
+    """What a launch was read from, so that it can be edited and read again."""
+
+    files: tuple[File, ...]  # the launch file, then those that it names
+    open_file: Opener
+    given: Given
+    script: Script
+    call: Call
 
 
 @dataclass(frozen=True)
@@ -40,18 +44,39 @@ class Launch:
     job: Job
     options: Options
     states_model: bool
-    unmodelled: tuple[str, ...]
     notes: tuple[str, ...]
+    trainer: str | None  # whose rules hold for it; None for a fork, which has rules of its own
+    unread: dict[str, str]  # by key, the options that may change time or memory and are not modelled
+    unseen: tuple[str, ...]  # parts of the script that may hold further options
+    origin: Origin
+
+    @property
+    def unmodelled(self) -> tuple[str, ...]:
+        return tuple(self.unread.values())
+
+    def edited(self, texts: Mapping[File, str]) -> "Launch":
+        """What would be read if these files had these texts."""
+
+        def open_file(path: str) -> File | None:
+            found = self.origin.open_file(path)
+            return found and (found[0], texts.get(found, found[1]))
+
+        name, text = self.origin.files[0]
+        return _Reader((name, texts.get((name, text), text)), open_file).launch(self.origin.given)
 
 
 def read_launch(path: Path, given: Given) -> Launch:
-    def open_nearby(wanted: str) -> tuple[str, str] | None:
+    def open_nearby(wanted: str) -> File | None:
         """Scripts are often read away from their cluster, so try ever shorter ends of the path."""
         # Shell code from elsewhere on this machine sets up tools, not the run.
-        foreign = wanted.startswith("/") and not wanted.endswith(_DOCUMENT_SUFFIXES)
+        foreign = wanted.startswith("/") and not wanted.endswith(DOCUMENT_SUFFIXES)
         whole = [] if foreign or is_unknown(wanted) else [path.parent / wanted, Path(wanted)]
         parts = PurePath(wanted.rpartition("\0")[2].lstrip("/")).parts[-8:]
-        for place in whole + [path.parent.joinpath(*parts[at:]) for at in range(len(parts))]:
+        # A path with folders may start at the root of the repository that holds this file.
+        above = [each.joinpath(*parts) for each in path.absolute().parents[1:6] if parts[1:] and not foreign]
+        shortest = 2 if parts[1:] and parts[-1] == "config.json" else 1  # its folder tells which model it is
+        ends = [path.parent.joinpath(*parts[at:]) for at in range(len(parts) - shortest + 1)]
+        for place in whole + ends[:1] + above + ends[1:]:
             if isfile(place):
                 return place.name, read_text(place, limit=MAX_BYTES)
         return None
@@ -61,43 +86,95 @@ def read_launch(path: Path, given: Given) -> Launch:
 
 def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda path: None) -> Launch:
     """`open_file` gives the name and text of a file that this one names, if it is at hand."""
-    texts, notes = [text], list[str]()
+    reader = _Reader((name, text), open_file)
+    reader.source(given, as_meant=False)  # a fault of syntax names its own file and line
+    try:
+        return reader.launch(given)
+    except InputError as error:
+        raise with_all_questions(error, given, reader.launch).within(name) from None
 
-    def include(path: str) -> str | None:
-        found = open_file(path)
-        texts.extend(found[1:] if found else ())
-        return found and found[1]
 
-    document = _document(text, name)
-    if document is None:
-        environment = slurm_environment(text)
-        script = read_script(text, name, environment=environment, pinned=given.variables, include=include)
-        notes += [f"It sources {readable(path)[:200]}, which is not beside it." for path in script.unread[:5]]
-    else:
-        script = Script([Call(1, list(map(text_of, document)), "")] if isinstance(document, list) else [])
+class _Environment(dict[str, str]):
+    """A program's variables. It records which of them a format asks for."""
 
-    def open_named(path: str) -> tuple[str, str] | None:
-        return (readable(path), script.files[path]) if path in script.files else open_file(path)
+    def __init__(self, values: Mapping[str, str], consulted: set[str]) -> None:
+        super().__init__(values)
+        self.consulted = consulted
 
-    with naming(name):
-        if unused := sorted(set(given.variables) - script.consulted):
+    def get(self, name: str, default: Any = None) -> Any:
+        self.consulted.add(name)
+        return super().get(name, default)
+
+
+class _Reader:
+    def __init__(self, file: File, open_file: Opener) -> None:
+        self.file, self.open_file = file, open_file
+        self._opened = {file: None}
+        self._sources: dict[object, Source] = {}
+
+    def _open(self, path: str) -> File | None:
+        if found := self.open_file(path):
+            self._opened[found] = None
+        return found
+
+    def source(self, given: Given, *, as_meant: bool) -> Source:
+        key = tuple(given.variables.items()), as_meant
+        if key not in self._sources:
+            self._sources[key] = source_of(self.file, dict(given.variables), self._open, as_meant=as_meant)
+        return self._sources[key]
+
+    def launch(self, given: Given) -> Launch:
+        """As the shell would run it. If that is no whole launch, as its author meant it."""
+        source = self.source(given, as_meant=False)
+        try:
+            return self._last_call(source, given)
+        except InputError:
+            if not source.is_cut:
+                raise
+        return self._last_call(self.source(given, as_meant=True), given)
+
+    def _last_call(self, source: Source, given: Given) -> Launch:
+        *earlier, (dialect, call) = training_calls(source, self._open)
+        launch = self._read(source, dialect, call, given)
+        if unused := sorted(set(given.variables) - source.script.consulted):
             raise InputError(f"--set {unused[0][:60]} has no effect: the script does not use that variable.")
-        calls = _joined(script.calls, notes)
-        dialect, at = _training_call(calls, document if isinstance(document, dict) else {}, notes)
-        commands = [call.words for call in calls[: at + 1] if call.line == calls[at].line or at == 0]
-        note = next(filter(None, map(find_note, texts)), {})
+        rivals = [each for each in earlier if each[1].words != call.words]
+        for other, rival in (rivals[:2] + rivals[2:][-2:]) * bool(call.doubt):
+            with suppress(InputError):
+                if self._read(source, other, rival, given).job != launch.job:
+                    break
+        else:
+            note = f"It starts training {len(rivals) + 1} times. This is the last, on line {call.line}."
+            return replace(launch, notes=(note, *launch.notes)) if rivals else launch
+        if names_in(doubt := doubts(call.doubt, rival.doubt)):
+            raise ask_for("which of its jobs is meant", doubt)
+        branch = f"the branch that starts training: line {call.line} was read, and not line {rival.line}"
+        return replace(launch, unseen=(*launch.unseen, branch))
+
+    def _read(self, source: Source, dialect: ConfigFormat, call: Call, given: Given) -> Launch:
+        script, notes, opened = source.script, list(source.notes), list[str]()
+
+        def open_named(path: str) -> File | None:
+            opened.append(path)
+            return (readable(path), script.files[path]) if path in script.files else self._open(path)
+
+        note = next(filter(None, (find_note(text) for _, text in self._opened)), {})
         unset = [f"${each[:40]}" for each in script.assumed_unset if not _INCIDENTAL.search(each[:100])]
         if unset and not note:
             notes.append(
                 f"It was read with these unset, so their defaults apply: {', '.join(unset[:12])}. See --set."
             )
-        chips, each = launch_size(text, commands, script.variables)
-        cluster = _cluster(given, note, chips, each, notes)
-        known = _unsized(cluster)
+        values = {name: " ".join(words) for name, words in call.environment.items()} | dict(given.variables)
+        variables = _Environment(values, script.consulted)
+        chips, each = launch_size(
+            [*call.outer, call.words], variables, lambda path: (open_named(path) or ("", None))[1], notes
+        )
+        cluster = cluster_of(given, note, chips, each, notes)
+        known = unsized(cluster)
         invocation = Invocation(
-            words=commands[-1] if commands else [],
-            document=document if isinstance(document, dict) else None,
-            variables=script.variables,
+            words=call.words,
+            document=source.document,
+            variables=variables,
             open=open_named,
             given=given,
             chip=chip_of(known),
@@ -105,116 +182,29 @@ def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda 
             slices=known.slices,
         )
         reading = dialect.read(invocation)
-        job = with_hints(_job(dialect, reading, given, note, cluster, notes), note)
-    harmless = dialect.harmless  # Accelerate may hand the job on to DeepSpeed
-    if (trainer := trainer_of_framework(job.stack.framework)) != dialect.trainer:
-        dialect = EXPORT_TARGETS[trainer].formats[0]
-    if reading.options.unresolved:
-        holders = readable(", ".join(dict.fromkeys(reading.options.unresolved)))[:200]
-        notes.append(f"Taken to hold no options, as the script does not give them: {holders}. See --set.")
-    unmodelled = tuple(reading.options.unasked(harmless, dialect.harmless))
-    return Launch(dialect, job, reading.options, bool(reading.model), unmodelled, (*notes, *reading.notes))
-
-
-def _document(text: str, name: str) -> dict[Any, Any] | list[Any] | None:
-    """The data of a configuration file or a JSON argument list. None for a script."""
-    body = re.sub(r"^[ \t]*(#|//).*", "", text, flags=re.MULTILINE)
-    if PurePath(name).suffix.lower() not in _DOCUMENT_SUFFIXES and (
-        text.startswith("#!") or not _DOCUMENT_START.match(body)
-    ):
-        return None
-    data = parse_configuration(text, name)
-    return data if isinstance(data, dict | list) else {}
-
-
-def _joined(calls: list[Call], notes: list[str]) -> list[Call]:
-    """Lines that start with an option belong to the command above them."""
-    joined: list[Call] = []
-    for call in calls:
-        if not (joined and call.words[:1] and call.words[0].startswith("--")):
-            joined.append(call)
-            continue
-        if not joined[-1].words[0].startswith("--") and not any("backslash" in note for note in notes):
+        job = with_hints(job_of(dialect, reading, given, note, cluster, notes), note)
+        holders = list(dict.fromkeys(readable(word)[:200] for word in reading.options.unresolved))[:20]
+        if holders:
             notes.append(
-                f"Line {call.line} was read as part of the command above it, but the shell would end that "
-                "command first. Look for a comment or a missing backslash just above."
+                f"Taken to hold no options, as the script does not give them: {', '.join(holders)}. "
+                "Give each with --set, as --set NAME= if it is empty."
             )
-        joined[-1].words.extend(call.words)
-    return joined
-
-
-def _training_call(calls: list[Call], document: dict[Any, Any], notes: list[str]) -> tuple[ConfigFormat, int]:
-    found = []
-    formats = [each for trainer in EXPORT_TARGETS.values() for each in trainer.formats]
-    formats.sort(key=lambda each: -each.priority)
-    for at, words in enumerate([call.words for call in calls] or [[]]):
-        plain = list(map(known_part, words))
-        found += [(dialect, at) for dialect in formats if dialect.recognises(plain, document)][:1]
-    if not found:
-        hidden = [word for call in calls for word in call.words if word and not known_part(word)]
-        if hidden and any(word.endswith(".py") for call in calls for word in call.words):
-            raise ask_for("the training command", "".join(hidden[-5:]))
-        is_job = " It is a job: use meshplan estimate." if {"model", "cluster"} <= set(document) else ""
-        raise InputError(f"no training launch was found. Give {_KINDS}.{is_job}")
-    if len(found) > 1 and len(lines := {calls[at].line for _, at in found}) > 1:
-        notes.append(
-            f"It starts training on {len(lines)} lines. This is the last, line {calls[found[-1][1]].line}."
+        edits = {f"its own edits to {readable(path)[:200]}" for path in script.rewritten if path in opened}
+        return Launch(
+            dialect=dialect,
+            job=job,
+            options=reading.options,
+            states_model=bool(reading.model),
+            notes=(*notes, *reading.notes),
+            trainer=_ruling_trainer(dialect, job),
+            unread=reading.options.unread(dialect.harmless),
+            unseen=(*holders, *sorted(edits)),
+            origin=Origin(tuple(self._opened), self.open_file, given, script, call),
         )
-    return found[-1]
 
 
-def _unsized(cluster: dict[str, Any]) -> Cluster:
-    """The cluster before its size is known, for the figures of its chip."""
-    return Cluster.parse({"chips": cluster.get("slices") or 1} | cluster, at="cluster")
-
-
-def _cluster(given: Given, note: Note, chips: object, each: int | None, notes: list[str]) -> dict[str, Any]:
-    noted: dict[str, Any] = note.get("cluster", {})
-    if given.cluster.get("hardware", noted.get("hardware")) != noted.get("hardware"):
-        noted = {}
-    cluster = noted | dict(given.cluster)
-    if "hardware" not in cluster:
-        raise InputError("it does not say which hardware it runs on. Pass --hardware, as in --hardware h100.")
-    domain = chip_of(_unsized(cluster)).scale_up_domain
-    total = cluster.get("chips", chips)
-    if each and not noted and domain <= 16 and each != domain and isinstance(total, int) and total > each > 1:
-        cluster.setdefault("chips_per_node", each)
-    if isinstance(chips, int) and total != chips:
-        notes.append(f"Its launcher starts {chips} processes; it is priced on {total} chips, as asked.")
-    return cluster
-
-
-def _job(
-    dialect: ConfigFormat,
-    reading: Reading,
-    given: Given,
-    note: Note,
-    cluster: dict[str, Any],
-    notes: list[str],
-) -> Job:
-    model = (
-        given.model or reading.model or (Model.parse(note["shape"], at="model") if "shape" in note else None)
-    )
-    if model is None:
-        raise InputError("it does not give the model's shape. Pass --model, with a preset or a config.json.")
-    if reading.model and shape_of(model) != shape_of(reading.model):
-        notes.append("--model differs from the shape in the file, and is priced in its place.")
-    if model.name == "model" and not note and (preset := preset_like(model)):
-        model = model.model_copy(update={"name": preset.name, "family": preset.family})
-    if given.vocab:
-        model = Model.parse(model.to_dict() | {"vocab": given.vocab}, at="model")
-    workload = reading.workload | ({"precision": given.precision} if given.precision else {})
-    workload |= {"document_len": given.document_len} if given.document_len else {}
-    layout = reading.layout | ({"recompute": given.recompute} if given.recompute else {})
-    if model.moe is None:
-        layout = layout | {"etp": 1}
-    return Job.parse(
-        {
-            "model": model,
-            "cluster": cluster | reading.cluster,
-            "workload": workload,
-            "layout": layout,
-            "stack": {"framework": EXPORT_TARGETS[dialect.trainer].framework} | reading.stack,
-            "recipe": reading.recipe | dict(given.recipe),
-        }
-    )
+def _ruling_trainer(dialect: ConfigFormat, job: Job) -> str | None:
+    """A fork of Megatron that runs on DeepSpeed keeps the rules of neither."""
+    trainer = trainer_of_framework(job.stack.framework)
+    is_fork = trainer != "megatron" and dialect in EXPORT_TARGETS["megatron"].formats
+    return trainer if trainer in EXPORT_TARGETS and not is_fork else None

@@ -135,10 +135,15 @@ class Exporter:
     canonical: Callable[[Job, dict[str, Any]], dict[str, Any]] = lambda job, meaning: meaning
 
 
+def without_json_comments(text: str) -> str:
+    """Comments and trailing commas become spaces, so that all else keeps its place."""
+    return _STRING_OR_SLACK.sub(lambda found: found[1] or " " * len(found[0]), text)
+
+
 def parse_configuration(text: str, name: str) -> Any:
     if re.search(r'"(zero_optimization|train_\w*batch_size\w*)"', text):
         # DeepSpeed's own reader takes comments and trailing commas, so people's files have them.
-        text = _STRING_OR_SLACK.sub(lambda found: found[1] or "", text)
+        text = without_json_comments(text)
     return parse_document(text, name)
 
 

@@ -1,79 +1,152 @@
-"""How many chips a launch takes, from Slurm's directives and the launcher's options."""
+"""How many chips a launch takes. The innermost launcher decides, and those around it fill its gaps."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 
 from meshplan.errors import InputError
-from meshplan.launch_files.options import ask_for, key_of
-from meshplan.launch_files.shell.unknown import doubts
+from meshplan.launch_files import slurm
+from meshplan.launch_files.options import ask_for
+from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part
+from meshplan.launch_files.slurm import number_in, sizes_in
 
-_DIRECTIVE = re.compile(r"^[ \t]*#SBATCH[ \t]+([^#\n]{1,500})", re.MULTILINE)
-_LAUNCHER = re.compile(r"(srun|sbatch|mpirun|mpiexec|torchrun|deepspeed|accelerate|torch\.distributed\.\w+)")
-_NUMBER = re.compile(r"(?:gpu:)?(?:[A-Za-z][\w.-]*:)?([1-9]\d{0,6})", re.ASCII)
-_MEANINGS = {
-    "nodes": ("nnodes", "nnode", "num-nodes", "num-machines", "nodes", "N"),
-    "each": ("nproc-per-node", "num-gpus", "gpus-per-node", "gres"),
-    "tasks_each": ("ntasks-per-node", "npernode"),
-    "total": ("num-processes", "gpus", "G"),
-    "tasks": ("ntasks", "n", "np"),
+Sizes = dict[str, str]  # by meaning, as written
+
+_KINDS = {
+    **dict.fromkeys(("srun", "sbatch", "salloc"), "slurm"),
+    **dict.fromkeys(("mpirun", "mpiexec", "horovodrun"), "mpi"),
+    **dict.fromkeys(("torchrun", "torch.distributed.run", "torch.distributed.launch", "tune"), "torchrun"),
+    **dict.fromkeys(("accelerate", "accelerate.commands.launch"), "accelerate"),
+    "deepspeed": "deepspeed",
 }
-_MEANING_OF = {name: meaning for meaning, names in _MEANINGS.items() for name in names}
+_MEANINGS = {
+    "slurm": slurm.MEANINGS,
+    "mpi": dict.fromkeys(("np", "n", "c"), "tasks")
+    | dict.fromkeys(("N", "npernode", "ppn"), "tasks_each")
+    | dict.fromkeys(("hostfile", "machinefile"), "hostfile")
+    | {"map-by": "map", "H": "hosts", "host": "hosts"},
+    "torchrun": dict.fromkeys(("nnodes", "nnode"), "nodes")
+    | dict.fromkeys(("nproc-per-node", "nproc"), "each"),
+    "accelerate": {"num-processes": "total", "num-machines": "nodes", "config-file": "config"},
+    "deepspeed": dict.fromkeys(("num-gpus", "num-accelerators"), "each")
+    | dict.fromkeys(("hostfile", "H"), "hostfile")
+    | dict.fromkeys(("include", "i"), "include")
+    | dict.fromkeys(("exclude", "e"), "exclude")
+    | {"num-nodes": "nodes"},
+}
 
 
-def _sizes(words: list[str]) -> dict[str, str]:
-    sizes = {}
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        joined = re.fullmatch(r"(-[Nn])(\d+)", word)
-        name, _, value = (joined[1], "", joined[2]) if joined else word.partition("=")
-        if name.startswith("-") and key_of(name) in _MEANING_OF:
-            sizes[_MEANING_OF[key_of(name)]] = value or following
-    return sizes
+@dataclass(frozen=True)
+class Size:
+    """None is unknown."""
+
+    nodes: int | None = None
+    each: int | None = None
+    stated_total: int | None = None
+
+    @property
+    def total(self) -> int | None:
+        return self.stated_total or (self.nodes * self.each if self.nodes and self.each else None)
 
 
-def _number(text: str | None) -> int | None:
-    low, _, high = (text or "").partition(":")
-    found = _NUMBER.fullmatch(low if low == high else text or "")  # torchrun writes a range as 4:4
-    return int(found[1]) if found else None
+def _launchers(words: list[str]) -> list[tuple[str, Sizes]]:
+    """Those of one command, outermost first, each with the options between it and the next."""
+    end = next((at for at, word in enumerate(words) if word.endswith((".py", ".train"))), len(words))
+    starts = [
+        (at, kind) for at, word in enumerate(words[:end]) if (kind := _KINDS.get(word.rpartition("/")[2]))
+    ]
+    found = []
+    for (at, kind), stop in zip(starts, [*(at for at, _ in starts[1:]), end], strict=False):
+        own = words[at:stop]
+        # An unknown word that follows no option's name may hold options.
+        hidden = [w for before, w in pairwise(own) if not known_part(w) and before[:1] != "-"]
+        found.append((kind, sizes_in(own, _MEANINGS[kind]) | ({"hidden": "".join(hidden)} if hidden else {})))
+    return found
 
 
-def _directives(text: str) -> dict[str, str]:
-    return _sizes(" ".join(_DIRECTIVE.findall(text)).split())
+def _of_slurm(sizes: Sizes) -> Size:
+    known = {meaning: number_in(value) for meaning, value in sizes.items()}
+    nodes, tasks, tasks_each = known.get("nodes"), known.get("tasks"), known.get("tasks_each")
+    if "nodes" not in sizes:
+        nodes = -(-tasks // tasks_each) if tasks and tasks_each else None if "tasks" in sizes else 1
+    tasks = tasks or (nodes and tasks_each and nodes * tasks_each)
+    if tasks and tasks > (nodes or 1):  # a process for each GPU; one for each node uses all that it has
+        chips = tasks * (known.get("task_gpus") or 1)
+        return Size(nodes, chips // nodes if nodes else known.get("each"), chips)
+    total = known.get("total")
+    each = (
+        known.get("each")
+        or known.get("task_gpus")
+        or (total // nodes if total and "nodes" in sizes and nodes else None)
+    )
+    return Size(nodes, each, total)
 
 
-def slurm_environment(text: str) -> dict[str, str]:
-    """The variables that Slurm would set for a script with these directives."""
-    sizes = {meaning: _number(value) for meaning, value in _directives(text).items()}
-    nodes, each, tasks_each = sizes.get("nodes"), sizes.get("each"), sizes.get("tasks_each")
-    values = {
-        "NNODES": nodes,
-        "JOB_NUM_NODES": nodes,
-        "GPUS_ON_NODE": each,
-        "GPUS_PER_NODE": each,
-        "NTASKS_PER_NODE": tasks_each,
-        "NTASKS": sizes.get("tasks") or (nodes and nodes * (tasks_each or 1)),
-    }
-    return {f"SLURM_{name}": str(value) for name, value in values.items() if value}
+def _slots(sizes: Sizes, text_of: Callable[[str], str | None]) -> list[int]:
+    """Of each host that the options name. Empty if they do not say."""
+    if "include" in sizes:  # worker-0:0,1@worker-1:0,1
+        hosts = [host.partition(":")[2] for host in sizes["include"].split("@")]
+        return [host.count(",") + 1 for host in hosts] if all(hosts) and not doubts(*hosts) else []
+    if "hosts" in sizes:  # a:8,b:8
+        counts = [number_in(host.partition(":")[2]) for host in sizes["hosts"].split(",")]
+        return [count for count in counts if count] if all(counts) else []
+    text = text_of(sizes["hostfile"]) if "hostfile" in sizes and "exclude" not in sizes else None
+    slots = re.findall(r"^[^#\s]+[ \t]+slots=([1-9]\d{0,3})", text or "", re.MULTILINE)
+    return [] if is_unknown(text or "") else list(map(int, slots))
+
+
+def _within(kind: str, sizes: Sizes, outer: Size, slots: list[int], visible: int | None) -> Size:
+    known = {meaning: number_in(value) for meaning, value in sizes.items()}
+    if kind == "accelerate":
+        total, nodes = known.get("total"), known.get("nodes")
+        if total is None:  # its configuration says, if it has one
+            return Size() if "config" in sizes and "total" not in sizes else outer
+        return Size(nodes, total // nodes if nodes else None, total)
+    if kind == "mpi":
+        mapped = re.match(r"ppr:([1-9]\d{0,2}):node", sizes.get("map", ""))
+        each = known.get("tasks_each") or (int(mapped[1]) if mapped else None)
+        if each == 1 and outer.total:
+            return outer
+        total = known.get("tasks") or (None if each or "tasks" in sizes else sum(slots) or outer.total)
+        nodes = total // each if total and each else len(slots) or outer.nodes
+        return Size(nodes, each, total)
+    one_node = not sizes.keys() & {"nodes", "hostfile", "include", "hidden"}
+    nodes = known.get("nodes") or (1 if one_node else len(slots) or outer.nodes)
+    if slots and not sizes.keys() & {"nodes", "each"}:
+        return Size(nodes, slots[0], sum(slots))
+    takes_all = sizes.get("each") in ("gpu", "auto") or (kind == "deepspeed" and "each" not in sizes)
+    whole_node = (visible if takes_all else None) or (slots[0] if slots else outer.each)
+    return Size(nodes, known.get("each") or (None if "exclude" in sizes else whole_node))
 
 
 def launch_size(
-    text: str, commands: list[list[str]], variables: Mapping[str, str]
+    commands: list[list[str]],
+    variables: Mapping[str, str],
+    text_of: Callable[[str], str | None],
+    notes: list[str],
 ) -> tuple[int | InputError, int | None]:
-    """Chips in all, or the reason that they are unknown, and chips on each node."""
-    layers = [_directives(text)]
-    for words in commands:
-        at = next((at for at, word in enumerate(words) if _LAUNCHER.fullmatch(word.rpartition("/")[2])), None)
-        if at is not None:
-            end = next((end for end, word in enumerate(words) if word.endswith(".py")), len(words))
-            layers.append(_sizes(words[at:end]))
-        elif any(word.endswith("run_train.sh") for word in words):  # torchtitan's, for one node
-            layers.append({"each": variables.get("NGPU", "8")})
-    stated = {meaning: value for layer in layers for meaning, value in layer.items()}
-    known = {meaning: number for layer in layers for meaning in layer if (number := _number(layer[meaning]))}
-    each = known.get("each") or (known.get("tasks_each") if known.get("tasks_each") != 1 else None)
-    nodes = known.get("nodes") or (None if "nodes" in stated else 1)
-    total = known.get("total") or (nodes and each and nodes * each)
-    if total or ("tasks" in known and "nodes" not in stated and "each" not in stated):
-        return total or known["tasks"], each
-    if missing := doubts(*stated.values()):
-        return ask_for("the number of chips", missing, "--chips N"), each
-    return InputError("it does not say how many chips it runs on. Pass --chips N."), each
+    """Chips in all, or the reason that they are unknown, and chips on each node. Outermost command first."""
+    layers = [layer for words in commands for layer in _launchers(words)]
+    if any(word.endswith("run_train.sh") for word in commands[-1]):  # torchtitan's, for one node
+        layers.append(("torchrun", {"each": variables.get("NGPU", "8")}))
+    devices = variables.get("CUDA_VISIBLE_DEVICES", "")
+    visible = len(devices.split(",")) if re.fullmatch(r"\d+(,\d+)*", devices[:200]) else None
+    asked = {meaning: value for kind, sizes in layers if kind == "slurm" for meaning, value in sizes.items()}
+    steps = [sizes for kind, sizes in layers if kind == "slurm"]
+    if len(steps) > 1 and "tasks" not in steps[-1] and steps[-1].keys() & {"nodes", "tasks_each"}:
+        asked.pop("tasks", None)
+    size = allocated = _of_slurm(asked) if asked.keys() - {"hidden"} else Size()
+    for kind, sizes in layers:
+        if kind != "slurm":
+            size = _within(kind, sizes, size, _slots(sizes, text_of), visible)
+    if size.total and allocated.total and size.total != allocated.total:
+        notes.append(
+            f"Slurm allocates {allocated.total} chips, but the launcher starts a job of {size.total}."
+        )
+    if size.total or (visible == 1 and not layers):
+        return size.total or 1, size.each
+    if missing := doubts(*(value for _, sizes in layers for key, value in sizes.items() if key != "config")):
+        return ask_for("the number of chips", missing, "--chips N"), size.each
+    reason = InputError("it does not say how many chips it runs on. Pass --chips N.", field="cluster.chips")
+    return reason, size.each

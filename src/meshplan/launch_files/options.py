@@ -17,7 +17,18 @@ Settings = dict[str, Any]
 
 _FLAG = re.compile(r"--[A-Za-z]")
 _HOLDS_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|EXTRA|PARAMS", re.IGNORECASE)
+_REMARK = re.compile(r"(^|\.)(-*comment[-\d]*|//.*)$")  # as JSON, which has no comments, holds one
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# By the flag that gives it, the key of an input that a file may leave open.
+OPEN_INPUTS = {
+    "--hardware": "cluster.hardware",
+    "--chips": "cluster.chips",
+    "--model": "model",
+    "--vocab": "model.vocab",
+    "--seq-len": "workload.seq_len",
+    "--micro-batch": "layout.micro_batch",
+    "--batch": "workload.global_batch",
+}
 
 
 @dataclass(frozen=True)
@@ -54,9 +65,11 @@ def _normal(text: str | None) -> str | None:
 def ask_for(subject: str, value: str, flag: str | None = None) -> InputError:
     variables = " ".join(f"--set {name}=VALUE" for name in names_in(value)[:5])
     fix = " or ".join(filter(None, [flag, variables]))
+    variable = next((f"variables.{name}" for name in names_in(value)), None)
     return InputError(
         f"{subject} depends on {readable(doubts(value))[:200]}, which cannot be known without running the "
-        f"script. {f'Pass {fix}.' if fix else 'Write the value out.'}"
+        f"script. {f'Pass {fix}.' if fix else 'Write the value out.'}",
+        field=OPEN_INPUTS.get((flag or "").partition(" ")[0], variable),
     )
 
 
@@ -183,7 +196,8 @@ class Options:
             holders = " ".join(dict.fromkeys(self.unresolved))
             if holders and not flag:
                 raise ask_for(f"{name}, which is missing, perhaps", holders)
-            raise InputError(f"{name} is missing. {f'Pass {flag}.' if flag else 'Add it.'}")
+            fix = f"Pass {flag}." if flag else "Add it."
+            raise InputError(f"{name} is missing. {fix}", field=OPEN_INPUTS.get(flag or ""))
         return number
 
     def numbers(self, table: Mapping[str, tuple[str, int]]) -> dict[str, int]:
@@ -196,13 +210,16 @@ class Options:
         with naming(self.spelled(name)):
             return parse_quantity(value)
 
-    def unasked(self, *harmless: re.Pattern[str]) -> list[str]:
-        """As they were written, the options that may change time or memory and were not read."""
-        return [
-            readable(" ".join([self.spellings[key], *filter(known_part, values[:8])]))[:200]
+    def unread(self, *harmless: re.Pattern[str]) -> dict[str, str]:
+        """By key, the options that may change time or memory and were not read, as they were written."""
+        return {
+            key[:200]: readable(" ".join([self.spellings[key], *filter(known_part, values[:8])]))[:200]
             for key, values in self.values.items()
-            if key not in self._asked and not any(each.search(key[:200]) for each in harmless)
-        ]
+            if key not in self._asked and not any(each.search(key[:200]) for each in (*harmless, _REMARK))
+        }
+
+    def unasked(self, *harmless: re.Pattern[str]) -> list[str]:
+        return list(self.unread(*harmless).values())
 
     def changes_to(self, settings: Settings) -> Iterator[Change]:
         for name, value in settings.items():

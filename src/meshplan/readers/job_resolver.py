@@ -35,7 +35,7 @@ class Resolver:
         self, base: Path | None, files: bool, over: Parts | None = None, notes: list[str] | None = None
     ) -> None:
         self.base, self.files, self.notes = base, files, [] if notes is None else notes
-        self.over = {name: keys for name, keys in _without_nulls(dict(over or {})).items() if keys}
+        self.over = {name: keys for name, keys in _without_nulls(dict(over or {})).items() if keys != {}}
         self._known: dict[tuple[str, str], Any] = {}
 
     def job(self, data: Any) -> Job:

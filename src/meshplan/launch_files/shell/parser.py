@@ -14,7 +14,8 @@ _KEYWORD = re.compile(
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]\n]{1,100})\])?(\+?)=", re.ASCII)
 _FUNCTION = re.compile(r"(?:function[ \t]+([\w.:-]+)(?:[ \t]*\(\))?|([\w.:-]+)[ \t]*\([ \t]*\))")
 _REDIRECTION = re.compile(r"\d{0,2}(<<<|<<-?|&>>?|>>|>[&|]?|<[&>]?)(?!\()")
-_JOINER = re.compile(r"&&|\|\||\|&?")
+_JOINER = re.compile(r"&&|\|\|")
+_PIPE = re.compile(r"\|(?!\|)&?")
 _ARM_END = re.compile(r";;&?|;&")
 _SEPARATOR = re.compile(r";(?![;&])|&")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[<>()|]")
@@ -45,9 +46,10 @@ class _Parser(Scanner):
             while (closer := self._closing(closers)) is None:
                 if not self.peek():
                     raise self.error(f"the closing {closers[-1]} is missing. Add it.", start)
-                nodes.append(self._chain())
+                node = self._chain()
                 self.skip_blanks()
-                self.match(_SEPARATOR)
+                separator = self.match(_SEPARATOR)
+                nodes.append(syntax.Subshell(node) if separator and separator[0] == "&" else node)
         return Block(tuple(nodes)), closer
 
     def _closing(self, closers: tuple[str, ...]) -> str | None:
@@ -70,6 +72,7 @@ class _Parser(Scanner):
             marker = re.escape("".join(part.value for part in texts))
             end = re.compile(rf"^[ \t]*{marker}[ \t]*$", re.MULTILINE).search(self.text, self.at)
             body = self.text[self.at : end.start() if end else None]
+            command.spans.append((self.at, self.at + len(body)))
             self.at = end.end() if end else len(self.text)
             if any(part.quoted for part in texts):
                 command.document = (Text(body, quoted=True),)
@@ -87,17 +90,27 @@ class _Parser(Scanner):
             raise self.error(f"{name} is missing here. Add it.")
 
     def _chain(self) -> Node:
-        first, rest = self._statement(), []
-        self.skip_blanks()
+        first, rest = self._pipeline(), []
         while joiner := self.match(_JOINER):
             self._skip_lines()
-            rest.append((joiner[0], self._statement()))
-            self.skip_blanks()
+            rest.append((joiner[0], self._pipeline()))
         return syntax.Chain(first, tuple(rest)) if rest else first
+
+    def _pipeline(self) -> Node:
+        """Each part of a pipeline runs in a subshell."""
+        nodes = [self._statement()]
+        self.skip_blanks()
+        while self.match(_PIPE):
+            self._skip_lines()
+            nodes.append(self._statement())
+            self.skip_blanks()
+        first, *rest = map(syntax.Subshell, nodes)
+        return syntax.Chain(first, tuple(("|", node) for node in rest)) if rest else nodes[0]
 
     def _statement(self) -> Node:
         start, node = self.at, self._compound()
-        command = self._command(Command(self.line(start)))
+        command = self._command(Command(self.line(start), source=self.text))
+        command.spans.insert(0, (start, self.at))
         if self.at == start:
             found = shown(self.text[start : start + 20].partition("\n")[0])
             raise self.error(f"a command cannot start with {found}. Check that this is a shell script.")
@@ -112,7 +125,7 @@ class _Parser(Scanner):
         if self.take("(("):
             return Command(line, words=[(Text("let", quoted=False),), self.until("))", quoted=True)])
         if self.take("("):
-            return self.block(")")[0]
+            return syntax.Subshell(self.block(")")[0])
         keyword = self.match(_KEYWORD)
         if keyword is None:
             return None
@@ -160,7 +173,8 @@ class _Parser(Scanner):
         self.skip_blanks()
         words: tuple[Word, ...]
         if self.take("(("):
-            name, words = "", (self.until("))", quoted=True),) * 2
+            self.until("))", quoted=True)
+            name, words = "", ((syntax.Variable("?", quoted=True),),)  # an unknown number of rounds
         else:
             name = "".join(part.value for part in self.word() if isinstance(part, Text))
             words = self._words() if self._keyword("in") else ((syntax.Variable("@", quoted=True),),)
@@ -199,25 +213,26 @@ class _Parser(Scanner):
             self.skip_blanks()
             assignable = not command.words or command.words[0] in _DECLARATIONS
             if redirection := self.match(_REDIRECTION):
-                self._redirect(command, redirection[1])
+                self._redirect(command, redirection[0].removeprefix("1"), redirection[1])
             elif self.take("<(") or self.take(">("):
                 command.words.append((syntax.Substitution(self.substitution(")"), quoted=True),))
             elif assignable and (assignment := self.match(_ASSIGNMENT)):
                 command.assignments.append(self._assignment(*assignment.groups()))
             elif word := self.word():
                 command.words.append(word)
+                command.last_word_end = self.at
             else:
                 return command
 
-    def _redirect(self, command: Command, operator: str) -> None:
+    def _redirect(self, command: Command, written: str, operator: str) -> None:
         self.skip_blanks()
         target = self.word()
         if operator in ("<<", "<<-"):
             self._documents.append((command, target))
         elif operator == "<<<":
             command.document = target
-        elif operator == ">":
-            command.output = target
+        elif written in (">", ">|", ">>"):
+            command.output, command.appends = target, written == ">>"
 
     def _assignment(self, name: str, index: str | None, plus: str) -> syntax.Assignment:
         start = self.at

@@ -11,9 +11,8 @@ from meshplan.launch_files.shell.syntax import Arithmetic, Block, Part, Substitu
 
 MAX_NESTING = 40
 MAX_PIECES = 300_000  # of a text's scanning; a word takes about six
-# Spaces after a backslash, and no-break spaces, come from pasting; nobody means them.
-_CONTINUATION = r"\\[ \t]*\n"
-_SPACES = rf"(?:[ \t\xa0]+|{_CONTINUATION}|\\[ \t]*\Z)*"
+_CONTINUATION = r"\\\n"
+_SPACES = rf"(?:[ \t\xa0]+|{_CONTINUATION}|\\[ \t]*\Z)*"  # no-break spaces come from pasting
 _BLANKS, _BLANKS_IN_BACKTICKS = (re.compile(rf"{_SPACES}(?:#[^{ends}]*)?") for ends in ("\n", "\n`"))
 _CONTINUED = re.compile(_CONTINUATION)
 _BARE = re.compile(r"[^ \t\xa0\n;&|<>()'\"\\$`]+")

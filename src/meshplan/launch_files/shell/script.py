@@ -1,33 +1,25 @@
-"""Follow a script's assignments and branches, and list the commands that it would start."""
+"""Follow a script's commands, and list the programs that it would start."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from meshplan.errors import InputError
-from meshplan.launch_files.shell import syntax
-from meshplan.launch_files.shell.arithmetic import (
-    Verdict,
-    calculate,
-    combined,
-    holds,
-    is_nonzero,
-    matches,
-    negated,
-)
+from meshplan.launch_files.shell.arithmetic import Verdict
+from meshplan.launch_files.shell.builtins import Builtins
+from meshplan.launch_files.shell.flow import Jump
 from meshplan.launch_files.shell.parser import parse
-from meshplan.launch_files.shell.syntax import Block, Command, Node
-from meshplan.launch_files.shell.unknown import doubts, unknown
-from meshplan.launch_files.shell.variables import STEP, Values, Variables
+from meshplan.launch_files.shell.syntax import Command, Node
+from meshplan.launch_files.shell.unknown import unknown
+from meshplan.launch_files.shell.variables import Values
+from meshplan.launch_files.slurm import directives, slurm_environment
 
 MAX_CALL_DEPTH = 12
 _SHELLS = ("bash", "sh", "zsh")
-_STARTERS = ("srun", "mpirun", "exec", "nohup", "time")
+_STARTERS = ("srun", "sbatch", "mpirun", "mpiexec", "exec", "nohup", "time", "env", "timeout", "torchrun")
+_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
 _RUNS_NEXT = ("--command", "--wrap")  # of gcloud, xpk and sbatch
-_INERT = {"export", "local", "declare", "readonly", "typeset", "set", "cd", "mkdir", ":", "true", "exit"}
-_KEYED = re.compile(r"\[([^\]]*)\]=(.*)", re.DOTALL)
-_LET = re.compile(r"\s*([A-Za-z_]\w*)\s*([-+*/]?)=(?!=)(.*)", re.DOTALL)
+_SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,253 +27,160 @@ class Call:
     line: int
     words: list[str]
     doubt: str  # the unknown values that decide whether it runs
+    environment: Values = field(default_factory=dict)
+    outer: tuple[list[str], ...] = ()  # the commands that it runs under, such as srun
+    exits: int = 0  # how many times the script would have ended before it
+    end: tuple[str, int] = ("", 0)  # the text that it stands in, and where its last word ends
+    followed: bool = False  # it runs shell code, whose calls come next
 
 
 @dataclass
 class Script:
     calls: list[Call] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
     consulted: set[str] = field(default_factory=set)
     assumed_unset: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # what it writes from here-documents
     unread: list[str] = field(default_factory=list)  # files that it sources, and that were not found
+    rewritten: list[str] = field(default_factory=list)  # files that it edits in place, as with sed -i
+    followed: dict[str, set[tuple[int, int]]] = field(default_factory=dict)  # by text, the spans reached
 
 
 def read_script(
     text: str,
     name: str,
     *,
-    environment: Mapping[str, str] | None = None,
     pinned: Mapping[str, str] | None = None,
     include: Callable[[str], str | None] = lambda path: None,
 ) -> Script:
     """`include` gives the text of another script that this one sources or starts, if it is at hand."""
     reader = _Reader(name, pinned or {}, include)
-    reader.values |= {key: (value,) for key, value in (environment or {}).items()}
+    reader.submit(["sbatch"], text)
     try:
         reader.follow(parse(text, name))
     except RecursionError:
         raise InputError(f"{name} has too many nested branches and calls. Simplify the script.") from None
-    reader.script.variables = {key: " ".join(values) for key, values in reader.values.items()} | dict(
-        reader.pinned
-    )
     reader.script.consulted, reader.script.assumed_unset = reader.consulted, list(reader.assumed_unset)
     return reader.script
 
 
-def _either(one: tuple[str, ...], other: tuple[str, ...], doubt: str) -> tuple[str, ...]:
-    """What two branches agree on, then the words of both, each marked with the doubt."""
-    is_array = max(len(one), len(other)) > 1
-    sides = [list(side) if is_array else " ".join(side).split() for side in (one, other)]
-    agreed = [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False))]
-    words = agreed + [word + doubt for side in sides for word in side[len(agreed) :]]
-    return tuple(words) if is_array else (" ".join(words),)
-
-
-class _Reader(Variables):
+class _Reader(Builtins):
     def __init__(self, name: str, pinned: Mapping[str, str], include: Callable[[str], str | None]) -> None:
         super().__init__(name, pinned)
         self.script, self._include = Script(), include
-        self._functions: dict[str, Node] = {}
-        self._printed, self._doubt, self._depth = unknown(), "", 0
+        self._outer: tuple[list[str], ...] = ()
+        self._depth = self._exits = 0
 
-    def output_of(self, body: Block) -> str:
-        outer, self.testing = self.testing, False
-        self._in_subshell(lambda: self.follow(body))
-        self.testing = outer
-        return {0: "", 1: self._printed.rstrip("\n")}.get(len(body.nodes), unknown())
+    def submit(self, words: list[str], text: str) -> None:
+        """Go on as the batch job that `sbatch` would make of this text."""
+        words = ["sbatch", *directives(text), *words[1:]]
+        if len(words) > 1:
+            self._outer += (words,)
+            self._export(slurm_environment(words))
 
-    def _in_subshell(self, action: Callable[[], object]) -> Values:
-        self.spend(len(self.values) // 4)
-        before, self.values = self.values, dict(self.values)
-        action()
-        after, self.values = self.values, before
-        return after
+    def _export(self, values: Mapping[str, str]) -> None:
+        self.values |= {name: (value,) for name, value in values.items()}
+        self.exported |= values.keys()
 
-    def follow(self, node: Node) -> Verdict:
-        self.spend(4 * STEP)
-        verdict: Verdict = True
-        match node:
-            case Command():
-                verdict = self._command(node)
-            case Block():
-                for each in node.nodes:
-                    verdict = self.follow(each)
-            case syntax.Not():
-                verdict = negated(self.follow(node.body))
-            case syntax.Chain():
-                verdict = self._chain(node)
-            case syntax.If():
-                self._branch(self.follow(node.condition), node.then, node.otherwise)
-            case syntax.While():
-                self._while(node)
-            case syntax.Case():
-                self._case(node)
-            case syntax.For():
-                if values := self.fields(node.words):
-                    self.assign(node.name, (values[0] if len(values) == 1 else unknown(node.name),))
-                    self.follow(node.body)
-            case syntax.Function():
-                self._functions[node.name] = node.body
-        return verdict
-
-    def _branch(self, verdict: Verdict, then: Node, otherwise: Node) -> Verdict:
-        if isinstance(verdict, bool):
-            return self.follow(then if verdict else otherwise)
-        outer, self._doubt = self._doubt, doubts(self._doubt, verdict)
-        one = self._in_subshell(lambda: self.follow(then))
-        other = self._in_subshell(lambda: self.follow(otherwise))
-        self._doubt, self._printed = outer, verdict
-        self.spend(2 * len(one))
-        for name in one | other:
-            if one.get(name) == other.get(name):
-                self.values[name] = one[name]
-            else:
-                self.assign(name, _either(one.get(name, ()), other.get(name, ()), verdict))
-                self.spend(sum(map(len, self.values[name])))
-        return verdict
-
-    def _chain(self, chain: syntax.Chain) -> Verdict:
-        verdict = self.follow(chain.first)
-        for joiner, node in chain.rest:
-            if joiner in ("&&", "||"):
-                following = self._branch(verdict if joiner == "&&" else negated(verdict), node, Block())
-                skipped = verdict is (joiner == "||")
-                verdict = verdict if skipped else combined([verdict, following], decisive=joiner == "||")
-            else:
-                piped = self._printed
-                verdict = self.follow(node)
-                if isinstance(node, Command) and node.words == [(syntax.Text("bc", quoted=False),)]:
-                    self._printed = calculate(piped.replace("^", "**"), lambda name: unknown())
-        return verdict
-
-    def _while(self, loop: syntax.While) -> None:
-        """The body is read once, and again for as long as it uses up the script's arguments."""
-        waiting = None
-        while waiting is None or len(self.values["@"]) < waiting:
-            waiting = len(self.values["@"])
-            self._branch(self.follow(loop.condition), loop.body, Block())
-
-    def _case(self, case: syntax.Case) -> None:
-        subject = self.joined(case.subject)
-        rest = Block()
-        for patterns, body in reversed(case.arms):
-            verdict = combined([matches(subject, self.joined(each)) for each in patterns], decisive=True)
-            if isinstance(verdict, bool):
-                rest = body if verdict else rest
-            else:
-                undecided = Command(
-                    0, words=[(syntax.Text(word, quoted=True),) for word in ("test", verdict)]
-                )
-                rest = Block((syntax.If(undecided, body, rest),))
-        self.follow(rest)
-
-    def _assign(self, assignment: syntax.Assignment) -> None:
-        name = assignment.name
-        before = self.values.get(name, ()) if assignment.append or assignment.index else ()
-        if assignment.is_array:
-            values = (*before, *self.fields(assignment.words))
-            for found in filter(None, map(_KEYED.fullmatch, values[len(before) :])):
-                self.assign(f"{name}[{found[1]}]", (found[2],))
-        elif assignment.index:
-            values = (*before, self.joined(assignment.words[0]))
-            self.assign(self.entry(name, assignment.index), values[-1:])
-        else:
-            values = ("".join(before[:1]) + self.joined(assignment.words[0]), *before[1:])
-        self.spend(sum(map(len, values)) // 8 + len(values))
-        self.assign(name, values)
-
-    def _command(self, command: Command) -> Verdict:
+    def run(self, command: Command) -> Verdict:
+        self.script.followed.setdefault(command.source, set()).update(command.spans)
         program = self.fields(command.words[:1])
         self.testing = program in (["["], ["test"])
         words = program + self.fields(command.words[1:])
         self.testing = False
-        for assignment in command.assignments:
-            self._assign(assignment)
         document = None if command.document is None else self.joined(command.document)
-        self._printed = unknown()
-        verdict = self._builtin(words, document, command.line) if words else True
-        if command.output and words[:1] in (["cat"], ["echo"]):
-            self.script.files[self.joined(command.output)] = self._printed
+        self.printed = unknown()
+        if not words or words[0] in self.DECLARATIONS:
+            self.declare(words, command.assignments)
+            return True
+        with self.assigned_for_a_command(command.assignments):
+            verdict = self._do(words, document, command)
+        if command.output and words[0] in ("cat", "echo"):
+            self._write(self.joined(command.output), self.printed, append=command.appends)
+        elif words[0] == "tee" and document is not None:
+            self._write(words[-1], document, append="-a" in words)
         return verdict
 
-    def _builtin(self, words: list[str], document: str | None, line: int) -> Verdict:
+    def _write(self, path: str, text: str, *, append: bool) -> None:
+        before = f"{self.script.files.get(path, unknown())}\n" if append else ""
+        self.spend(len(before) // 8)
+        self.script.files[path] = before + text
+
+    def _do(self, words: list[str], document: str | None, command: Command) -> Verdict:
         match words:
-            case ["[", *test, "]"] | ["test", *test]:
-                return holds(test)
-            case ["let", expression]:
-                return self._let(expression)
-            case ["echo" | "printf", *texts]:
-                plain = words[0] == "echo" and not (texts and texts[0] in ("-n", "-e"))
-                self._printed = " ".join(texts) if plain else unknown()
-            case ["expr", *terms]:
-                self._printed = calculate(" ".join(terms), lambda name: unknown())
-            case ["cat"] if document is not None:
-                self._printed = document
-            case ["read", *_, name]:
-                self.assign(name, (unknown() if document is None else document,))
-            case ["unset", *names]:
-                self.values = {
-                    key: value for key, value in self.values.items() if key not in names or key == "@"
-                }
-            case ["shift", *count]:
-                self.values["@"] = self.values["@"][2 if count == ["2"] else 1 :]
-            case ["false" | "getopts", *_]:
-                return False
+            case [name, *arguments] if name in self.functions:
+                with self.function_scope(arguments):
+                    return self._nested(self.functions[name], command.line, returns=True)
             case ["eval", *texts]:
-                return self._nested(" ".join(texts), line)
-            case ["source" | ".", path, *_]:
-                self._source(path, line)
-            case [name, *arguments] if name in self._functions:
-                self._invoke(self._functions[name], arguments, line)
-            case [name, *_] if name not in _INERT:
-                self._call(words, document, line)
+                return self._nested(" ".join(texts), command.line)
+            case ["source" | ".", path, *arguments]:
+                self._source(path, arguments, command.line)
+            case ["exit", *_]:
+                self._exits += not self.doubt
+            case _ if (verdict := self.builtin(words, document)) is not None:
+                return verdict
+            case _:
+                self._call(words, document, command)
+                self._exits += words[0] == "exec" and len(words) > 1 and not self.doubt
                 return unknown()
         return True
 
-    def _let(self, expression: str) -> Verdict:
-        if found := _LET.fullmatch(expression):
-            name, symbol, rest = found.groups()
-            self.assign(name, (calculate(f"{name} {symbol} ({rest})" if symbol else rest, self.scalar),))
-            return True
-        return is_nonzero(calculate(expression, self.scalar))
+    def _text_of(self, path: str) -> str | None:
+        return self.script.files[path] if path in self.script.files else self._include(path)
 
-    def _source(self, path: str, line: int) -> None:
-        text = self._include(path)
-        if text is None:
+    def _source(self, path: str, arguments: list[str], line: int) -> None:
+        if (text := self._text_of(path)) is None:
             self.script.unread.append(path)
-        else:
-            self._nested(text, line, name=path.rpartition("/")[2])
+            return
+        outer = self.values["@"]
+        self.values["@"] = tuple(arguments) or outer
+        self._nested(text, line, name=path.rpartition("/")[2], returns=True)
+        self.values["@"] = outer if arguments else self.values["@"]
 
-    def _call(self, words: list[str], document: str | None, line: int) -> None:
+    def _call(self, words: list[str], document: str | None, command: Command) -> None:
         """Record a program's start, and follow any shell code that it is handed."""
+        self.started += 1
+        environment = self.environment() | _set_by(words)
+        own, code, arguments, name = self._handed_on(words, document)
+        end = command.source, command.last_word_end
+        place = self._outer, self._exits, end, code is not None
+        self.script.calls.append(Call(command.line, words if name else own, self.doubt, environment, *place))
+        if words[0] in ("sed", "yq", "perl") and any(word.startswith(("-i", "--in")) for word in words):
+            self.script.rewritten.append(words[-1])
+        if code is None:
+            return
+        outer, exits = self._outer, self._exits
+        with self.subshell():
+            self.values = environment | {"@": tuple(arguments)}
+            self.exported = frozenset(environment)
+            if own[:1] == ["sbatch"]:
+                self.submit(own, code)
+            else:
+                self._outer += (own,)
+            self._nested(code, command.line, name)
+        self._outer, self._exits = outer, exits
+
+    def _handed_on(
+        self, words: list[str], document: str | None
+    ) -> tuple[list[str], str | None, list[str], str | None]:
+        """The command's own words, then the code that it runs, with that code's arguments and file name."""
         in_shell = False
         for at, word in enumerate(words):
             in_shell = in_shell or word.rpartition("/")[2] in _SHELLS
             if word in _RUNS_NEXT or (in_shell and re.fullmatch(r"-[a-z]*c", word)):
-                code = "".join(words[at + 1 : at + 2])
-            elif word.startswith(tuple(f"{flag}=" for flag in _RUNS_NEXT)):
-                code = word.partition("=")[2]
-            else:
-                continue
-            self.script.calls.append(Call(line, words[:at] + words[at + 2 :], self._doubt))
-            self._nested(code, line)
-            return
-        self.script.calls.append(Call(line, words, self._doubt))
-        at = next((at for at, word in enumerate(words) if word.endswith(".sh")), -1)
+                rest = words[at + 2 :]
+                return words[:at] + rest, "".join(words[at + 1 : at + 2]), rest[1:] * in_shell, None
+            if word.startswith(tuple(f"{flag}=" for flag in _RUNS_NEXT)):
+                return words[:at] + words[at + 1 :], word.partition("=")[2], [], None
+            if word.endswith(".py"):
+                break
         if document and (in_shell or words[0] == "sbatch"):
-            self._nested(document, line)
-        elif at >= 0 and words[0] in (words[at], *_SHELLS, *_STARTERS):
-            text = self._include(words[at])
-            if text is not None:
-                self._invoke(text, words[at + 1 :], line, name=words[at].rpartition("/")[2])
+            return words, document, [], None
+        at = next((at for at, word in enumerate(words) if word.endswith(_SCRIPTS)), -1)
+        if at >= 0 and words[0].rpartition("/")[2] in (words[at].rpartition("/")[2], *_SHELLS, *_STARTERS):
+            return words[:at], self._text_of(words[at]), words[at + 1 :], words[at].rpartition("/")[2]
+        return words, None, [], None
 
-    def _invoke(self, code: str | Node, arguments: list[str], line: int, name: str | None = None) -> None:
-        outer, self.values["@"] = self.values["@"], tuple(arguments)
-        self._nested(code, line, name)
-        self.values["@"] = outer
-
-    def _nested(self, code: str | Node, line: int, name: str | None = None) -> Verdict:
+    def _nested(self, code: str | Node, line: int, name: str | None = None, returns: bool = False) -> Verdict:
         if self._depth >= MAX_CALL_DEPTH:
             raise InputError(
                 f"{self.name}, line {line}: calls nest deeper than the limit of {MAX_CALL_DEPTH}. "
@@ -292,6 +191,23 @@ class _Reader(Variables):
             code = parse(code, name) if name else parse("\n" * (line - 1) + code, self.name)
             self.spend(line)
         self._depth += 1
-        verdict = self.follow(code)
-        self._depth -= 1
-        return verdict
+        try:
+            with self.allowing(*["return"] * returns):
+                return self.follow(code)
+        except Jump as jump:
+            if not (returns and jump.kind == "return"):
+                raise
+            return jump.verdict
+        finally:
+            self._depth -= 1
+
+
+def _set_by(words: list[str]) -> Values:
+    """The variables that `env`, Slurm's --export, or docker's and mpirun's options pass on."""
+    pairs: list[str] = []
+    for before, word in zip(["", *words], words, strict=False):
+        if word.startswith("--export="):
+            pairs += word.removeprefix("--export=").split(",")
+        elif before in ("env", "-e", "--env", "-x") or pairs[-1:] == [before]:
+            pairs += [word] * ("=" in word)
+    return {found[1]: (found[2],) for found in map(_SETTING.fullmatch, pairs) if found}

@@ -53,7 +53,11 @@ class Command:
     assignments: list[Assignment] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
     output: Word | None = None  # the file after >
+    appends: bool = False  # it is after >>
     document: Word | None = None  # a here-document, filled in when its line ends
+    source: str = field(default="", repr=False)  # the text that it stands in
+    spans: list[tuple[int, int]] = field(default_factory=list)  # its own, and its here-document's
+    last_word_end: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +66,11 @@ class Chain:
 
     first: Node
     rest: tuple[tuple[str, Node], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Subshell:
+    body: Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,4 +115,4 @@ class Block:
     nodes: tuple[Node, ...] = ()
 
 
-Node = Command | Chain | Not | If | While | Case | For | Function | Block
+Node = Command | Chain | Subshell | Not | If | While | Case | For | Function | Block

@@ -35,6 +35,7 @@ class Variables(ABC):
         self.name, self.pinned = name, pinned
         numbered = max((int(key) for key in pinned if re.fullmatch(r"[1-9]\d?", key, re.ASCII)), default=0)
         self.values: Values = {"@": tuple(pinned.get(str(at + 1), "") for at in range(numbered))}
+        self.exported: frozenset[str] = frozenset()
         self.consulted: set[str] = set()
         self.assumed_unset: dict[str, None] = {}  # the environment might set these, and so change the run
         self.testing = False  # a test sees an unset variable as empty, as it would in a clean environment
@@ -54,6 +55,12 @@ class Variables(ABC):
 
     def assign(self, name: str, values: tuple[str, ...]) -> None:
         self.values[name] = tuple(named(value, name) for value in values)
+
+    def environment(self) -> Values:
+        """The variables that a program which starts now would get."""
+        self.spend(len(self.exported))
+        names = self.values if "*" in self.exported else self.exported  # * stands for `set -a`
+        return {name: self.values[name] for name in names if name in self.values}
 
     def lookup(self, name: str) -> tuple[str, ...] | None:
         self.consulted.add(name)
@@ -90,8 +97,9 @@ class Variables(ABC):
         current: list[str] = []
         for part in word:
             values = self._expand(part)
-            if not part.quoted:
-                values = re.split(r"[ \t\n]+", " ".join(values))
+            if not (part.quoted or isinstance(part, syntax.Text)):
+                separator = self.separator()
+                values = [piece for value in values for piece in separator.split(value)]
             for at, value in enumerate(values):
                 if at and current:
                     yield "".join(current)
@@ -100,6 +108,11 @@ class Variables(ABC):
                     current.append(value)
         if current:
             yield "".join(current)
+
+    def separator(self) -> re.Pattern[str]:
+        """What divides the words of an unquoted expansion."""
+        marks = "".join(self.values.get("IFS", (" \t\n",)))[:20]
+        return re.compile(f"[{re.escape(marks)}]+" if marks and not is_unknown(marks) else "(?!)")
 
     def _expand(self, part: Part) -> list[str]:
         match part:

@@ -1,0 +1,144 @@
+"""A better way to run a launch. The promise is the job that is read from the edited files, and no other."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_job, estimate_jobs
+from meshplan.estimator.result import Estimate
+from meshplan.handoff.edit import Edited, edited_launches
+from meshplan.handoff.launch import Launch
+from meshplan.handoff.meaning import differences
+from meshplan.search.rank import fastest
+from meshplan.search.request import PlanRequest
+from meshplan.spec.base import divisors
+from meshplan.spec.change import changed
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+from meshplan.spec.recipe import SWITCHES, Recipe
+from meshplan.trainers.presets import recipe_of, with_recipe
+from meshplan.trainers.refusal import refusal
+
+WORTHWHILE = 1.03  # a smaller gain is within what the estimate can tell apart
+_SEARCH_LIMIT = 600_000  # layouts; a larger search is made with coarser choices, to stay quick
+_VERDICTS = ("fits", "tight", "out of memory")
+_NUMERICS = tuple(key for key in Recipe.model_fields if key not in SWITCHES)
+_KEPT = ("model.", "cluster.", "workload.", *(f"recipe.{key}" for key in _NUMERICS))
+
+Pins = dict[str, dict[str, Any]]  # by part of a job
+
+
+@dataclass(frozen=True)
+class Advice:
+    edited: Edited
+    estimate: Estimate
+
+
+def refusal_of(launch: Launch) -> str | None:
+    return refusal(launch.job, launch.trainer) if launch.trainer else None
+
+
+class Adviser:
+    def __init__(self, launch: Launch, estimate: Estimate, profile: Profile | None) -> None:
+        self.launch, self.estimate, self.profile = launch, estimate, profile
+        self.is_refused = refusal_of(launch) is not None
+        self.unplaced = False  # a better job exists, but the files cannot be set to it
+
+    def advice(self) -> Advice | None:
+        pins, found = self._pins(), list[Advice]()
+        for _ in range(2 if self.launch.trainer else 0):
+            plan = fastest(self._request(pins), self.profile, limit=_SEARCH_LIMIT)
+            if plan is None:
+                break
+            if not self._improves(plan.estimate):
+                return min(found, key=lambda each: _order(each.estimate), default=None)
+            proved, missed = self._proved(plan.job)
+            found += proved
+            if proved and not missed:
+                return proved[0]
+            # Search again, holding what the files could not be made to say.
+            self.unplaced, held = True, self._held(missed)
+            if not held:
+                break
+            pins = {part: keys | held.get(part, {}) for part, keys in pins.items()}
+        for job in self._nearby():
+            if proved := self._proved(job)[0]:
+                found += proved
+                break
+        return min(found, key=lambda each: _order(each.estimate), default=None)
+
+    def _pins(self) -> Pins:
+        """What changes the numerics stays, and so does what a flag gave, since that wins over the file."""
+        job, given, recipe = self.launch.job, self.launch.origin.given, recipe_of(self.launch.job)
+        layout = {
+            key: getattr(job.layout, key) for key in ("micro_batch", "recompute") if getattr(given, key)
+        }
+        if self.launch.trainer == "megatron":
+            # Its FSDP has checkpoints of its own, so moving to or from it is more than a change of flags.
+            layout["zero"] = max(job.layout.zero, 1)
+        compiles_at_will = self.launch.trainer in ("megatron", "torchtitan", "maxtext")
+        kept = ("year", "attention", *["compile"] * (not compiles_at_will))
+        held = (*_NUMERICS, *given.recipe, "sharded_by")  # another library would need other checkpoints
+        return {
+            "layout": layout,
+            "stack": {key: getattr(job.stack, key) for key in kept},
+            "recipe": {key: value for key, value in recipe.stated().items() if key in held},
+        }
+
+    def _held(self, missed: list[str]) -> Pins:
+        job, held = with_recipe(self.launch.job), dict[str, dict[str, Any]]()
+        for part, _, key in (name.partition(".") for name in missed):
+            if (value := getattr(getattr(job, part), key, None)) is not None and key not in ("dp", "shard"):
+                held.setdefault(part, {})[key] = value
+        return held
+
+    def _request(self, pins: Pins) -> PlanRequest:
+        job = self.launch.job
+        setting = {"model": job.model, "cluster": job.cluster, "workload": job.workload}
+        return PlanRequest.parse({**setting, "trainers": (self.launch.trainer,), **pins})
+
+    def _improves(self, other: Estimate) -> bool:
+        ours, theirs = _order(self.estimate), _order(other)
+        quicker = theirs[0] == ours[0] and ours[1] >= WORTHWHILE * theirs[1]
+        return other.fits and (self.is_refused or theirs[0] < ours[0] or quicker)
+
+    def _proved(self, job: Job) -> tuple[list[Advice], list[str]]:
+        """The edits towards this job that are an improvement, and the keys that they fail to reach."""
+        launch, found, missed = self.launch, list[Advice](), list[str]()
+        for edited in edited_launches(launch, launch.dialect.settings_for(with_recipe(job), launch.options)):
+            after = edited.launch
+            missed = differences(job, after.job)
+            keeps_numerics = not any(key.startswith(_KEPT) for key in differences(launch.job, after.job))
+            if keeps_numerics and after.unread.keys() <= launch.unread.keys() and not refusal_of(after):
+                estimate = estimate_job(after.job, self.profile)
+                found += [Advice(edited, estimate)] * self._improves(estimate)
+            if not missed:
+                return found[-1:], missed
+        return found, missed or differences(job, launch.job)
+
+    def _nearby(self) -> Iterator[Job]:
+        """The same degrees with another microbatch or recomputation, best first. Any release has those."""
+        job, pinned = self.launch.job, self._pins()["layout"]
+        sizes = [size for size in divisors(job.workload.global_batch // job.layout.dp) if size <= 64]
+        jobs = []
+        for size in [job.layout.micro_batch] if "micro_batch" in pinned else sizes:
+            for kind in {job.layout.recompute, *(() if "recompute" in pinned else ("none", "full"))}:
+                with suppress(InputError):
+                    jobs.append(changed(job, layout={"micro_batch": size, "recompute": kind}))
+        priced = sorted(
+            zip(estimate_jobs(jobs, self.profile), jobs, strict=True), key=lambda each: _order(each[0])
+        )
+        trainer = self.launch.trainer
+        better = (
+            job
+            for estimate, job in priced
+            if self._improves(estimate) and not (trainer and refusal(job, trainer))
+        )
+        return islice(better, 3)
+
+
+def _order(estimate: Estimate) -> tuple[int, float]:
+    return _VERDICTS.index(estimate.memory.verdict), estimate.step_time_s

@@ -1,0 +1,101 @@
+"""A launch's files with other settings, and what is read from them then."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from meshplan.errors import InputError
+from meshplan.handoff.launch import Launch
+from meshplan.handoff.places import is_launchers, place_in
+from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, document_in
+from meshplan.launch_files.editing.document import with_value
+from meshplan.launch_files.editing.script import STYLES, ScriptText, Style
+from meshplan.launch_files.options import Change, Settings, key_of
+
+
+@dataclass(frozen=True)
+class Edited:
+    launch: Launch  # as read from the new texts
+    changes: tuple[Change, ...]  # those that have a place in the files
+    texts: dict[File, str]  # the new text of each file that differs
+
+
+def edited_launches(launch: Launch, settings: Settings) -> Iterator[Edited]:
+    """Each way to make the changes that still reads, and leaves all other options as they were."""
+    wanted = {
+        change: name for name in settings for change in launch.options.changes_to({name: settings[name]})
+    }
+    # Additions go first, while the options that they stand beside are still there.
+    in_order = sorted(wanted.items(), key=lambda each: each[0].old is not None)
+    tried: list[dict[File, str]] = [{}]
+    for style in STYLES:
+        editor = _Editor(launch, style, settings)
+        made = {change for change, name in in_order if editor.make(name, change, settings[name])}
+        if (texts := editor.texts()) in tried:
+            continue
+        tried.append(texts)
+        with suppress(InputError):
+            after = launch.edited(texts)
+            if _others(after, settings, made) == _others(launch, settings, made):
+                yield Edited(after, tuple(change for change in wanted if change in made), texts)
+
+
+def _others(launch: Launch, settings: Settings, made: set[Change]) -> dict[str, list[str]]:
+    changed = {key_of(name) for name in (*settings, *(change.option for change in made))}
+    return {key: values for key, values in launch.options.values.items() if key not in changed}
+
+
+class _Editor:
+    def __init__(self, launch: Launch, style: Style, settings: Settings) -> None:
+        origin, self.options = launch.origin, launch.options
+        self.scripts: dict[File, ScriptText] = {}
+        self.documents: dict[File, tuple[dict[Any, Any], str]] = {}
+        self.lists: set[File] = set()  # of arguments, in JSON
+        for file in origin.files:
+            name, text = file
+            if text in origin.script.followed:
+                end = origin.call.end[1] if origin.call.end[0] == text else None
+                self.scripts[file] = ScriptText(text, origin.script.followed[text], end, style)
+            elif file == origin.files[0] or (name.endswith(DOCUMENT_SUFFIXES) and name != "config.json"):
+                data = document_in(text, name)
+                if isinstance(data, dict):
+                    self.documents[file] = data, text
+                elif data:
+                    line = f" {shlex.join(origin.call.words)}"
+                    self.scripts[file] = ScriptText(line, [(0, len(line))], None, Style(False, True))
+                    self.lists.add(file)
+        # A new option goes beside those of its own kind, and never among the launcher's.
+        words = origin.call.words
+        program = next((at for at, word in enumerate(words) if word.endswith((".py", ".train"))), -1)
+        own = {word.partition("=")[0] for word in words[program + 1 :]}
+        spelled = (self.options.spelled(name) for name in (*settings, *self.options.values))
+        self.neighbours = [name for name in dict.fromkeys(spelled) if name in own]
+
+    def make(self, name: str, change: Change, value: Any) -> bool:
+        if change.old is None and not is_launchers(name) and self._add_to_script(change, value):
+            return True
+        if change.old is not None and sum(script.change(change, value) for script in self.scripts.values()):
+            return True
+        if change.option.startswith("--") or change.option.isupper():
+            return False
+        for file, (data, text) in self.documents.items():
+            if path := place_in(data, name, change, self.options):
+                self.documents[file] = data, with_value(text, file[0], path, value)
+                return True
+        return False
+
+    def _add_to_script(self, change: Change, value: Any) -> bool:
+        scripts = sorted(self.scripts.values(), key=lambda script: script.end is None)
+        if change.option.isupper():
+            return bool(scripts) and not self.lists and scripts[0].add(change, value, ())
+        return any(script.add(change, value, self.neighbours) for script in scripts)
+
+    def texts(self) -> dict[File, str]:
+        texts = {file: text for file, (_, text) in self.documents.items()}
+        for file, script in self.scripts.items():
+            is_list = file in self.lists
+            texts[file] = json.dumps(shlex.split(script.text), indent=2) + "\n" if is_list else script.text
+        return {file: text for file, text in texts.items() if text != file[1]}

@@ -1,0 +1,127 @@
+"""Which of a file's commands starts training, and which format reads it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any
+
+from meshplan.errors import InputError
+from meshplan.launch_files import foreign
+from meshplan.launch_files.config_format import ConfigFormat, parse_configuration
+from meshplan.launch_files.options import ask_for, text_of
+from meshplan.launch_files.shell.script import Call, Script, read_script
+from meshplan.launch_files.shell.unknown import known_part, readable
+from meshplan.readers.documents import format_of
+from meshplan.trainers.registry import EXPORT_TARGETS
+
+DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+_DOCUMENT_START = re.compile(r"""\s*(?:\{\s*"|\[\s*"[^$]|\[[a-z_.]+\]\s|---\s|[A-Za-z_][\w.-]*:\s)""")
+_SPACED_BACKSLASH = re.compile(r"\\[ \t]+\n")
+
+File = tuple[str, str]  # a name and a text
+Opener = Callable[[str], File | None]
+
+
+@dataclass
+class Source:
+    """A launch file, as far as it can be read without knowing the trainer."""
+
+    kind: str  # in words
+    document: dict[Any, Any] | None
+    script: Script
+    notes: list[str] = field(default_factory=list)
+    is_cut: bool = False  # the shell ends a command before its author meant it to
+
+
+def document_in(text: str, name: str) -> dict[Any, Any] | list[Any] | None:
+    """The data of a configuration file or a JSON argument list. None for a script."""
+    body = re.sub(r"^[ \t]*(#|//).*", "", text, flags=re.MULTILINE)
+    if PurePath(name).suffix.lower() not in DOCUMENT_SUFFIXES and (
+        text.startswith("#!") or not _DOCUMENT_START.match(body)
+    ):
+        return None
+    data = parse_configuration(text, name)
+    return data if isinstance(data, dict | list) else {}
+
+
+def source_of(file: File, pinned: dict[str, str], open_file: Opener, *, as_meant: bool) -> Source:
+    """`as_meant` joins the lines of a command that the shell would cut short."""
+    name, text = file
+
+    def mended(code: str) -> str:
+        return _SPACED_BACKSLASH.sub(lambda found: f"{found[0][1:-1]}\\\n", code) if as_meant else code
+
+    def include(path: str) -> str | None:
+        found = open_file(path)
+        return found and mended(found[1])
+
+    if name.lower().endswith(".py") or (document := document_in(text, name)) is None:
+        foreign.refuse_other_code(text, name)
+        script = read_script(mended(text), name, pinned=pinned, include=include)
+        notes = [f"It sources {readable(path)[:200]}, which is not beside it." for path in script.unread[:5]]
+        source = Source("script", None, script, notes, is_cut=bool(_SPACED_BACKSLASH.search(text)))
+        if as_meant:
+            notes.append(
+                "As saved, the shell would cut its command short, at a space after a backslash, a comment or "
+                "a missing backslash. It is priced with its lines joined. Mend that before you run it."
+            )
+        script.calls = _joined(source, as_meant)
+        return source
+    calls = [Call(1, list(map(text_of, document)) if isinstance(document, list) else [], "")]
+    kind = f"{format_of(text, name)} file"
+    return Source(kind, document if isinstance(document, dict) else None, Script(calls))
+
+
+def _joined(source: Source, as_meant: bool) -> list[Call]:
+    """A list of arguments may have a line for each. After a command, the shell does not join such lines."""
+    calls: list[Call] = []
+    for call in source.script.calls:
+        words = [word for word in call.words if word.strip() or not word]
+        if not (calls and words[:1] and words[0].startswith("--")):
+            calls += [replace(call, words=words)] * bool(words)
+        elif as_meant or calls[-1].words[0].startswith("--"):
+            calls[-1].words.extend(words)
+        elif not any("backslash" in note for note in source.notes):
+            source.is_cut = True
+            source.notes.append(
+                f"Line {call.line}, from {readable(words[0])[:60]} on, never reaches the trainer and is not "
+                "priced: the shell ends the command first. Look just above for a space after a backslash, a "
+                "comment or a missing backslash."
+            )
+    return calls
+
+
+def training_calls(source: Source, open_file: Opener) -> list[tuple[ConfigFormat, Call]]:
+    """Those that would run, in order. There is at least one."""
+    formats = [each for trainer in EXPORT_TARGETS.values() for each in trainer.formats]
+    formats.sort(key=lambda each: -each.priority)
+    document, calls = source.document or {}, source.script.calls
+    foreign.refuse_foreign_document(document)
+    found, others = [], []
+    for call in calls:
+        plain = list(map(known_part, call.words))
+        if other := foreign.foreign_command(plain):
+            others.append(other)
+        else:
+            found += [(each, call) for each in formats if each.recognises(plain, document)][:1]
+    if not found:
+        raise others[-1] if others else _no_training(source, formats, open_file)
+    found = [each for each in found if not each[1].followed] or found
+    return [each for each in found if each[1].exits == found[0][1].exits]
+
+
+def _no_training(source: Source, formats: list[ConfigFormat], open_file: Opener) -> InputError:
+    def open_document(path: str) -> dict[Any, Any] | None:
+        try:
+            data = (found := open_file(path)) and parse_configuration(found[1], found[0])
+        except InputError:
+            return None
+        return data if isinstance(data, dict) else None
+
+    words = [word for call in source.script.calls for word in call.words]
+    foreign.refuse_named_documents(words, open_document)
+    hidden = [word for word in words if word and not known_part(word)]
+    if hidden and any(word.endswith(".py") for word in words):
+        return ask_for("the training command", "".join(hidden[-5:]))
+    return foreign.no_launch(source.kind, (each.title for each in reversed(formats)))

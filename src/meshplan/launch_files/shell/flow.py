@@ -1,0 +1,188 @@
+"""A script's branches, loops and subshells. A branch that cannot be decided is followed both ways."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import takewhile
+
+from meshplan.launch_files.shell import syntax
+from meshplan.launch_files.shell.arithmetic import Verdict, calculate, combined, matches, negated
+from meshplan.launch_files.shell.syntax import Block, Command, Node
+from meshplan.launch_files.shell.unknown import doubts, unknown
+from meshplan.launch_files.shell.variables import STEP, Values, Variables
+
+MAX_ROUNDS = 64  # of a loop
+_EXPANDS_FURTHER = re.compile(r"[\0*?]|\{.*(\.\.|,)")  # unknown, a pattern of file names, or braces
+_BC = [(syntax.Text("bc", quoted=False),)]
+
+
+class Jump(Exception):
+    """`return`, `break` or `continue`, and the status that it leaves."""
+
+    def __init__(self, kind: str, verdict: Verdict = True) -> None:
+        self.kind, self.verdict = kind, verdict
+
+
+def _either(one: tuple[str, ...], other: tuple[str, ...], doubt: str) -> tuple[str, ...]:
+    """What two branches agree on, then the words of both, each marked with the doubt."""
+    is_array = max(len(one), len(other)) > 1
+    sides = [list(side) if is_array else " ".join(side).split() for side in (one, other)]
+    agreed = [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False))]
+    words = agreed + [word + doubt for side in sides for word in side[len(agreed) :]]
+    return tuple(words) if is_array else (" ".join(words),)
+
+
+class Flow(Variables):
+    def __init__(self, name: str, pinned: Mapping[str, str]) -> None:
+        super().__init__(name, pinned)
+        self.functions: dict[str, Node] = {}
+        self.printed = unknown()  # by the last command
+        self.doubt = ""  # the unknown values that decide whether this point is reached
+        self.started = 0  # programs so far
+        self.may_jump: frozenset[str] = frozenset()  # never out of an undecided branch
+
+    @abstractmethod
+    def run(self, command: Command) -> Verdict:
+        """Do what one command does to the variables."""
+
+    @contextmanager
+    def subshell(self) -> Iterator[Values]:
+        """Gives the subshell's variables, which end with it."""
+        self.spend(len(self.values) // 4)
+        before = self.values, self.exported, self.may_jump
+        self.values, self.may_jump = dict(self.values), frozenset()
+        yield self.values
+        self.values, self.exported, self.may_jump = before
+
+    @contextmanager
+    def allowing(self, *jumps: str) -> Iterator[None]:
+        outer, self.may_jump = self.may_jump, self.may_jump | set(jumps)
+        try:
+            yield
+        finally:
+            self.may_jump = outer
+
+    def output_of(self, body: Block) -> str:
+        outer, self.testing = self.testing, False
+        with self.subshell():
+            self.follow(body)
+        self.testing = outer
+        return {0: "", 1: self.printed.rstrip("\n")}.get(len(body.nodes), unknown())
+
+    def follow(self, node: Node) -> Verdict:
+        self.spend(4 * STEP)
+        verdict: Verdict = True
+        match node:
+            case Command():
+                verdict = self.run(node)
+            case Block():
+                for each in node.nodes:
+                    verdict = self.follow(each)
+            case syntax.Subshell():
+                with self.subshell():
+                    verdict = self.follow(node.body)
+            case syntax.Not():
+                verdict = negated(self.follow(node.body))
+            case syntax.Chain():
+                verdict = self._chain(node)
+            case syntax.If():
+                verdict = self._branch(self.follow(node.condition), node.then, node.otherwise)
+            case syntax.While():
+                self._while(node)
+            case syntax.Case():
+                self._case(node)
+            case syntax.For():
+                self._for(node)
+            case syntax.Function():
+                self.functions[node.name] = node.body
+        return verdict
+
+    def _branch(self, verdict: Verdict, then: Node, otherwise: Node) -> Verdict:
+        if isinstance(verdict, bool):
+            return self.follow(then if verdict else otherwise)
+        outer, self.doubt = self.doubt, doubts(self.doubt, verdict)
+        with self.subshell() as one:
+            self.follow(then)
+            exported = self.exported
+        with self.subshell() as other:
+            self.follow(otherwise)
+            exported |= self.exported
+        self.doubt, self.printed, self.exported = outer, verdict, exported
+        self.spend(2 * len(one))
+        for name in one | other:
+            if one.get(name) == other.get(name):
+                self.values[name] = one[name]
+            else:
+                self.assign(name, _either(one.get(name, ()), other.get(name, ()), verdict))
+                self.spend(sum(map(len, self.values[name])))
+        return verdict
+
+    def _chain(self, chain: syntax.Chain) -> Verdict:
+        verdict = self.follow(chain.first)
+        for joiner, node in chain.rest:
+            if joiner in ("&&", "||"):
+                following = self._branch(verdict if joiner == "&&" else negated(verdict), node, Block())
+                skipped = verdict is (joiner == "||")
+                verdict = verdict if skipped else combined([verdict, following], decisive=joiner == "||")
+            else:
+                piped = self.printed
+                verdict = self.follow(node)
+                if isinstance(node, syntax.Subshell) and getattr(node.body, "words", None) == _BC:
+                    self.printed = calculate(piped.replace("^", "**"), lambda name: unknown())
+        return verdict
+
+    def _round(self, body: Block) -> bool:
+        """Whether the loop goes on."""
+        try:
+            with self.allowing("break", "continue"):
+                self.follow(body)
+        except Jump as jump:
+            if jump.kind == "return":
+                raise
+            return jump.kind == "continue"
+        return True
+
+    def _for(self, loop: syntax.For) -> None:
+        values = self.fields(loop.words)
+        if loop.name in self.pinned:
+            self._round(loop.body)
+        elif len(values) > MAX_ROUNDS or any(_EXPANDS_FURTHER.search(value[:200]) for value in values):
+            self.assign(loop.name, (unknown(loop.name),))
+            self._branch(unknown(loop.name), loop.body, Block())
+        else:
+            outer = self.doubt
+            self.doubt = doubts(outer, unknown(loop.name) * (len(values) > 1))  # which round is meant
+            try:
+                for value in values:
+                    self.assign(loop.name, (value,))
+                    if not self._round(loop.body):
+                        break
+            finally:
+                self.doubt = outer
+
+    def _while(self, loop: syntax.While) -> None:
+        """A loop that starts programs and uses up no argument waits or retries, so one round shows all."""
+        for _ in range(MAX_ROUNDS):
+            started, waiting = self.started, len(self.values["@"])
+            verdict = self.follow(loop.condition)
+            if verdict is not True:
+                self._branch(verdict, loop.body, Block())
+                return
+            if not self._round(loop.body) or (self.started > started and len(self.values["@"]) >= waiting):
+                return
+        self._branch(unknown(), loop.body, Block())
+
+    def _case(self, case: syntax.Case) -> None:
+        subject = self.joined(case.subject)
+        rest = Block()
+        for patterns, body in reversed(case.arms):
+            verdict = combined([matches(subject, self.joined(each)) for each in patterns], decisive=True)
+            if isinstance(verdict, bool):
+                rest = body if verdict else rest
+            else:
+                undecided = Command(
+                    0, words=[(syntax.Text(word, quoted=True),) for word in ("test", verdict)]
+                )
+                rest = Block((syntax.If(undecided, body, rest),))
+        self.follow(rest)
