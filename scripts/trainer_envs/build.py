@@ -1,9 +1,11 @@
 """Build the environments in which the real trainers check our exports. Finished ones are kept.
 
-They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 3 GB.
+They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 4 GB. Name
+torch or jax as an argument to build only that one.
 """
 
 import hashlib
+import inspect
 import os
 import shutil
 import subprocess
@@ -14,7 +16,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = Path(os.environ.get("MESHPLAN_TRAINER_ENVS") or Path.home() / ".cache" / "meshplan" / "trainers")
-TORCH, DEEPSPEED = "torch==2.13.0", "deepspeed==0.19.8"
 
 
 def run(*command: object, **environment: str) -> None:
@@ -31,10 +32,11 @@ def install(folder: Path, *arguments: object, **environment: str) -> None:
 
 def build_torch(folder: Path) -> None:
     run(sys.executable, "-m", "venv", folder)
-    install(folder, TORCH)
+    install(folder, "torch==2.13.0")
     # Megatron asks for Python 3.12 only for typing.override, which the probe supplies.
     install(folder, "--no-deps", "--ignore-requires-python", "-r", HERE / "torch.txt")
-    install(folder, "--no-deps", "--no-build-isolation", DEEPSPEED, DS_BUILD_OPS="0", DS_ACCELERATOR="cpu")
+    on_cpu = {"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
+    install(folder, "--no-deps", "--no-build-isolation", "deepspeed==0.19.8", **on_cpu)
 
 
 def build_jax(folder: Path) -> None:
@@ -57,20 +59,28 @@ def build_jax(folder: Path) -> None:
     install(folder, "--no-deps", "-r", HERE / "jax.txt")
 
 
-def ensure(name: str, build: Callable[[Path], None]) -> None:
-    folder, recipe = (
-        ROOT / f"meshplan-{name}",
-        Path(__file__).read_bytes() + (HERE / f"{name}.txt").read_bytes(),
-    )
-    stamp, digest = folder / "recipe.sha256", hashlib.sha256(recipe).hexdigest()
+BUILDERS: dict[str, Callable[[Path], None]] = {"torch": build_torch, "jax": build_jax}
+
+
+def digest_of(name: str) -> str:
+    """Of this environment's own steps and lists of packages, so that a change rebuilds no other."""
+    lists = b"".join(path.read_bytes() for path in sorted(HERE.glob(f"{name}*.txt")))
+    return hashlib.sha256(inspect.getsource(BUILDERS[name]).encode() + lists).hexdigest()
+
+
+def ensure(name: str) -> None:
+    folder = ROOT / f"meshplan-{name}"
+    stamp, digest = folder / "built.sha256", digest_of(name)
     if not (stamp.is_file() and stamp.read_text() == digest):
         print(f"Building {folder}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         ROOT.mkdir(parents=True, exist_ok=True)
-        build(folder)
+        BUILDERS[name](folder)
         stamp.write_text(digest)
 
 
 if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BUILDERS):
+        sys.exit(f"There is no environment {min(unknown)}. Name {' or '.join(BUILDERS)}, or none for both.")
     with ThreadPoolExecutor() as pool:
-        list(pool.map(ensure, ("torch", "jax"), (build_torch, build_jax)))
+        list(pool.map(ensure, sys.argv[1:] or BUILDERS))

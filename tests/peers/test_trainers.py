@@ -12,7 +12,6 @@ import pytest
 from jobs import sample_jobs
 from launching import run_launch
 
-from meshplan.catalog.hardware import chip_of
 from meshplan.catalog.models import model_named, model_names
 from meshplan.estimator.estimate import estimate_job
 from meshplan.formatting import GIB
@@ -23,7 +22,6 @@ from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
 from meshplan.spec.job import Job
 from meshplan.spec.stages import chunk_layers
-from meshplan.trainers.maxtext.rules import devices_per_chip
 from meshplan.trainers.registry import EXPORT_TARGETS
 from meshplan.trainers.torchtitan.shipped import SHIPPED
 
@@ -32,8 +30,6 @@ pytestmark = pytest.mark.peers
 HERE = Path(__file__).parent
 ENVIRONMENTS = runpy.run_path(str(HERE.parents[1] / "scripts" / "trainer_envs" / "build.py"))["ROOT"]
 OFFLINE = {
-    "JAX_PLATFORMS": "cpu",
-    "DECOUPLE_GCLOUD": "TRUE",
     "HF_HUB_OFFLINE": "1",
     "DS_ACCELERATOR": "cpu",
     "OMP_NUM_THREADS": "1",
@@ -46,15 +42,14 @@ COUNTS = {
     "torchtitan": (1, 3),
     "deepspeed": (1, 3),
     "accelerate": (1, 5),
-    "maxtext": (2, 5),
 }
-# Model, GPU, TPU, chips, sequence length, batch and precision.
+# Model, GPU, chips, sequence length, batch and precision.
 SEARCHES = [
-    ("llama-3-8b", "h100", "tpu-v5p", 64, 8192, 256, "bf16"),
-    ("llama-3.2-3b", "h200", "tpu-v7", 24, 6144, 96, "fp8"),
-    ("qwen3-30b-a3b", "h100", "tpu-v6e", 128, 4096, 512, "bf16"),
-    ("deepseek-v2-lite", "b200", "tpu-v5p", 32, 4096, 128, "fp8"),
-    ("qwen2.5-7b", "a100-80gb", "tpu-v5p", 64, 131072, 16, "bf16"),
+    ("llama-3-8b", "h100", 64, 8192, 256, "bf16"),
+    ("llama-3.2-3b", "h200", 24, 6144, 96, "fp8"),
+    ("qwen3-30b-a3b", "h100", 128, 4096, 512, "bf16"),
+    ("deepseek-v2-lite", "b200", 32, 4096, 128, "fp8"),
+    ("qwen2.5-7b", "a100-80gb", 64, 131072, 16, "bf16"),
 ]
 SCHEDULES = {
     "1f1b": "Schedule1F1B",
@@ -77,12 +72,11 @@ class Case:
 
 def searched_jobs(trainer):
     top, samples = COUNTS[trainer]
-    for name, gpu, tpu, chips, seq_len, batch, precision in SEARCHES:
-        hardware = {"hardware": tpu, "slices": 2} if trainer == "maxtext" else {"hardware": gpu}
+    for name, gpu, chips, seq_len, batch, precision in SEARCHES:
         request = PlanRequest.parse(
             {
                 "model": model_named(name),
-                "cluster": hardware | {"chips": chips},
+                "cluster": {"hardware": gpu, "chips": chips},
                 "workload": {
                     "seq_len": seq_len,
                     "global_batch": batch,
@@ -92,10 +86,6 @@ def searched_jobs(trainer):
                 "top": top,
             }
         )
-        if trainer == "maxtext" and precision == "fp8" and not chip_of(request.cluster).fp8_flops:
-            request = request.model_copy(
-                update={"workload": request.workload.model_copy(update={"precision": "bf16"})}
-            )
         if trainer == "deepspeed" and batch % chips:
             continue  # it has only data parallelism
         yield from (plan.job for plan in search(request).plans)
@@ -106,7 +96,7 @@ def plain_job(trainer, model):
     return Job.parse(
         {
             "model": model,
-            "cluster": {"hardware": "tpu-v5p" if trainer == "maxtext" else "h100", "chips": 8},
+            "cluster": {"hardware": "h100", "chips": 8},
             "workload": {"seq_len": 1024, "global_batch": 16},
             "layout": {"recompute": "full"},
             "stack": {"framework": trainer},
@@ -119,7 +109,7 @@ def cases_for(trainer):
     if trainer == "torchtitan":
         models = [model_named(name).model_copy(update={"layers": 4}) for name in TITAN_SHAPES]
         cases += [Case("shape", plain_job(trainer, model)) for model in models]
-    elif trainer in ("megatron", "maxtext"):
+    elif trainer == "megatron":
         models = [
             model for model in map(model_named, model_names()) if not unexportable(model, trainer, 1024)
         ]
@@ -128,7 +118,7 @@ def cases_for(trainer):
 
 
 def ask(trainer, launches, folder):
-    python = ENVIRONMENTS / f"meshplan-{'jax' if trainer == 'maxtext' else 'torch'}" / "bin" / "python"
+    python = ENVIRONMENTS / "meshplan-torch" / "bin" / "python"
     assert python.exists(), "Run python scripts/trainer_envs/build.py first."
     (folder / "cases.json").write_text(json.dumps(launches))
     done = subprocess.run(
@@ -146,11 +136,8 @@ def answered(trainer, folder):
     cases, launches = cases_for(trainer), []
     for index, case in enumerate(cases):
         write_export(export_files(case.job), folder / str(index), force=False)
-        started, cluster = run_launch(folder / str(index) / "launch.sh"), case.job.cluster
-        cores = devices_per_chip(chip_of(cluster))
-        machine = {"DEVICES": cluster.chips * cores, "SLICES": cluster.slices or 1, "DEVICES_PER_CHIP": cores}
-        environment = started.environment | {f"PROBE_{name}": str(value) for name, value in machine.items()}
-        launches.append({"arguments": started.arguments, "environment": environment})
+        started = run_launch(folder / str(index) / "launch.sh")
+        launches.append({"arguments": started.arguments, "environment": started.environment})
     for case, answer in zip(cases, ask(trainer, launches, folder), strict=True):
         case.answer = answer
     return cases
@@ -159,9 +146,7 @@ def answered(trainer, folder):
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
     """For each trainer, a function that gives its cases. Two trainers work at a time."""
-    wanted = os.environ.get(
-        "MESHPLAN_PEER_TRAINERS", "torchtitan megatron maxtext accelerate deepspeed"
-    ).split()
+    wanted = os.environ.get("MESHPLAN_PEER_TRAINERS", "torchtitan megatron accelerate deepspeed").split()
     with ThreadPoolExecutor(2) as pool:
         yield {name: pool.submit(answered, name, tmp_path_factory.mktemp(name)).result for name in wanted}
 
@@ -233,9 +218,7 @@ def test_weights_gradients_and_optimizer_state_agree_with_megatron(answers):
 
 def test_our_table_of_torchtitans_configurations_is_true(tmp_path):
     names = [name for name in SHIPPED if not name.endswith(("mxfp8", "hybridep"))]
-    modules = [
-        next(m for m in ("llama3", "qwen3", "deepseek_v3", "gpt_oss") if m in name) for name in names
-    ]
+    modules = [next(m for m in ("llama3", "qwen3", "deepseek_v3", "gpt_oss") if m in name) for name in names]
     commands = [
         f"--nnodes 2 --nproc_per_node 8 -m torchtitan.train --module {module} --config {name}"
         for module, name in zip(modules, names, strict=True)

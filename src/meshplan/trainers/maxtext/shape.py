@@ -7,22 +7,9 @@ from meshplan.launch_files.config_format import Given
 from meshplan.launch_files.models import lost_in, preset_called
 from meshplan.launch_files.options import Options, Settings
 from meshplan.spec.model import Model
+from meshplan.trainers.maxtext.blocks import BLOCKS, block_of
+from meshplan.trainers.maxtext.parts import PART_KEYS, part_settings, read_parts
 
-# Each decoder block's traits, and its cycle of window and full attention.
-_BLOCKS: dict[str, tuple[tuple[str, ...], str]] = {
-    "llama2": ((), "A"),
-    "mistral": ((), "A"),
-    "mixtral": ((), "A"),
-    "gemma": ((), "A"),
-    "deepseek": ((), "A"),
-    "qwen2": (("qkv_bias",), "A"),
-    "qwen3": (("head_qk_norm",), "A"),
-    "qwen3_moe": (("head_qk_norm",), "A"),
-    "gemma2": (("post_norms",), "WA"),
-    "gemma3": (("head_qk_norm", "post_norms"), "WWWWWA"),
-    "gpt_oss": (("expert_bias", "out_bias", "qkv_bias", "router_bias", "sinks"), "WA"),
-}
-_SPARSE_BLOCKS = ("mixtral", "deepseek", "qwen3_moe", "gpt_oss")
 _SIZES = {
     "base_emb_dim": ("hidden", 2048),
     "base_mlp_dim": ("ffn", 7168),
@@ -31,150 +18,125 @@ _SIZES = {
     "head_dim": ("head_dim", 128),
     "vocab_size": ("vocab", 32000),
 }
-_MLA = {
-    "q_lora_rank": ("q_rank", 0),
-    "kv_lora_rank": ("kv_rank", 512),
-    "qk_nope_head_dim": ("nope_dim", 128),
-    "qk_rope_head_dim": ("rope_dim", 64),
-    "v_head_dim": ("v_dim", 128),
-}
 # The keys that switch on what a block's traits name.
 _TRAIT_KEYS = {
     "qkv_bias": ("attention_bias",),
     "head_qk_norm": ("use_qk_norm",),
+    "full_qk_norm": ("use_qk_norm",),
     "post_norms": ("use_post_attn_norm", "use_post_ffw_norm"),
     "sinks": ("attention_sink",),
     "expert_bias": ("mlp_bias",),
     "router_bias": ("routed_bias",),
 }
+_CYCLE = "inhomogeneous_layer_cycle_interval"
+_NORMS_ALL_HEADS = "olmo3-7b"  # layers/attentions.py: under this name, one norm spans all heads of a query
+_SCANNED_BY_CYCLE = ("gpt_oss", "olmo3", "llama4", "qwen3_next", "qwen3_5")
 SHAPE_KEYS = (
     *_SIZES,
-    *_MLA,
+    *PART_KEYS,
     *("decoder_block", "base_num_decoder_layers", "mlp_activations", "logits_via_embedding"),
-    *("sliding_window_size", "num_experts", "num_experts_per_tok", "base_moe_mlp_dim"),
-    *("first_num_dense_layers", "shared_experts"),
 )
 _RENAMED = {
     "deepseek2-16b": "deepseek-v2-lite",
     "deepseek2-236b": "deepseek-v2",
     "deepseek3-671b": "deepseek-v3",
+    "deepseek3-671b-2dfsdp": "deepseek-v3",
+    "deepseek3-671b-batchsplit": "deepseek-v3",
     "deepseek3.2-671b": "deepseek-v3.2",
+    "deepseek4-284b": "deepseek-v4-flash",
+    "gemma4-26b": "gemma-4-26b-a4b",
     "kimi-k2-1t": "kimi-k2",
     "llama3-405b": "llama-3.1-405b",
-    "llama3.3-70b": "llama-3.1-70b",
     "llama4-17b-16e": "llama-4-scout",
     "llama4-17b-128e": "llama-4-maverick",
+    "mistral-7b": "mistral-7b-v0.2",  # its block has no window
+    "qwen3-480b-a35b": "qwen3-coder-480b-a35b",
+    "qwen3-4b-thinking-2507": "qwen3-4b",
 }
+# configs/models/gpt3-*.yml, for which there are no presets: hidden size, heads and layers.
+_GPT3 = {"gpt3-6b": (3072, 12, 48), "gpt3-22b": (6144, 24, 48), "gpt3-175b": (12288, 96, 96)}
 
 
-def _block(model: Model) -> str:
-    if model.mla and model.moe:
-        return "deepseek"
-    if model.family == "gemma":
-        return "gemma"
-    kin = [name for name in _BLOCKS if (name in _SPARSE_BLOCKS) == bool(model.moe) and name != "deepseek"]
-    return min(kin, key=lambda name: len(set(model.traits).symmetric_difference(_BLOCKS[name][0])))
+def _model_name(model: Model, block: str) -> str | None:
+    """Some blocks take a detail from the name, such as the scale of the queries or the kind of norm."""
+    if block == "gemma3":
+        return "gemma3-27b" if model.hidden == 5376 else "gemma3-12b"
+    if block == "gemma4_small":
+        return "gemma4-e2b" if model.mixer_pattern.startswith("WWWWA") else "gemma4-e4b"
+    if block == "gemma4":
+        return "gemma4-26b" if model.moe else "gemma4-31b"
+    return _NORMS_ALL_HEADS if "full_qk_norm" in model.traits and block in ("olmo3", "qwen3_moe") else None
 
 
 def shape_settings(model: Model) -> Settings:
-    block, moe = _block(model), model.moe
-    traits, cycle = _BLOCKS[block]
-    activation = (
-        "gelu"
-        if block.startswith("gemma") or not model.gated
-        else "sigmoid"
-        if block == "gpt_oss"
-        else "silu"
-    )
+    block = block_of(model)
+    is_gelu = block.startswith("gemma") or not model.gated
+    activation = "gelu" if is_gelu else "sigmoid" if block == "gpt_oss" else "silu"
+    name = _model_name(model, block)
     settings: Settings = {
+        **({"model_name": name, "override_model_config": True} if name else {}),
         "decoder_block": block,
-        "base_num_decoder_layers": -(-model.layers // 2)
-        if block == "gemma2"
-        else model.layers,  # it counts pairs
+        "base_num_decoder_layers": -(-model.layers // 2) if block == "gemma2" else model.layers,  # in pairs
         **{key: getattr(model, name) for key, (name, _) in _SIZES.items()},
-        "mlp_activations": [activation, "linear"][: 1 + (model.gated or bool(moe))],
+        "mlp_activations": [activation, "linear"][: 1 + (model.gated or bool(model.moe))],
         "logits_via_embedding": model.tied,
-        **{key: True for trait in traits for key in _TRAIT_KEYS.get(trait, ())},
-        "sliding_window_size": model.window if "W" in cycle else None,
+        **{key: True for trait in BLOCKS[block].traits for key in _TRAIT_KEYS.get(trait, ())},
+        _CYCLE: len(BLOCKS[block].cycle) if block in _SCANNED_BY_CYCLE else 1 if name else None,
         "mtp_num_layers": model.mtp_layers or None,
+        **part_settings(model, block),
     }
-    if moe:
-        settings |= {
-            "num_experts": moe.experts,
-            "num_experts_per_tok": moe.top_k,
-            "base_moe_mlp_dim": moe.expert_ffn,
-            "base_mlp_dim": model.ffn if moe.dense_layers else moe.expert_ffn,
-        }
-    if block == "deepseek" and moe:
-        settings |= {
-            "first_num_dense_layers": moe.dense_layers,
-            "shared_experts": moe.shared_ffn // moe.expert_ffn,
-        }
-        settings |= {"attention_type": "mla"} | {
-            key: getattr(model.mla, name) for key, (name, _) in _MLA.items()
-        }
-    if block == "gpt_oss":
-        settings["inhomogeneous_layer_cycle_interval"] = 2
-    if block == "gemma3":  # its query scale follows from the name
-        settings |= {
-            "model_name": "gemma3-27b" if model.hidden == 5376 else "gemma3-12b",
-            "override_model_config": True,
-        }
     return {key: value for key, value in settings.items() if value is not None}
 
 
 def lacks(model: Model, seq_len: int | None) -> list[str]:
+    if block_of(model) == "gpt3" and not model.positions:
+        return ["biases beside rotary or ALiBi positions"]
+    if model.mtp_layers and len(BLOCKS[block_of(model)].cycle) > 1:
+        return ["mtp_layers"]  # models/models.py would give each of them a whole cycle of layers
     options = Options()
     options.add_document(shape_settings(model))
-    return lost_in(model, _read_shape(options), seq_len)
-
-
-def _read_experts(options: Options, block: str, ffn: int) -> dict[str, Any]:
-    if block not in _SPARSE_BLOCKS:
-        return {}
-    width = options.whole("base_moe_mlp_dim", least=-1) or -1
-    width = width if width > 0 else ffn
-    moe = {
-        "experts": options.count("num_experts"),
-        "top_k": options.whole("num_experts_per_tok") or 1,
-        "expert_ffn": width,
-    }
-    if block != "deepseek":
-        return {"moe": moe}
-    moe["dense_layers"] = options.whole("first_num_dense_layers", least=0) or 0
-    moe["shared_ffn"] = (options.whole("shared_experts", least=0) or 0) * width
-    options.accept("attention_type")
-    return {"moe": moe, "mla": options.numbers(_MLA)}
+    try:
+        rebuilt = _read_shape(options)
+    except InputError:  # the nearest block's own parts do not go with this model's sizes
+        return ["mix of layers"]
+    return lost_in(model, rebuilt, seq_len)
 
 
 def _read_shape(options: Options) -> Model:
     block = options.text("decoder_block") or "llama2"
-    if block not in _BLOCKS:
+    if block not in BLOCKS:
         raise InputError(
             f"the decoder_block {shown(block)} is not read from keys. Pass --model, with its config.json."
         )
-    traits, cycle = _BLOCKS[block]
-    options.accept(
-        *(key for trait in traits for key in _TRAIT_KEYS.get(trait, ())), "inhomogeneous_layer_cycle_interval"
-    )
+    traits, cycle = BLOCKS[block].traits, BLOCKS[block].cycle
+    options.accept(*(key for trait in traits for key in _TRAIT_KEYS.get(trait, ())))
+    if block == "qwen3_moe" and options.peek("model_name") == _NORMS_ALL_HEADS:
+        traits = ("full_qk_norm",)
     shape: dict[str, Any] = options.numbers(_SIZES)
     shape["layers"] = (options.whole("base_num_decoder_layers") or 16) * (2 if block == "gemma2" else 1)
     # Each doubling of the scale goes in turn to heads and ffn, to hidden, and to layers.
     cycles, rest = divmod((options.whole("global_parameter_scale") or 1).bit_length() - 1, 3)
     for name, extra in (("heads", 0), ("kv_heads", 0), ("ffn", 0), ("hidden", 1), ("layers", 2)):
         shape[name] <<= cycles + (rest > extra)
-    window = options.whole("sliding_window_size", least=0) if "W" in cycle else None
-    return Model.parse(
-        {
-            **shape,
-            **_read_experts(options, block, shape["ffn"]),
-            **({"window": window, "mixers": cycle[: shape["layers"]]} if window else {}),
-            "traits": traits,
-            "gated": "," in (options.text("mlp_activations") or ","),
-            "tied": options.truth("logits_via_embedding"),
-            "mtp_layers": options.whole("mtp_num_layers", least=0) or 0,
-        },
-        at="model",
+    if block in _SCANNED_BY_CYCLE:  # its scan drops the layers of a last, partial cycle
+        shape["layers"] -= shape["layers"] % len(cycle)
+    shape |= {
+        "traits": traits,
+        "gated": "," in (options.text("mlp_activations") or ","),
+        "tied": options.truth("logits_via_embedding"),
+        "mtp_layers": options.whole("mtp_num_layers", least=0) or 0,
+    }
+    return Model.parse(read_parts(options, block, shape), at="model")
+
+
+def _named_model(name: str) -> Model | None:
+    if name not in _GPT3:
+        return preset_called(_RENAMED.get(name, name))
+    hidden, heads, layers = _GPT3[name]
+    sizes = {"hidden": hidden, "ffn": 4 * hidden, "heads": heads, "layers": layers}
+    vocab = 50304 if name == "gpt3-175b" else 32768
+    return Model(
+        name=name, **sizes, vocab=vocab, positions=16384, gated=False, tied=True, traits=BLOCKS["gpt3"].traits
     )
 
 
@@ -182,11 +144,11 @@ def read_model(options: Options, given: Given) -> Model | None:
     """None where only the user's --model tells."""
     options.accept("model_name")
     name = options.peek("model_name") if given.model else options.text("model_name", flag="--model")
-    preset = preset_called(_RENAMED.get(name or "", name or ""))
+    preset = _named_model(name or "")
     if preset:  # MaxText's own have no multi-token prediction unless it is asked for
-        preset = preset.model_copy(update={"mtp_layers": options.whole("mtp_num_layers", least=0) or 0})
+        preset = preset.model_copy(update={"mtp_layers": 0})
         if not any(map(options.has, SHAPE_KEYS)) or lacks(preset, None):
-            return preset
+            return preset.model_copy(update={"mtp_layers": options.whole("mtp_num_layers", least=0) or 0})
         options.set_defaults(shape_settings(preset))
     elif given.model and not options.has("base_emb_dim"):
         return None
