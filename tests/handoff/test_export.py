@@ -147,7 +147,7 @@ def test_maxtext_counts_devices_and_keeps_sharding_inside_slices():
         (job(stack={"compile": True}), None, ["cannot be set to stack.compile true", "stack.compile false"]),
         (job(stack={"bf16_gradients": True}, zero=3), "torchtitan", ["needs gradients fp32"]),
         (job(hardware="tpu-v5p"), "megatron", ["does not run on TPUs", "maxtext"]),
-        (job("gemma-2-9b"), None, ["post_norms", "deepspeed or accelerate"]),
+        (job("bloom-176b"), None, ["embedding_norm", "deepspeed or accelerate"]),
         (job(framework="nanotron"), None, ["has no export", "--to"]),
     ],
 )

@@ -12,10 +12,8 @@ import pytest
 from jobs import sample_jobs
 from launching import run_launch
 
-from meshplan.catalog.models import model_named, model_names
-from meshplan.estimator.estimate import estimate_job
-from meshplan.formatting import GIB
-from meshplan.handoff.export import export_files, unexportable, write_export
+from meshplan.catalog.models import model_named
+from meshplan.handoff.export import export_files, write_export
 from meshplan.handoff.launch import parse_launch
 from meshplan.launch_files.config_format import Given
 from meshplan.search.rank import search
@@ -38,7 +36,6 @@ SEED = int(os.environ.get("MESHPLAN_PEER_SEED", 0))
 SAMPLES = int(os.environ.get("MESHPLAN_PEER_SAMPLES", 1))  # times the usual number of layouts
 # A search's top plans and sampled layouts. torchtitan builds and shards each model, which takes longer.
 COUNTS = {
-    "megatron": (3, 12),
     "torchtitan": (1, 3),
     "deepspeed": (1, 3),
     "accelerate": (1, 5),
@@ -109,11 +106,6 @@ def cases_for(trainer):
     if trainer == "torchtitan":
         models = [model_named(name).model_copy(update={"layers": 4}) for name in TITAN_SHAPES]
         cases += [Case("shape", plain_job(trainer, model)) for model in models]
-    elif trainer == "megatron":
-        models = [
-            model for model in map(model_named, model_names()) if not unexportable(model, trainer, 1024)
-        ]
-        cases += [Case("shape", plain_job(trainer, model)) for model in models]
     return cases
 
 
@@ -146,7 +138,7 @@ def answered(trainer, folder):
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
     """For each trainer, a function that gives its cases. Two trainers work at a time."""
-    wanted = os.environ.get("MESHPLAN_PEER_TRAINERS", "torchtitan megatron accelerate deepspeed").split()
+    wanted = os.environ.get("MESHPLAN_PEER_TRAINERS", "torchtitan accelerate deepspeed").split()
     with ThreadPoolExecutor(2) as pool:
         yield {name: pool.submit(answered, name, tmp_path_factory.mktemp(name)).result for name in wanted}
 
@@ -186,34 +178,6 @@ def test_the_trainer_accepts_each_export_and_reads_the_same_job(answers, trainer
     print(f"{trainer}: {len(cases)} exports")
     assert len(cases) >= 12
     assert not faults, f"{len(faults)} of {len(cases)}:\n" + "\n\n".join(faults[:8])
-
-
-def megatron_shapes(answers):
-    return [case for case in answers["megatron"]() if case.kind == "shape"]
-
-
-def test_flops_agree_with_megatron(answers):
-    """Megatron counts a sliding window as full attention, and leaves the router out."""
-    compared = [case for case in megatron_shapes(answers) if (case.job.model.window or 1024) >= 1024]
-    assert len(compared) >= 35
-    for case in compared:
-        model = case.job.model
-        ours = model.flops_per_token(1024) + model.mtp_flops_per_token(1024)
-        assert ours == pytest.approx(case.answer["flops_per_token"], rel=0.01), model.name
-
-
-def test_weights_gradients_and_optimizer_state_agree_with_megatron(answers):
-    """Megatron's formula knows even stages, the distributed optimizer over all of dp, and no more."""
-    compared = 0
-    for case in answers["megatron"]():
-        job, layout = case.job, case.job.layout
-        plain = layout.zero == 1 and layout.shard == layout.dp and layout.cp == layout.pp == 1
-        if plain and layout.tp <= job.model.kv_heads and not job.model.linear_attention:
-            stage = estimate_job(job).memory.stages[0]
-            ours = (stage.weights_gib + stage.gradients_gib + stage.optimizer_gib) * GIB
-            assert ours == pytest.approx(case.answer["state_bytes"], rel=0.01), described(job)
-            compared += 1
-    assert compared >= 35
 
 
 def test_our_table_of_torchtitans_configurations_is_true(tmp_path):

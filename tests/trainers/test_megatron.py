@@ -1,16 +1,23 @@
 """Megatron's exports. Expected flags and refusals are from megatron-core 0.19.2 and Transformer Engine."""
 
+from itertools import accumulate, product
+
 import pytest
 from jobs import job
 from megatron_jobs import random_jobs
 
-from meshplan.handoff.export import export_files
+from meshplan.catalog.models import model_named, model_names
+from meshplan.handoff.export import export_files, unexportable
 from meshplan.handoff.launch import parse_launch
 from meshplan.handoff.meaning import differences
 from meshplan.launch_files.config_format import Given
+from meshplan.launch_files.splits import split_of
 from meshplan.trainers.refusal import refusal
 
-MODELS = ["llama-3-8b", "qwen3-30b-a3b", "deepseek-v3", "gpt-oss-20b", "mistral-7b"]
+MODELS = [
+    *("llama-3-8b", "qwen3-30b-a3b", "deepseek-v3", "gpt-oss-20b", "mistral-7b"),
+    *("nemotron-3-nano-30b-a3b", "glm-5.2", "gemma-3-4b", "olmoe-1b-7b", "qwen3-next-80b-a3b"),
+]
 MOE = {"model": "qwen3-30b-a3b", "chips": 64, "ep": 8}
 
 
@@ -86,3 +93,40 @@ def test_a_switch_is_written_with_the_flags_that_it_needs(keys, flags):
 )
 def test_what_megatron_asserts_is_a_rule(keys, words):
     assert words in refusal(job(**keys), "megatron")
+
+
+@pytest.mark.parametrize(
+    ("model", "flag"),
+    [
+        (
+            "nemotron-3-nano-30b-a3b",
+            "--hybrid-layer-pattern 'MEMEM*EMEMEM*EMEMEM*EMEMEM|*EMEMEM*EMEMEMEM*EMEMEMEME'",
+        ),
+        ("deepseek-v3.2", "--dsa-indexer-topk 2048"),
+        ("gemma-3-4b", "--spec meshplan_layers post_norms"),
+        ("olmo-2-7b", "--spec meshplan_layers full_qk_norm"),
+        ("llama-4-scout", "--moe-router-topk 1"),
+    ],
+)
+def test_blocks_beyond_the_plain_decoder_are_exported(model, flag):
+    assert flag in script(model=model, pp=2)
+
+
+def test_chunked_attention_is_exported_only_within_one_chunk():
+    assert "--window-size" not in script(model="llama-4-scout", seq_len=8192)
+    assert "chunked_window" in unexportable(model_named("llama-4-scout"), "megatron", 16384)
+
+
+def test_a_chunk_may_not_start_with_a_layer_that_reuses_a_choice_of_keys():
+    mixers, legal = model_named("glm-5.2").mixer_pattern, 0
+    for pp, first, last in product((2, 3, 4, 6), range(4), range(4)):
+        each = job("glm-5.2", chips=48, batch=48, pp=pp, first_stage_less=first, last_stage_less=last)
+        starts = list(accumulate(split_of(each)))[:-1]
+        assert (refusal(each, "megatron") is None) == all(mixers[at] == "S" for at in starts)
+        legal += refusal(each, "megatron") is None
+    assert legal
+
+
+def test_most_presets_can_be_built():
+    built = [name for name in model_names() if not unexportable(model_named(name), "megatron", 1024)]
+    assert len(built) >= 0.85 * len(model_names())

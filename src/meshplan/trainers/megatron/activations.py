@@ -27,8 +27,9 @@ _MODULES = {
 }
 GRANULARITY, METHOD, LAYERS = "--recompute-granularity", "--recompute-method", "--recompute-num-layers"
 MODULES, _OFFLOADED = "--recompute-modules", "--cpu-offloading-num-layers"
-_OLD_FULL, OLD_SELECTIVE = "--checkpoint-activations", "--recompute-activations"
-_WORTH_A_GROUP = 2  # in groups of up to this many layers, memory is about as with groups of one
+OLD_FULL, OLD_SELECTIVE = "--checkpoint-activations", "--recompute-activations"
+_OLD_METHOD = "--activations-checkpoint-method"
+_COUNTS = (LAYERS, "--activations-checkpoint-num-layers", "--checkpoint-num-layers")
 
 
 def rules(jobs: Candidates) -> Iterator[Rule]:
@@ -61,7 +62,7 @@ def recompute_settings(job: Job) -> Settings:
         METHOD: layout.recompute == "full" and ("block" if some else "uniform"),
         LAYERS: layout.recompute == "full" and (some or 1),
         MODULES: recipe.recompute_modules and tuple(_MODULES[name] for name in recipe.recompute_modules),
-        **dict.fromkeys((_OLD_FULL, OLD_SELECTIVE, "--moe-layer-recompute")),
+        **dict.fromkeys((OLD_FULL, OLD_SELECTIVE, _OLD_METHOD, "--moe-layer-recompute")),
     }
 
 
@@ -70,48 +71,49 @@ def offload_settings(job: Job) -> Settings:
     return {_OFFLOADED: "activations" in (job.recipe.offload or ()) and job.model.layers - 1}
 
 
+def _peeked(options: Options, flag: str) -> int:
+    text = options.peek(flag) or ""
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
+
+
 def read_offload(options: Options, layers: int) -> bool:
-    """Offload of fewer layers is left unread, and so reported."""
-    text = options.peek(_OFFLOADED) or "0"
-    if text.isdecimal() and 0 < int(text[:9]) < layers - 1:
-        return False
+    """Offload of some layers is priced as that of all or of none. It is left unread, and so reported."""
+    if 0 < (some := _peeked(options, _OFFLOADED)) < layers - 1:
+        return 2 * some >= layers
     return bool(options.whole(_OFFLOADED, least=0))
 
 
 def read_recompute(
-    options: Options, model: Model, chunk: int, vpp: int, notes: list[str]
+    options: Options, model: Model, split: list[int], pp: int, notes: list[str]
 ) -> tuple[str, dict[str, Any]]:
-    """The kind of recomputation, and the recipe's details of it. `chunk` is the most layers in a chunk."""
-    kinds = {"full": "full", "selective": "selective", "none": None}
-    kind = options.choice(GRANULARITY, kinds)
+    """The kind of recomputation, and the recipe's details of it. `split` has the layers of each chunk."""
+    kind = options.choice(GRANULARITY, {"full": "full", "selective": "selective", "none": None})
     methods = {"uniform": "uniform", "block": "block"}
-    method, older = (
-        options.choice(METHOD, methods),
-        options.choice("--activations-checkpoint-method", methods),
-    )
-    counts = (LAYERS, "--activations-checkpoint-num-layers", "--checkpoint-num-layers")
-    layers = max(options.whole(flag, least=0) or 1 for flag in counts)
-    if options.present(_OLD_FULL) or older:
+    method, older = options.choice(METHOD, methods), options.choice(_OLD_METHOD, methods)
+    if options.present(OLD_FULL) or older:
         kind = "full"
     if options.present(OLD_SELECTIVE):
         kind = "selective"
-    if kind == "full":
-        options.accept(MODULES)
-        if (method or older) == "block":
-            return kind, {"recompute_layers": layers * vpp if layers < chunk else None}
-        return _uniform(min(layers, chunk), chunk, vpp, notes)
-    return _selective(options, model, kind is not None)
-
-
-def _uniform(group: int, chunk: int, vpp: int, notes: list[str]) -> tuple[str, dict[str, Any]]:
-    """A whole group is alive while its gradients are taken, as if those layers were not recomputed."""
-    if group <= _WORTH_A_GROUP:
-        return "full", {}
+    if kind != "full":
+        options.accept(*_COUNTS)
+        return _selective(options, model, kind is not None)
+    options.accept(MODULES)
+    flag, chunk, vpp = next(filter(options.has, _COUNTS), LAYERS), max(split), len(split) // pp
+    if (method or older) == "block":
+        layers = options.whole(flag, least=0)
+        if layers == 0:
+            return "none", {}
+        return kind, {"recompute_layers": (layers or 1) * vpp if (layers or 1) < chunk else None}
+    # A whole group is alive while its gradients are taken, but for one of the pp microbatches in flight.
+    group = min(_peeked(options, flag), chunk)
+    if (kept := (group - 1) // pp) < 2:
+        options.whole(flag)
+        return kind, {}
     notes.append(
-        f"It recomputes {group} layers at a time, which are then all in memory. That is priced as keeping "
-        f"{group - 1} layers of a chunk, so a step is slower than shown. {LAYERS} 1 needs less memory."
+        f"It recomputes {group} layers at a time, and then holds them all. That is priced as keeping {kept} "
+        f"layers, so a step is slower than shown. {options.spelled(flag)} 1 takes no longer, and less memory."
     )
-    return "full", {"recompute_layers": (chunk - group + 1) * vpp}
+    return kind, {"recompute_layers": -(-(chunk * vpp - kept) // vpp) * vpp}
 
 
 def _selective(options: Options, model: Model, asked: bool) -> tuple[str, dict[str, Any]]:
@@ -122,8 +124,6 @@ def _selective(options: Options, model: Model, asked: bool) -> tuple[str, dict[s
     if not (asked or whole_experts):
         return "none", {}
     names = {*(listed or ["core_attn"]), *["moe"] * whole_experts}
-    absent = (
-        {"activation"} if model.moe is None else {"mlp"} if "D" not in model.feed_forward_pattern else set()
-    )
+    names -= set() if model.moe else {"moe_act"}
     modules = [name for name in modules_of(model) if _MODULES[name] in names]
-    return ("selective", {"recompute_modules": modules}) if set(modules) - absent else ("none", {})
+    return ("selective", {"recompute_modules": modules}) if modules else ("none", {})

@@ -31,6 +31,9 @@ def rules(jobs: Candidates) -> Iterator[Rule]:
     layout, recipe = jobs.layout, jobs.recipe
     if "expert_bias" in jobs.model.traits:  # core/transformer/transformer_config.py
         yield layout.etp == 1, "etp 1 for experts with biases"
+        if jobs.model.gated:  # core/fusions/fused_bias_swiglu.py
+            grouped = recipe.has("expert_kernels", "grouped")
+            yield grouped | ~recipe.fused_kernels, "grouped or unfused kernels for gated experts with biases"
     # core/transformer/moe/moe_layer.py
     yield (layout.tp == 1) | layout.sp, "sequence parallelism (sp) when a model with experts uses tp"
     yield (  # core/parallel_state.py
@@ -127,12 +130,8 @@ def read(options: Options, notes: list[str]) -> dict[str, Any]:
         dispatcher = "deepep" if older or not backend else backend
         if options.peek(_BACKEND) == "ncclep":
             notes.append("Its ncclep dispatcher is priced as hybridep, the nearest in kind.")
-    capacity = options.has(_CAPACITY) and options.amount(_CAPACITY)
-    padded = options.present(_PADDING)
-    if capacity > 0 and not padded:
-        notes.append(
-            "It drops tokens but does not pad them. It is priced as padded, which is its worst case."
-        )
+    # A cap without padding lowers the load as the data decides. It is left unread, and so reported.
+    capacity = options.present(_PADDING) and options.has(_CAPACITY) and options.amount(_CAPACITY)
     forced = options.present("--moe-router-force-load-balancing")
     if not (forced or _balances(options)):
         notes.append(

@@ -1,35 +1,58 @@
-"""The files that start Megatron-LM."""
+"""The files that start Megatron-LM, its forks and its wrappers."""
 
 import re
+from functools import partial
 from typing import Any
 
 from meshplan.launch_files.config_format import ConfigFormat, Exporter
 from meshplan.launch_files.options import key_of
+from meshplan.trainers.megatron import classes, deepspeed_fork, swift
 from meshplan.trainers.megatron.layout import DEGREES
+from meshplan.trainers.megatron.programs import TOOLS
 from meshplan.trainers.megatron.read import read, settings_for
-from meshplan.trainers.megatron.shape import lacks
+from meshplan.trainers.megatron.read_shape import lacks
 from meshplan.trainers.megatron.write import canonical, write
 
-_HARMLESS = re.compile(
-    r"^(data-(path|args|cache|impl)|(train|valid|test)-(data|iters|samples)|split$|mock-data|tokenizer|tiktoken"
-    r"|vocab-(file|extra)|merge-file|make-vocab|num-(workers|dataset)|dataloader|no-(mmap|create-attention)"
-    r"|(min-|decoupled-)?lr|override-opt|weight-decay|clip-grad|adam-|init-me|seed|(no-)?(load|save)|ckpt|dist-ckpt"
-    r"|auto-detect|async-save|finetune|pretrained|use-(dist-ckpt|checkpoint|mcore|flash-attn|rope|cpu-init)|eval-"
-    r"|exit-|(no-)?log-|tensorboard|wandb|timing|distributed-(backend|timeout)|rotary|rope|yarn|mscale"
-    r"|norm-epsilon|layernorm-eps|max-position|no-position|apply-layernorm|(no-)?check-for|manual-gc|trust-remote"
-    r"|(initial-|min-)?loss-scale|hysteresis|attention-softmax|no-masked-softmax|accumulate-allreduce|eod-mask"
-    r"|calculate-per-token|moe-(aux|z-loss|per-layer|router-(?!topk$))|mtp-loss|fp8-(amax|margin|inter|recipe)"
-    r"|init-model|squared-relu|openai-gelu|enable-experimental|ddp-|profile|no-gradient-accumulation-fusion|no-use-layer-wise|CUDA)"
-)
+_OWN = {"num-layers", "hidden-size", "seq-length", "micro-batch-size", *map(key_of, DEGREES.values())}
+_PROGRAM = re.compile(r"(^|/)pretrain_(gpt|mamba|hybrid)\.py$")
 
 
 def _recognises(words: list[str], document: dict[Any, Any]) -> bool:
     names = {key_of(word.partition("=")[0]) for word in words if word.startswith("--")}
-    own = {"num-layers", "hidden-size", "seq-length", "micro-batch-size", *map(key_of, DEGREES.values())}
-    return len(names & own) >= 2 or any(
-        re.search(r"(^|/)pretrain_(gpt|mamba)\.py$", word) for word in words[1:]
-    )
+    if words[:1] in (["echo"], ["cp"], ["ls"], ["cat"], ["chmod"]) or any(
+        TOOLS.search(word[-100:]) for word in words
+    ):
+        return False
+    return "export" not in words[:2] and (len(names & _OWN) >= 2 or any(map(_PROGRAM.search, words[1:])))
 
 
-FORMATS = (ConfigFormat("Megatron", "megatron", _recognises, read, settings_for, _HARMLESS, priority=50),)
+def _recognises_fork(words: list[str], document: dict[Any, Any]) -> bool:
+    return _recognises(words, document) and deepspeed_fork.has_signs(words)
+
+
+_format = partial(
+    ConfigFormat,
+    trainer="megatron",
+    harmless=classes.HARMLESS,
+    speed_only=classes.SPEED_ONLY,
+    saves_memory=classes.SAVES_MEMORY,
+    costs_memory=classes.COSTS_MEMORY,
+)
+FORMATS = (
+    _format("Megatron", recognises=_recognises, read=read, settings_for=settings_for, priority=50),
+    _format(
+        "Megatron-DeepSpeed",
+        recognises=_recognises_fork,
+        read=deepspeed_fork.read,
+        settings_for=deepspeed_fork.settings_for,
+        priority=55,
+    ),
+    _format(
+        "ms-swift's Megatron",
+        recognises=swift.recognises,
+        read=swift.read,
+        settings_for=swift.settings_for,
+        priority=95,
+    ),
+)
 EXPORTER = Exporter(lacks, write, canonical)

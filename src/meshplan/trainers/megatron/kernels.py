@@ -120,6 +120,7 @@ def fusion_settings(job: Job) -> Settings:
     return {
         _gating_flag(model): not fused,
         "--no-rope-fusion": not fused or model.sparse is not None,  # transformer_config.py, for dsa
+        "--no-bias-dropout-fusion": "expert_bias" in model.traits,  # core/transformer/moe/experts.py
         **dict.fromkeys(("--moe-permute-fusion", "--moe-router-fusion"), fused and model.moe is not None),
     }
 
@@ -156,6 +157,11 @@ def graph_settings(job: Job) -> Settings:
 def read_attention(options: Options) -> str | None:
     kernels = dict.fromkeys(("auto", "flash")) | {"fused": "flash3", "unfused": "naive", "local": "naive"}
     kernel = options.choice("--attention-backend", kernels)
+    flash = [options.present(f"--use-flash-attn{ending}") for ending in ("", "-v2", "-triton", "-builder")]
+    if options.present("--use-flash-attn-v1"):
+        return "flash1"
+    if options.text("--transformer-impl") == "local" and not any(flash):  # its own attention keeps the scores
+        return "naive"
     return "flash2" if options.whole("--flash-attention-version") == 2 else kernel
 
 
@@ -178,8 +184,8 @@ def read_fusion(options: Options, model: Model) -> bool:
     fused = not options.present(_gating_flag(model))
     options.accept("--no-bias-swiglu-fusion", "--no-bias-gelu-fusion")
     options.accept(*(("--moe-permute-fusion", "--moe-router-fusion") if fused else ("--no-rope-fusion",)))
-    if model.sparse:
-        options.accept("--no-rope-fusion")
+    options.accept(*["--no-rope-fusion"] * bool(model.sparse))
+    options.accept(*["--no-bias-dropout-fusion"] * ("expert_bias" in model.traits))
     return fused
 
 

@@ -56,7 +56,7 @@ def read_sharding(options: Options, dp: int) -> dict[str, Any]:
         zero = 3 if strategy is None else strategy
     if options.present("--use-torch-fsdp2"):
         zero = 2 if options.present("--torch-fsdp2-no-reshard-after-forward") else 3
-    copies = options.count(COPIES)
+    copies = options.whole(COPIES) or 1
     if dp % copies:
         raise InputError(f"{COPIES} is {copies}, which does not divide dp {dp}. Use one that does.")
     return {"zero": zero, "shard": dp // copies}

@@ -5,6 +5,7 @@ Citations are files of megatron-core 0.19.2, and of Transformer Engine (TE) 2.21
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -77,8 +78,8 @@ def _optimizer_rules(jobs: Candidates) -> Iterator[Rule]:
     # training/arguments.py, core/optimizer/__init__.py and layer_wise_optimizer.py.
     yield ~emerging | (layout.zero < 2), "zero 0 or 1 for muon and lion"
     yield ~emerging | (layout.zero == 0) | (layout.shard == layout.dp), "shard equal to dp for muon and lion"
-    if jobs.workload.precision == "fp16":
-        yield ~emerging, "bf16, not fp16, for muon and lion"
+    if (precision := jobs.workload.precision) in ("fp16", "fp32"):
+        yield ~emerging, f"bf16, not {precision}, for muon and lion"
     # core/optimizer/optimizer_config.py: both run through the precision-aware optimizer.
     whole = recipe.has("optimizer_state", "fp32")
     yield whole | (adam & (layout.zero > 0)), "adamw and zero 1 or more for an optimizer_state below fp32"
@@ -181,27 +182,31 @@ def read_optimizer(options: Options) -> dict[str, Any]:
     options.accept(*(flag for flag in _MOMENTS if states.get(options.peek(flag) or "") == state))
     if options.peek("--main-params-dtype") == "fp32":
         options.accept("--main-params-dtype")
+    if not options.present(_PRECISION_AWARE) or options.has("--optimizer-cpu-offload"):
+        state = "fp32"
+    if optimizer == "muon":
+        options.accept("--no-use-layer-wise-param-layout")
     return {
         "optimizer": optimizer or "adamw",
         "master_weights": "fp32",
-        "optimizer_state": state if options.present(_PRECISION_AWARE) else "fp32",
+        "optimizer_state": "8bit" if options.present("--use-bnb-optimizer") else state,
     }
 
 
 def read_offload(options: Options) -> bool:
-    """A share of the state on the host is left unread, and so reported."""
+    """A share of the state is priced as all of it. That share is left unread, and so reported."""
     share = "--optimizer-offload-fraction"
-    asked = options.has("--optimizer-cpu-offload")
-    if asked and options.has(share) and 0 < options.amount(share) < 1:
-        return False
-    whole = options.present("--optimizer-cpu-offload") and not (
-        options.has(share) and not options.amount(share)
-    )
-    options.accept(share, "--overlap-cpu-optimizer-d2h-h2d")
-    return whole
+    text = options.peek(share) or "1"
+    asked = options.present("--optimizer-cpu-offload")
+    if not asked or not re.fullmatch(r"0*\.\d*[1-9]\d*", text):
+        options.accept(share)
+    options.accept("--overlap-cpu-optimizer-d2h-h2d")
+    return asked and text.strip("0.") != ""
 
 
 def read_weights(options: Options, precision: str) -> bool:
+    if options.has("--optimizer-cpu-offload"):  # only delayed scaling allows both, and then it is reported
+        return False
     fp8, fp4 = options.present("--fp8-param-gather"), options.present("--fp4-param-gather")
     options.accept("--reuse-grad-buf-for-mxfp8-param-ag")
     return fp4 if precision == "nvfp4" else fp8 and precision in _FP8_RECIPES

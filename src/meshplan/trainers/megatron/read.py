@@ -16,91 +16,163 @@ from meshplan.trainers.megatron.layout import (
     layout_settings,
     read_sharding,
 )
-from meshplan.trainers.megatron.shape import read_model
+from meshplan.trainers.megatron.programs import refuse_other_work
+from meshplan.trainers.megatron.read_shape import read_model
 from meshplan.trainers.megatron.stages import read_split, stages_of
+from meshplan.trainers.megatron.translation import Translated, in_todays_words
 from meshplan.trainers.megatron.write import SWITCH_SETTINGS, merged
 
-
-def _read_switches(
-    options: Options, model: Model, precision: str, cp: int, notes: list[str]
-) -> dict[str, Any]:
-    offloads = {
-        "optimizer": numerics.read_offload(options),
-        "activations": activations.read_offload(options, model.layers),
-    }
-    return {
-        "fp8_weights": numerics.read_weights(options, precision),
-        "offload": tuple(name for name, offloaded in offloads.items() if offloaded),
-        "loss": kernels.read_loss(options),
-        "fused_kernels": kernels.read_fusion(options, model),
-        "cp_exchange": kernels.read_exchange(options, cp),
-        "cuda_graphs": kernels.read_graphs(options),
-        **(experts.read(options, notes) if model.moe else {}),
-    }
+# Every price takes these for granted.
+_ASSUMED = (
+    *("--overlap-param-gather", "--manual-gc", "--no-check-for-nan-in-loss-and-grad"),
+    *("--no-create-attention-mask-in-dataloader", "--init-model-with-meta-device"),
+)
+# Megatron-LM dropped these in 2023, before it had overlap or Transformer Engine by default.
+_OF_2022 = (
+    *(activations.OLD_FULL, "--activations-checkpoint-method", "--data-impl", "--DDP-impl"),
+    *("--model-parallel-size", "--no-query-key-layer-scaling"),
+)
+_LATER = re.compile(r"--(context-|expert-|overlap-|tp-comm|use-mcore|transformer-impl|fp8|moe-)")
+_COSTLY_MASK = 32768  # tokens, from which the loader's mask takes 1 GiB a sequence
 
 
-def _note_assumptions(options: Options, model: Model, notes: list[str]) -> None:
-    wanted: Settings = {"--transformer-impl": "transformer_engine"}
-    for flag in ("--attention-dropout", "--hidden-dropout"):
-        wanted[flag] = options.peek(flag) if re.fullmatch(r"0*\.?0*", options.peek(flag) or "-") else 0.0
-    if lacking := [f"{each.option} {each.new}" for each in options.changes_to(wanted)]:
-        notes.append(f"The estimate assumes flags that the script lacks: {', '.join(lacking)}.")
-    options.accept(*wanted)
+def is_of_2022(options: Options) -> bool:
+    return any(map(options.has, _OF_2022)) and not any(_LATER.match(f"--{key}") for key in options.values)
+
+
+def options_of(call: Invocation) -> Options:
+    options = Options(dict.fromkeys((*DEGREES.values(), COPIES), 1))
+    options.add_flags(call.words[call.program_at() :])
+    options.add_document({CONNECTIONS: call.variables.get(CONNECTIONS)})
+    return options
 
 
 def read(call: Invocation) -> Reading:
-    defaults = dict.fromkeys((*DEGREES.values(), COPIES), 1) | {"--transformer-impl": "transformer_engine"}
-    options, given, notes = Options(defaults), call.given, list[str]()
-    options.add_flags(call.words[call.program_at() :])
-    options.add_document({CONNECTIONS: call.variables.get(CONNECTIONS)})
-    stated = read_model(options, given, notes)
-    model = given.model or stated
+    flags = Translated(options_of(call))
+    if is_of_2022(flags):
+        flags.fill("--transformer-impl", "local")
+    return read_flags(call, flags, [])
+
+
+def read_flags(call: Invocation, flags: Translated, notes: list[str], chips: int | None = None) -> Reading:
+    """`chips` is what a wrapper's own settings imply, for when no launcher tells."""
+    given = call.given
+    refuse_other_work(call, flags, notes)
+    stated = read_model(in_todays_words(flags), given, notes)
+    model, chips = given.model or stated, call.chip_count(chips)
     assert model is not None
-    degrees, chips = {name: options.count(flag) for name, flag in DEGREES.items()}, call.chip_count()
+    degrees = {name: flags.whole(flag) or 1 for name, flag in DEGREES.items()}
     dp = data_parallel(chips, degrees["tp"] * degrees["cp"] * degrees["pp"])
-    split = read_split(options, model.layers, degrees["pp"])
-    micro_batch = options.count("--micro-batch-size", flag="--micro-batch", given=given.micro_batch)
-    sp = options.present("--sequence-parallel") and degrees["tp"] > 1
-    recompute, details = activations.read_recompute(
-        options, model, max(split), len(split) // degrees["pp"], notes
-    )
+    split = read_split(flags, model.layers, degrees["pp"])
+    micro_batch = flags.count("--micro-batch-size", flag="--micro-batch", given=given.micro_batch)
+    sp = flags.present("--sequence-parallel") and degrees["tp"] > 1
+    recompute, details = activations.read_recompute(flags, model, split, degrees["pp"], notes)
     layout = {
         **degrees,
         **stages_of(split, degrees["pp"], notes),
-        **read_sharding(options, dp),
-        "etp": options.whole(ETP) or degrees["tp"],
+        **read_sharding(flags, dp),
+        "etp": flags.whole(ETP) or degrees["tp"],
         "sp": sp,
         "micro_batch": micro_batch,
         "recompute": recompute,
     }
-    precision = numerics.read_precision(options)
-    seq_len = options.count("--seq-length", flag="--seq-len", given=given.seq_len)
-    workload = {
-        "seq_len": seq_len,
-        "global_batch": batch_of(options, "--global-batch-size", given, dp * micro_batch),
-        "precision": precision,
-        "document_len": seq_len if options.present(kernels.DOCUMENTS) else None,
-    }
-    precision = given.precision or precision
+    workload = _read_workload(call, flags, dp * micro_batch, notes)
+    precision = given.precision or workload["precision"]
     recipe = {
-        **numerics.read_optimizer(options),
-        **numerics.read_gradients(options, precision, layout["zero"]),
-        **_read_switches(options, model, precision, degrees["cp"], notes),
+        **numerics.read_optimizer(flags),
+        **numerics.read_gradients(flags, precision, layout["zero"]),
+        **_read_switches(flags, model, precision, degrees["cp"], notes),
         **(details if given.recompute in (None, recompute) else {}),
     }
-    options.accept("--overlap-param-gather")
     stack = {
-        "attention": kernels.read_attention(options),
-        "tp_overlap": options.present("--tp-comm-overlap") and sp,
-        "dp_overlap": options.present("--overlap-grad-reduce"),
+        "attention": kernels.read_attention(flags),
+        "tp_overlap": flags.present("--tp-comm-overlap") and sp,
+        "dp_overlap": flags.present("--overlap-grad-reduce"),
     }
-    _note_assumptions(options, model, notes)
-    return Reading(stated, {"chips": chips}, workload, layout, stack, options, notes, recipe)
+    _note_assumptions(flags, model, workload["seq_len"], notes)
+    return Reading(stated, {"chips": chips}, workload, layout, stack, flags.source, notes, recipe)
+
+
+def _read_workload(call: Invocation, flags: Options, one_pass: int, notes: list[str]) -> dict[str, Any]:
+    seq_len = flags.count("--seq-length", flag="--seq-len", given=call.given.seq_len)
+    masked = flags.present(kernels.DOCUMENTS)
+    if masked and not call.given.document_len:
+        notes.append(
+            "It masks documents from one another. Pass --document-len, or each is taken to fill a sequence."
+        )
+    if flags.has("--rampup-batch-size"):
+        flags.accept("--rampup-batch-size")
+        notes.append("Its batch grows at first. The final one is priced.")
+    return {
+        "seq_len": seq_len,
+        "global_batch": batch_of(flags, "--global-batch-size", call.given, one_pass),
+        "precision": numerics.read_precision(flags),
+        "document_len": seq_len if masked else None,
+    }
+
+
+def _read_switches(flags: Options, model: Model, precision: str, cp: int, notes: list[str]) -> dict[str, Any]:
+    offloads = {
+        "optimizer": numerics.read_offload(flags),
+        "activations": activations.read_offload(flags, model.layers),
+    }
+    if model.moe is None:
+        flags.accept(*(key for key in flags.values if key.startswith("moe-")))
+    return {
+        "fp8_weights": numerics.read_weights(flags, precision),
+        "offload": tuple(name for name, offloaded in offloads.items() if offloaded),
+        "loss": kernels.read_loss(flags),
+        "fused_kernels": kernels.read_fusion(flags, model),
+        "cp_exchange": kernels.read_exchange(flags, cp),
+        "cuda_graphs": kernels.read_graphs(flags),
+        **(experts.read(flags, notes) if model.moe else {}),
+    }
+
+
+def _note_assumptions(flags: Options, model: Model, seq_len: int, notes: list[str]) -> None:
+    dropouts = ("--attention-dropout", "--hidden-dropout")
+    lacking = [f"{flag} 0.0" for flag in dropouts if (flags.peek(flag) or "0.1").strip("0.")]
+    wanted = {
+        "--moe-permute-fusion": model.moe is not None and kernels.read_fusion(flags, model),
+        "--no-create-attention-mask-in-dataloader": seq_len >= _COSTLY_MASK,
+    }
+    lacking += [flag for flag, matters in wanted.items() if matters and not flags.has(flag)]
+    if lacking:
+        notes.append(f"The estimate assumes flags that the script lacks: {', '.join(lacking)}.")
+    flags.accept(*dropouts, *_ASSUMED)
+
+
+def todays_settings(job: Job, flags: Options) -> Settings:
+    """A switch that the file already has keeps the file's own details."""
+    now = _read_switches(flags, job.model, job.workload.precision, job.layout.cp, [])
+    idle = {"cp_exchange"} if job.layout.cp == 1 else set()
+    changed = [key for key in SWITCH_SETTINGS if key not in idle and now.get(key) != getattr(job.recipe, key)]
+    parts = [part for key in changed for part in SWITCH_SETTINGS[key]]
+    return merged(job, layout_settings, activations.recompute_settings, *parts)
+
+
+def settings_of_2022(job: Job, options: Options) -> Settings:
+    """Only what those releases had. A job that needs more does not read back, and so is not advised."""
+    layout = job.layout
+    today = merged(job, layout_settings)
+    tp = "--model-parallel-size" if options.has("--model-parallel-size") else DEGREES["tp"]
+    settings = {flag: today[flag] for flag in (DEGREES["pp"], "--micro-batch-size", "--global-batch-size")}
+    settings |= {
+        tp: layout.tp,
+        "--num-layers-per-virtual-pipeline-stage": job.model.layers // (layout.pp * layout.vpp)
+        if layout.vpp > 1
+        else None,
+    }
+    if options.has(activations.GRANULARITY) or options.has("--sequence-parallel"):  # both came in May 2022
+        recompute = merged(job, activations.recompute_settings) | {activations.MODULES: None}
+        return settings | recompute | {"--sequence-parallel": today["--sequence-parallel"]}
+    full = layout.recompute == "full"
+    if options.has("--activations-checkpoint-method"):
+        return settings | {"--activations-checkpoint-method": "uniform" if full else None}
+    return settings | {activations.OLD_FULL: full or None}
 
 
 def settings_for(job: Job, options: Options) -> Settings:
-    """A switch that the file already has keeps the file's own details."""
-    now = _read_switches(options, job.model, job.workload.precision, job.layout.cp, [])
-    changed = [key for key in SWITCH_SETTINGS if now.get(key) != getattr(job.recipe, key)]
-    parts = [part for key in changed for part in SWITCH_SETTINGS[key]]
-    return merged(job, layout_settings, activations.recompute_settings, *parts)
+    if is_of_2022(options):
+        return settings_of_2022(job, options)
+    return todays_settings(job, in_todays_words(Translated(options)))

@@ -7,19 +7,22 @@ from meshplan.errors import InputError, shown
 from meshplan.launch_files.options import Options, Settings
 from meshplan.launch_files.splits import lighter_ends, split_of
 from meshplan.spec.job import Job
+from meshplan.trainers.megatron import hybrids
 
 _LAYOUT = "--pipeline-model-parallel-layout"
 _CHUNKS = "--num-virtual-stages-per-pipeline-rank"
 _CHUNK_LAYERS = "--num-layers-per-virtual-pipeline-stage"
 _ENDS = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers")
-_SLOTS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
+SLOTS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
 _LONGEST_LAYOUT = 20_000
 _MOST_CHUNKS = 5000
 
 
 def stage_settings(job: Job) -> Settings:
     layout, split = job.layout, split_of(job)
-    settings: Settings = dict.fromkeys((_LAYOUT, _CHUNKS, _CHUNK_LAYERS, *_ENDS, *_SLOTS))
+    settings: Settings = dict.fromkeys((_LAYOUT, _CHUNKS, _CHUNK_LAYERS, *_ENDS, *SLOTS))
+    if job.model.mamba:
+        return settings | {hybrids.PATTERN: hybrids.pattern_of(job.model, split)}
     if len(set(split)) == 1:
         return settings | {_CHUNKS: layout.vpp if layout.vpp > 1 else None}
     first, *middle, last = ("t" * layers if layers < 4 else f"t*{layers}" for layers in split)
@@ -44,14 +47,23 @@ def _unrolled(text: str) -> list[int]:
 
 
 def _split(options: Options, layers: int, pp: int) -> list[int]:
+    if "|" in (pattern := options.text(hybrids.PATTERN) or ""):
+        return hybrids.chunks_in(pattern.strip("'\""))
     if text := options.text(_LAYOUT):
         return _unrolled(text)
-    first_slot, last_slot = map(options.present, _SLOTS)
+    if text := options.text("--num-layer-list"):  # MindSpeed's
+        return [
+            int(count) if count.isdecimal() else -1
+            for count in re.findall(r"[^, ]{1,5}", text[:_MOST_CHUNKS])
+        ]
+    first_slot, last_slot = map(options.present, SLOTS)
     slots, chunk = layers + first_slot + last_slot, options.whole(_CHUNK_LAYERS)
     vpp = max(slots // pp // chunk, 1) if chunk else options.whole(_CHUNKS) or 1
     if pp * vpp > _MOST_CHUNKS:
         raise InputError(f"the pipeline has {pp * vpp} chunks for {layers} layers. Use fewer.")
     first, last = (options.whole(flag) for flag in _ENDS)
+    if options.present("--standalone-embedding-stage") and pp > 1:  # of older releases
+        return [0, *[layers // (pp - 1)] * (pp - 1)]
     others = max(pp - bool(first) - bool(last), 1)
     ranks = [(slots - (first or 0) - (last or 0)) // others] * pp
     ranks[0] = first or ranks[0]

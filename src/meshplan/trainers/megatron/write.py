@@ -1,6 +1,7 @@
 """A job as a command for Megatron-LM's pretrain_gpt.py."""
 
 from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
 from meshplan.launch_files import scripts
@@ -10,7 +11,7 @@ from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
 from meshplan.trainers.megatron import activations, experts, kernels, numerics
 from meshplan.trainers.megatron.layout import layout_settings
-from meshplan.trainers.megatron.shape import shape_settings
+from meshplan.trainers.megatron.shape import LAYERS_MODULE, has_idle_chunks, own_layer, shape_settings
 
 Part = Callable[[Job], Settings]
 # The flags of each switch, by the recipe's key.
@@ -24,6 +25,11 @@ SWITCH_SETTINGS: dict[str, tuple[Part, ...]] = {
     "dispatcher": (experts.dispatcher_settings,),
     "expert_kernels": (experts.kernel_settings,),
     "ep_overlap": (experts.overlap_settings,),
+}
+_MIXER_LIBRARIES = {
+    "mamba": "mamba-ssm, causal-conv1d",
+    "linear_attention": "flash-linear-attention",
+    "sparse": "tilelang, fast-hadamard-transform",
 }
 _ALWAYS: Settings = {
     "--transformer-impl": "transformer_engine",
@@ -55,14 +61,27 @@ def _settings(job: Job) -> Settings:
     )
 
 
+def _own_module(job: Job) -> dict[str, str]:
+    if not own_layer(job.model):
+        return {}
+    return {f"{LAYERS_MODULE}.py": (files(__package__) / "layers.tmpl").read_text(encoding="utf-8")}
+
+
 def write(job: Job) -> Draft:
     settings = _settings(job)
     supply, meeting = scripts.meeting_place(job)
-    libraries = " and ".join(["Transformer Engine", *experts.libraries(job), *numerics.libraries(job)])
+    model, module = job.model, _own_module(job)
+    libraries = ", ".join(
+        ["Transformer Engine", *experts.libraries(job), *numerics.libraries(job)]
+        + [name for key, name in _MIXER_LIBRARIES.items() if getattr(model, key)]
+    )
+    program = "pretrain_hybrid.py" if model.mamba else "pretrain_gpt.py"
     return Draft(
+        files=module,
         environment={name: value for name, value in settings.items() if name.isupper()} | scripts.ALLOCATOR,
         prelude=[
             *meeting,
+            *['export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'] * bool(module),
             'if [ -n "${DATA_PATH:-}" ]; then',
             '  DATA=(--data-path "$DATA_PATH" --split 990,9,1',
             '    --tokenizer-type HuggingFaceTokenizer --tokenizer-model "${TOKENIZER:?}")',
@@ -73,7 +92,7 @@ def write(job: Job) -> Draft:
         ],
         command=[
             scripts.torchrun(job),
-            '"${MEGATRON_DIR:-.}/pretrain_gpt.py"',
+            f'"${{MEGATRON_DIR:-.}}/{program}"',
             *scripts.flags(settings),
             f"--lr 3e-4 --train-iters {scripts.STEPS} --eval-interval 1000 --eval-iters 0",
             "--log-interval 1 --log-throughput",
@@ -93,4 +112,6 @@ def canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
     same: dict[str, Any] = {}
     if (job.recipe.recompute_layers or 0) // job.layout.vpp >= max(split_of(job)):
         same["recipe.recompute_layers"] = None
+    if has_idle_chunks(job.model, job.workload.seq_len):
+        same["model.traits"] = tuple(trait for trait in job.model.traits if trait != "chunked_window")
     return meaning | same
