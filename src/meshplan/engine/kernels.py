@@ -13,6 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 aten = torch.ops.aten
+_WINDOW_PIECE = 1024  # queries
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -50,13 +51,27 @@ def attend(query: Tensor, key: Tensor, value: Tensor, starts: Sequence[int], win
 
 def attend_in_runs(query: Tensor, key: Tensor, value: Tensor, starts: Sequence[int], window: int) -> Tensor:
     """`attend` through torch's own choice of kernel, which is what a GPU runs."""
-    runs = []
+    pieces = []
     for start, run in zip(starts, query.chunk(len(starts), 2), strict=True):
-        end = start + run.size(2)
-        seen = key[:, :, :end], value[:, :, :end]
-        mask = _visible(run, end, [start], window) if window else causal_lower_right(run.size(2), end)
-        runs.append(scaled_dot_product_attention(run, *seen, attn_mask=mask, enable_gqa=True))
-    return torch.cat(runs, 2) if len(runs) > 1 else runs[0]
+        # A window needs a real mask. In pieces, masks grow with the sequence and not with its square.
+        for piece in run.split(_WINDOW_PIECE if window else run.size(2), 2):
+            first, end = max(start - window, 0) if window else 0, start + piece.size(2)
+            seen = key[:, :, first:end], value[:, :, first:end]
+            mask = (
+                _visible(piece, end - first, [start - first], window)
+                if window
+                else _causal(piece.size(2), end)
+            )
+            pieces.append(scaled_dot_product_attention(piece, *seen, attn_mask=mask, enable_gqa=True))
+            start = end
+    return torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0]
+
+
+def _causal(queries: int, keys: int) -> Tensor:
+    """Torch's token for a causal mask. Given its sizes at once, it allocates 8 unused bytes for each pair."""
+    mask = causal_lower_right(0, 0)
+    mask.seq_len_q, mask.seq_len_kv = queries, keys
+    return mask
 
 
 def pairs_attended(queries: int, starts: Sequence[int], window: int) -> float:
