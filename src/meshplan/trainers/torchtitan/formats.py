@@ -49,6 +49,8 @@ def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
     alike: dict[str, Any] = {"stack.attention": backend_of(job), "recipe.sharded_by": None}
     if meaning["layout.zero"] == 2 and job.layout.pp > 1:  # it then keeps weights gathered at either stage
         alike["layout.zero"] = 3
+    if meaning["layout.zero"] == 0:  # nothing is sharded
+        alike["recipe.reduce_each_microbatch"] = None
     return meaning | alike
 
 

@@ -74,7 +74,9 @@ def _recomputation(
     return ("full", some if every > 1 else None) if some else ("none", None)
 
 
-def _attention(reading: Reading, release: Release, switches: CodeSwitches, call: Invocation) -> None:
+def _attention(
+    reading: Reading, release: Release, switches: CodeSwitches, model: Model, call: Invocation
+) -> None:
     backend, ours = switches.attention, "document_len" in switches.model_fields_set
     if backend in ("flex", "varlen") and not ours and not call.given.document_len:
         reading.notes.append(
@@ -83,9 +85,12 @@ def _attention(reading: Reading, release: Release, switches: CodeSwitches, call:
         )
     if switches.document_len:
         reading.workload["document_len"] = min(switches.document_len, reading.workload["seq_len"])
-    if backend == "varlen" and not is_hopper_or_later(call.chip):
+    sinks = "sinks" in model.traits
+    if backend == "varlen" and not sinks and not is_hopper_or_later(call.chip):
         backend = "flash"
-    if backend != "cudnn" or release.generation == V0_3:  # otherwise torch chose, as the year's preset says
+    if backend == "varlen" and sinks:  # the export has no such kernel, so the job cannot name it
+        reading.notes.append("Its varlen attention may be faster than priced.")
+    elif backend != "cudnn" or release.generation == V0_3:  # otherwise torch chose, as the year's preset says
         reading.stack["attention"] = KERNEL_OF[backend]
 
 
@@ -124,7 +129,7 @@ def read_recipe(
     computed = options.choice(release.name("compute_dtype"), _DTYPES)
     precisions = {theirs: ours for ours, theirs in QUANTIZATIONS.items()}
     reading.workload["precision"] = precisions.get(switches.quantization or "", computed)
-    _attention(reading, release, switches, call)
+    _attention(reading, release, switches, model, call)
 
     parts = _listed(release, release.name("compiled_parts"))
     if not release.name("compiled_parts"):

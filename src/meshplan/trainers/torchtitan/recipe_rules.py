@@ -74,7 +74,7 @@ def _precision_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     if precision == "fp8":
         return
     yield np.array(jobs.chip.vendor == "nvidia"), f"an NVIDIA GPU for {precision}"
-    if precision == "nvfp4":  # its own configurations shard it with spmd_types, which torch 2.13 cannot run
+    if precision == "nvfp4":  # its own configurations shard it only with the spmd_types backend
         yield tp == 1, "tp 1 for nvfp4"
     unit = 128 if precision == "nvfp4" else 32
     for name, width in _quantised_widths(jobs).items():

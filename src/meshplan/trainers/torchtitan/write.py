@@ -23,6 +23,7 @@ SCHEDULES = {
     "dualpipe": "DualPipeV",
 }
 BF16_STATE = "fused_opt_states_bf16"
+_TORCH = "torch 2.14"  # with 2.13, pipelines fail at once and other jobs after their first step
 _PACKAGES = {
     "flex_flash": "flash-attn-4",
     "deepep": "DeepEP 2",
@@ -123,13 +124,13 @@ def write(job: Job) -> Draft:
     }
     settings = {
         **release.settings(numerics),
-        "--parallelism.spmd_backend": "partial_dtensor",  # the default needs a newer torch than 2.13
+        "--parallelism.spmd_backend": "partial_dtensor",  # the one that our tests run
         **settings_for(job, release.options),
         "--metrics.log_freq": 1,  # so that a short run gives `calibrate` enough steps
     }
     supply, meeting = scripts.meeting_place(job)
     packages = [_PACKAGES[value] for _, value in switches if value in _PACKAGES]
-    packages += ["flash-linear-attention"] * bool(job.model.linear_attention)
+    packages += ["fla-core 0.4"] * bool(job.model.linear_attention)
     return Draft(
         environment=scripts.ALLOCATOR,
         prelude=[*meeting, 'export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'],
@@ -148,5 +149,5 @@ def write(job: Job) -> Draft:
             **supply,
             **scripts.SUPPLY_STEPS,
         },
-        notes=[f"Install {' and '.join(packages)} beside torchtitan."] * bool(packages),
+        notes=[f"Beside torchtitan, install {', '.join([_TORCH, *packages])}."],
     )

@@ -1,0 +1,13 @@
+"""The Python that rehearsal_script.py needs."""
+
+PYTHON = "3.11"
+# torchtitan imports triton without declaring it, and cannot load a tokenizer with tokenizers 1.0.
+REQUIREMENTS = (
+    "torch>=2.13,<2.15",
+    "torchtitan==0.3.0",
+    "torchao==0.18.0",
+    "triton",
+    "tokenizers<1",
+    "fla-core==0.4.2",
+)
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
