@@ -9,6 +9,7 @@ from jobs import job
 
 import meshplan
 from meshplan.catalog.constants import CONSTANTS_FILE
+from meshplan.cli.main import COMMANDS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "job.yaml"
 RUNS = CONSTANTS_FILE.with_name("runs.jsonl")
@@ -166,3 +167,16 @@ def test_the_api_gives_what_the_command_gives(cli):
     assert meshplan.training_run(ranking.plans[0], tokens="1T").to_dict() == printed["run"]
     assert meshplan.estimate(EXAMPLE).to_dict() == cli("estimate", EXAMPLE, "--json").json
     assert repr(ranking).splitlines()[1].startswith("1. <Plan ")
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_each_command_gives_its_help_and_refuses_an_unknown_flag(cli, command):
+    helped, refused = (cli(*command.split(), flag) for flag in ("--help", "--no-such-flag"))
+    assert (helped.status, refused.status) == (0, 2)
+    assert "Usage" in helped.out
+
+
+@pytest.mark.parametrize("command", ["plan", "estimate", "check", "fit"])
+def test_a_missing_argument_is_bad_input(cli, command):
+    done = cli(command)
+    assert (done.status, "Missing argument" in done.err) == (2, True)
