@@ -53,6 +53,8 @@ SCRIPTS = [
     'set -- a b c d; shift 3; show $1 $#; declare -i N=2*3; export "Q=1"; show $N $Q',
     "export -f show; A=1; export B=2; C=3 bash -c 'show ${A:-unset} $B $C $1; B=9' name first\n"
     "show $B ${C:-gone}",
+    'M=llama-70B; [[ $M =~ "70B" ]] && show big; [[ 12 =~ ^[0-9]+$ ]] && show n\n'
+    "f() { (return; show x); }; f",
     "export -f show; set -a; A=1; set +e; env B=2 bash -c 'show $A $B'",
 ]
 
@@ -115,6 +117,12 @@ def test_unknown_values_keep_the_name_to_ask_for():
 def test_an_undecided_branch_leaves_only_its_own_words_in_doubt():
     script = 'MODE=$(cat mode); A="--keep 1"; if [ "$MODE" = x ]; then A="$A --extra"; fi; show $A'
     assert by_us(script) == [["--keep", "1", "--extra$MODE"]]
+
+
+def test_a_return_that_may_be_taken_leaves_what_follows_in_doubt():
+    start = "M=$(cat mode); T=1; f() { [ $M = a ] && return"
+    assert by_us(f"{start}; T=2; }}; f; U=3; show $T $U") == [["2$M", "1$M", "3"]]
+    assert by_us(f"{start} 1; T=2; }}; f; show $T") == [["2"]]  # a guard against failure
 
 
 def test_code_handed_to_another_shell_is_followed():

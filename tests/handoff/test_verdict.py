@@ -58,6 +58,11 @@ def test_a_configuration_that_the_script_edits_leaves_the_verdict_open():
             f"python a.py {GPT} --num-layers $L --tensor-model-parallel-size 16 --context-parallel-size $C",
             "--hardware L=VALUE C=VALUE --chips",
         ),
+        (
+            "a.sh",
+            f"[ $1 = big ] && L=48; torchrun --nproc_per_node 8 a.py {GPT} --num-layers $L --seq-length $2",
+            "--hardware 1=VALUE 2=VALUE",
+        ),
     ],
 )
 def test_all_that_is_missing_is_asked_for_at_once(name, text, flags):

@@ -82,8 +82,9 @@ class _Editor:
         if change.option.startswith("--") or change.option.isupper():
             return False
         for file, (data, text) in self.documents.items():
-            if path := place_in(data, name, change, self.options):
-                self.documents[file] = data, with_value(text, file[0], path, value)
+            path = place_in(data, name, change, self.options)
+            if path and (edited := with_value(text, file[0], path, value)):
+                self.documents[file] = data, edited
                 return True
         return False
 

@@ -87,11 +87,12 @@ def read_launch(path: Path, given: Given) -> Launch:
 def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda path: None) -> Launch:
     """`open_file` gives the name and text of a file that this one names, if it is at hand."""
     reader = _Reader((name, text), open_file)
-    reader.source(given, as_meant=False)  # a fault of syntax names its own file and line
+    source = reader.source(given, as_meant=False)  # a fault of syntax names its own file and line
     try:
         return reader.launch(given)
     except InputError as error:
-        raise with_all_questions(error, given, reader.launch).within(name) from None
+        unknown = names_in("".join(word for call in source.script.calls for word in call.words))
+        raise with_all_questions(error, given, reader.launch, unknown).within(name) from None
 
 
 class _Environment(dict[str, str]):

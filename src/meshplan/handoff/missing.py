@@ -43,8 +43,13 @@ def _answers(given: Given, question: str) -> Iterator[Given]:
             yield replace(given, **stand_in)
 
 
-def with_all_questions(first: InputError, given: Given, read: Callable[[Given], object]) -> InputError:
-    """A reader stops at its first question. Answer each with a stand-in, to hear the next."""
+def with_all_questions(
+    first: InputError, given: Given, read: Callable[[Given], object], unknown: list[str]
+) -> InputError:
+    """A reader stops at its first question. Answer each with a stand-in, to hear the next.
+
+    `unknown` names the variables that its commands depend on. Any other is only an echo of a stand-in.
+    """
     asked: dict[str, InputError] = {}
     error: InputError | None = first
     while error and (question := _question(error)) and question not in asked and len(asked) < _MOST_QUESTIONS:
@@ -57,12 +62,16 @@ def with_all_questions(first: InputError, given: Given, read: Callable[[Given], 
                 if _question(following) not in (None, *asked):
                     given, error = answered, following
                     break
-    if len(asked) < 2:
+    real = {*OPEN_INPUTS, _question(first), *(f"--set {name}=" for name in unknown)}
+    asked = {question: error for question, error in asked.items() if question in real}
+    arguments = [f"--set {name}=" for name in sorted(unknown) if name.isdigit()]
+    needed = dict.fromkeys([*arguments * any(each in asked for each in arguments), *asked])
+    if len(needed) < 2:
         return first
-    flags = " ".join(f"{each}VALUE" if each.endswith("=") else f"{each} {_metavar(each)}" for each in asked)
+    flags = " ".join(f"{each}VALUE" if each.endswith("=") else f"{each} {_metavar(each)}" for each in needed)
     causes = " ".join(f"({place}) {each}" for place, each in enumerate(asked.values(), 1))
     field = first.field or OPEN_INPUTS.get(next(iter(asked)))
-    return InputError(f"{len(asked)} inputs are missing. Add {flags}. {causes}", field=field)
+    return InputError(f"{len(needed)} inputs are missing. Add {flags}. {causes}", field=field)
 
 
 def _metavar(flag: str) -> str:

@@ -66,8 +66,9 @@ def ask_for(subject: str, value: str, flag: str | None = None) -> InputError:
     variables = " ".join(f"--set {name}=VALUE" for name in names_in(value)[:5])
     fix = " or ".join(filter(None, [flag, variables]))
     variable = next((f"variables.{name}" for name in names_in(value)), None)
+    causes = ", ".join(f"${name}" for name in names_in(value)) or "$(…)"
     return InputError(
-        f"{subject} depends on {readable(doubts(value))[:200]}, which cannot be known without running the "
+        f"{subject} depends on {causes[:200]}, which cannot be known without running the "
         f"script. {f'Pass {fix}.' if fix else 'Write the value out.'}",
         field=OPEN_INPUTS.get((flag or "").partition(" ")[0], variable),
     )

@@ -29,26 +29,34 @@ def path_of(data: Mapping[Any, Any], option: str) -> Path | None:
     return paths.get(wanted) or (within[0] if len(within) == 1 else None)
 
 
-def with_value(text: str, name: str, path: Path, value: Any) -> str:
-    """The text with this key set, or removed if the value is None."""
+def with_value(text: str, name: str, path: Path, value: Any) -> str | None:
+    """The text with this key set, or removed if the value is None. None if the text has no room for it."""
     value = list(value) if isinstance(value, tuple) else value
-    kind = format_of(text, name)
-    return _in_toml(text, path, value) if kind == "TOML" else _Tree(text, kind == "JSON").set(path, value)
+    if (kind := format_of(text, name)) == "TOML":
+        return _in_toml(text, path, value)
+    try:
+        return _Tree(text, kind == "JSON").set(path, value)
+    except yaml.YAMLError:  # a corner of JSON that is no YAML, such as a key of over 1,024 characters
+        return None
 
 
-def _in_toml(text: str, path: Path, value: Any) -> str:
+def _in_toml(text: str, path: Path, value: Any) -> str | None:
     import tomlkit
 
-    table: Any = (document := tomlkit.parse(text))
-    for key in path[:-1]:
-        if key not in table:
-            table[key] = tomlkit.table()
-        table = table[key]
-    if value is None:
-        table.pop(path[-1], None)
-    else:
-        table[path[-1]] = value
-    return tomlkit.dumps(document)
+    try:
+        table: Any = (document := tomlkit.parse(text))
+        for key in path[:-1]:
+            if key not in table:
+                table[key] = tomlkit.table()
+            if not isinstance(table := table[key], dict):
+                return None
+        if value is None:
+            table.pop(path[-1], None)
+        else:
+            table[path[-1]] = value
+        return tomlkit.dumps(document)
+    except (tomlkit.exceptions.TOMLKitError, ValueError):
+        return None
 
 
 def _nested(path: Path, value: Any) -> Any:

@@ -113,7 +113,7 @@ class ScriptText:
             header = re.match(r"(?:[ \t]*+(?:#.*)?\n)*+", self.text)
             at = len(header[0].rstrip("\n")) + 1 if header and header[0].strip() else 0
             self._splice(at, at, f"export {option}={value}\n")
-            return self.end is not None
+            return True
         joiner = " " if option.startswith("--") else ":" if _is_subcommand(option) else "="
         written = option + (joiner + value if value else "")
         for at in () if _is_subcommand(option) else self._places(neighbours, joiner):

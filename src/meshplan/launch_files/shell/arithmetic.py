@@ -3,6 +3,7 @@
 import ast
 import operator
 import re
+import warnings
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
@@ -90,6 +91,18 @@ def matches(text: str, pattern: str) -> Verdict:
     return pattern == "*" or doubts(text, pattern) or fnmatchcase(text[:1000], pattern[:200])
 
 
+def _found(pattern: str, text: str) -> Verdict:
+    """Only patterns that Python reads as the shell does, and that cannot take long."""
+    is_plain = re.fullmatch(r"[\w\s^$.*+?/\][-]{1,100}", pattern) and len(re.findall("[*+?]", pattern)) < 3
+    if is_unknown(text) or not is_plain or "[[" in pattern or len(text) > 200:
+        return doubts(text, pattern) or unknown()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return re.search(pattern, text) is not None
+    except re.error:
+        return unknown()
+
+
 def _split(words: list[str], separators: tuple[str, ...]) -> list[list[str]]:
     groups: list[list[str]] = [[]]
     for word in words:
@@ -118,6 +131,8 @@ def holds(words: list[str]) -> Verdict:
             return negated(holds([text]))
         case [left, "=" | "==" | "!=" as symbol, right]:
             return negated(matches(left, right)) if symbol == "!=" else matches(left, right)
+        case [text, "=~", pattern]:
+            return _found(pattern, text)
         case [left, symbol, right] if symbol in _COMPARISONS:
             if not (left and right):
                 return False

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from meshplan.launch_files.shell import syntax
 from meshplan.launch_files.shell.arithmetic import Verdict, calculate, holds, is_nonzero, negated
-from meshplan.launch_files.shell.flow import Flow, Jump
+from meshplan.launch_files.shell.flow import Flow
 from meshplan.launch_files.shell.unknown import doubts, is_unknown, unknown
 
 Saved = dict[str, tuple[str, ...] | None]  # None: it was unset
@@ -117,11 +117,11 @@ class Builtins(Flow):
             case ["set", *switches]:
                 if "allexport" in switches or any(re.fullmatch(r"-[a-z]*a[a-z]*", s[:20]) for s in switches):
                     self.exported |= {"*"}
-            case ["return" | "break" | "continue" as kind, *status] if kind in self.may_jump:
-                raise Jump(kind, negated(is_nonzero(status[0])) if status else True)
+            case ["return" | "break" | "continue" as kind, *status]:
+                self.jump(kind, negated(is_nonzero(status[0])) if status and kind == "return" else True)
             case ["false" | "getopts", *_]:
                 return False
-            case [name, *_] if name not in ("cd", "mkdir", ":", "true", "return", "break", "continue"):
+            case [name, *_] if name not in ("cd", "mkdir", ":", "true"):
                 return None
         return True
 

@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 
 from meshplan.launch_files.shell import syntax
@@ -40,7 +40,9 @@ class Flow(Variables):
         self.printed = unknown()  # by the last command
         self.doubt = ""  # the unknown values that decide whether this point is reached
         self.started = 0  # programs so far
-        self.may_jump: frozenset[str] = frozenset()  # never out of an undecided branch
+        self._jumps: frozenset[str] = frozenset()  # those that have somewhere to go
+        self._undecided = False  # within a branch that a jump from here would leave
+        self._maybe_jumped: dict[str, str] = {}  # by kind, what decides whether it was taken
 
     @abstractmethod
     def run(self, command: Command) -> Verdict:
@@ -50,18 +52,29 @@ class Flow(Variables):
     def subshell(self) -> Iterator[Values]:
         """Gives the subshell's variables, which end with it."""
         self.spend(len(self.values) // 4)
-        before = self.values, self.exported, self.may_jump
-        self.values, self.may_jump = dict(self.values), frozenset()
-        yield self.values
-        self.values, self.exported, self.may_jump = before
+        before = self.values, self.exported
+        self.values = dict(self.values)
+        with suppress(Jump):
+            yield self.values
+        self.values, self.exported = before
 
     @contextmanager
     def allowing(self, *jumps: str) -> Iterator[None]:
-        outer, self.may_jump = self.may_jump, self.may_jump | set(jumps)
+        outer = self._jumps, self._undecided
+        if jumps:
+            self._jumps, self._undecided = self._jumps | set(jumps), False
         try:
             yield
         finally:
-            self.may_jump = outer
+            self._jumps, self._undecided = outer
+            self._maybe_jumped = {kind: why for kind, why in self._maybe_jumped.items() if kind not in jumps}
+
+    def jump(self, kind: str, status: Verdict) -> None:
+        """One that may not be taken leaves what follows in doubt, unless it only guards against failure."""
+        if kind in self._jumps and not self._undecided:
+            raise Jump(kind, status)
+        if kind in self._jumps and status is True:
+            self._maybe_jumped[kind] = self.doubt
 
     def output_of(self, body: Block) -> str:
         outer, self.testing = self.testing, False
@@ -77,8 +90,7 @@ class Flow(Variables):
             case Command():
                 verdict = self.run(node)
             case Block():
-                for each in node.nodes:
-                    verdict = self.follow(each)
+                verdict = self._block(node)
             case syntax.Subshell():
                 with self.subshell():
                     verdict = self.follow(node.body)
@@ -98,17 +110,32 @@ class Flow(Variables):
                 self.functions[node.name] = node.body
         return verdict
 
+    def _block(self, block: Block) -> Verdict:
+        verdict: Verdict = True
+        for at, node in enumerate(block.nodes):
+            if self._maybe_jumped:
+                pending, self._maybe_jumped = self._maybe_jumped, {}
+                verdict = self._branch(doubts(*pending.values()), Block(block.nodes[at:]), Block())
+                self._maybe_jumped |= pending
+                break
+            verdict = self.follow(node)
+        return verdict
+
     def _branch(self, verdict: Verdict, then: Node, otherwise: Node) -> Verdict:
         if isinstance(verdict, bool):
             return self.follow(then if verdict else otherwise)
-        outer, self.doubt = self.doubt, doubts(self.doubt, verdict)
-        with self.subshell() as one:
-            self.follow(then)
-            exported = self.exported
-        with self.subshell() as other:
-            self.follow(otherwise)
-            exported |= self.exported
-        self.doubt, self.printed, self.exported = outer, verdict, exported
+        outer = self.doubt, self._undecided
+        self.doubt, self._undecided, exported = doubts(self.doubt, verdict), True, self.exported
+        sides, jumped = [], self._maybe_jumped
+        for body in (then, otherwise):
+            self._maybe_jumped = {}
+            with self.subshell() as values:
+                self.follow(body)
+                exported |= self.exported
+            sides.append(values)
+            jumped |= self._maybe_jumped
+        (self.doubt, self._undecided), (one, other) = outer, sides
+        self.printed, self.exported, self._maybe_jumped = verdict, exported, jumped
         self.spend(2 * len(one))
         for name in one | other:
             if one.get(name) == other.get(name):
