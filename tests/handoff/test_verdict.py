@@ -60,7 +60,7 @@ def test_a_configuration_that_the_script_edits_leaves_the_verdict_open():
         ),
         (
             "a.sh",
-            f"[ $1 = big ] && L=48; torchrun --nproc_per_node 8 a.py {GPT} --num-layers $L --seq-length $2",
+            f"S=$1; [ $S = a ] && L=8; torchrun --nproc_per_node 8 a.py {GPT} --num-layers $L --cp $2",
             "--hardware 1=VALUE 2=VALUE",
         ),
     ],
