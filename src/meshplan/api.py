@@ -37,6 +37,7 @@ from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
 from meshplan.spec.quantity import parse_quantity
+from meshplan.trainers.registry import trainer_named
 
 PathLike = str | os.PathLike[str]
 Keys = Mapping[str, Any]
@@ -252,7 +253,10 @@ def calibrate(runs: Iterable[AnyJob] | PathLike) -> Profile:
 
 def export_job(job: AnyJob, *, to: str | None = None, slurm: bool = False) -> dict[str, str]:
     """A trainer's launch files, as names and texts. Nothing is written."""
-    return export_files(load_job(job), to, slurm=slurm).files
+    whole = load_job(job)
+    if to is not None and "framework" not in whole.stack.model_fields_set:
+        whole = load_job(job, stack={"framework": trainer_named(to).framework})
+    return export_files(whole, to, slurm=slurm).files
 
 
 @_naming_arguments

@@ -33,6 +33,7 @@ def test_commas_in_chips(text, counts):
     [
         (["budget", "--hardware", "h100", "--days", 9, "--chips", "64,128"], "a list of 2 clusters"),
         ([*ESTIMATE, "--chips", "64,128"], "a list of 2 clusters"),
+        (["check", "train.sh", "--chips", "64,128"], "a list of 2 clusters"),
         ([*ESTIMATE, "--nodes", 4], "are --chips 32"),
         ([*ESTIMATE, "--override", "bf16_flops=1979"], "--override bf16_flops is '1979', far too little"),
         ([*ESTIMATE, "--override", "hbm_bandwidth=3.35G"], "far too little for bytes/s"),

@@ -103,6 +103,11 @@ def test_defaults_follow_the_flags():
     assert ranking.plans[0].job.workload.precision == "fp16"
 
 
+def test_an_export_gets_its_trainers_defaults_in_python_as_in_the_command(cli, saved, tmp_path):
+    cli("export", saved(BARE), "--to", "torchtitan", "-o", tmp_path / "run")
+    assert meshplan.export_job(BARE, to="torchtitan")["launch.sh"] == (tmp_path / "run/launch.sh").read_text()
+
+
 def test_keys_within_keys_are_merged_too():
     stated = BARE | {"recipe": {"lora": 16}, "cluster": HYBRID["cluster"] | {"overrides": {"tdp_w": 500}}}
     job = meshplan.load_job(stated, recipe={"lora": {"base": "4bit"}}, cluster={"overrides": {"cores": 100}})

@@ -94,7 +94,7 @@ def command(
             top_k=top_k,
             vocab=vocab,
             hardware=None if hardware is None else load_hardware(hardware),
-            chips=None if chips is None else options.chip_count(chips),
+            chips=None if chips is None else options.count_of("--chips", chips),
             cluster=cluster.keys(),
             seq_len=work.seq_len,
             batch=sequences,

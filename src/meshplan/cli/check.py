@@ -11,7 +11,7 @@ import typer
 from meshplan.cli import options
 from meshplan.cli.job_flags import ClusterFlags, with_flag_groups
 from meshplan.cli.launch_flags import LaunchFlags
-from meshplan.cli.options import cluster_keys, profile_of
+from meshplan.cli.options import profile_of
 from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, say, warn
 from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import heading, memory_text, print_estimate
@@ -162,7 +162,7 @@ def command(
     inputs = [] if fix and force else [launch_file]
     if output and not (fix and output.is_dir()):
         check_writable([output], force=force, inputs=inputs)
-    known = left_open.known(None, None, cluster_keys(hardware, chips, **cluster.keys()))
+    known = left_open.known(hardware, chips, cluster.keys())
     launch = read_launch(launch_file, replace(known, recipe=recipe.keys()))
     check, texts = check_and_fix(launch, profile_of(profile))
     written = _write_fix(launch, texts, output, inputs, force) if fix and output and texts else []

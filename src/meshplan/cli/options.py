@@ -113,7 +113,8 @@ def amount_of(flag: str, text: str) -> float:
 
 
 def count_of(flag: str, text: str) -> int:
-    """A positive whole quantity."""
+    """A positive whole quantity. Commas in --chips mean the same in every command."""
+    text = _one_cluster(text) if flag == "--chips" else text
     amount_of(flag, text)
     try:
         return parse_count(text)
@@ -168,8 +169,7 @@ def _comma_between(first: str, second: str) -> Literal["list", "thousands", "eit
     return "thousands" if second[0] == "0" or int(first + second) % 512 == 0 else "either"
 
 
-def chip_count(value: str) -> int:
-    """--chips of a command that takes one cluster."""
+def _one_cluster(value: str) -> str:
     counts = chip_counts([value])
     if len(counts) > 1:
         raise InputError(
@@ -177,7 +177,7 @@ def chip_count(value: str) -> int:
             "Give one number, without a comma.",
             field="cluster.chips",
         )
-    return count_of("--chips", counts[0] if counts else value)
+    return counts[0] if counts else value
 
 
 def cluster_keys(hardware: str | None, chips: str | None, **details: object) -> dict[str, Any]:
@@ -185,7 +185,7 @@ def cluster_keys(hardware: str | None, chips: str | None, **details: object) -> 
     from meshplan.readers.hardware import load_hardware
 
     chip = None if hardware is None else load_hardware(hardware)
-    return given(hardware=chip, chips=None if chips is None else chip_count(chips), **details)
+    return given(hardware=chip, chips=None if chips is None else count_of("--chips", chips), **details)
 
 
 def cluster_of(hardware: str | None, chips: str | None, **details: object) -> Cluster:
