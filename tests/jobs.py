@@ -2,11 +2,10 @@
 
 import random
 
-import numpy as np
-
 from meshplan.catalog.models import model_named
 from meshplan.search.request import PlanRequest
-from meshplan.search.space import spaces_of
+from meshplan.search.sample import each_row, sample
+from meshplan.search.trees import trees_of
 from meshplan.spec.job import Job, Layout, Stack
 from meshplan.spec.recipe import Recipe
 
@@ -32,12 +31,8 @@ def request(model="llama-3-8b", hardware="h100", chips=8, seq_len=8192, batch=64
 
 
 def sample_jobs(search, count, seed):
-    """Legal layouts drawn evenly, without replacement."""
-    grids = [(space, grid) for space in spaces_of(search)[0] for grid in space.grids]
-    ends = np.cumsum([0, *(np.count_nonzero(grid.legal) for _, grid in grids)])
-    jobs = []
-    for drawn in random.Random(seed).sample(range(ends[-1]), min(count, ends[-1])):
-        which = int(np.searchsorted(ends, drawn, side="right")) - 1
-        space, grid = grids[which]
-        jobs.append(space.job(grid.values(int(np.flatnonzero(grid.legal)[drawn - ends[which]]))))
+    """Different legal layouts, with their switches, in a random order."""
+    drawn = sample(trees_of(search)[0], count, seed)
+    jobs = [tree.space.job(row) for tree, rows in drawn for row in each_row(rows)]
+    random.Random(seed).shuffle(jobs)
     return jobs

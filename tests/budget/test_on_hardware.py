@@ -79,7 +79,7 @@ def test_limits_shrink_the_model():
 
 
 def test_memory_overrules_the_law_and_says_so():
-    answer = budget(chips=1, days=3650)
+    answer = budget(chips=1, days=3650, recipe={"offload": []})
     assert answer.cluster_plan.estimate.fits
     assert answer.params < 8e9  # 80 GB holds no more, with gradients and Adam's state
     assert any("The law prefers" in warning for warning in answer.warnings)

@@ -88,6 +88,8 @@ def test_a_comparison_report_has_every_cluster_with_its_days_and_cost(cli, tmp_p
         32,
         "--tokens",
         "1T",
+        "--offload",
+        "none",
     )
     rows = cli("plan", "llama-3-8b", *flags, "--days", 2000, "--report", tmp_path / "r.html", "--json").json[
         "clusters"

@@ -39,7 +39,17 @@ def test_batch_tokens_are_whole_sequences(cli):
 
 def test_nothing_fitting_is_exit_1_with_the_nearest_miss(cli):
     done = cli(
-        "plan", "llama-3-70b", "--hardware", "h100", "--chips", 8, "--seq-len", 8192, "--batch", 8, "--json"
+        "plan",
+        "llama-3.1-405b",
+        "--hardware",
+        "h100",
+        "--chips",
+        8,
+        "--seq-len",
+        8192,
+        "--batch",
+        8,
+        "--json",
     )
     assert (done.status, json.loads(done.out)["plans"]) == (1, [])
     assert "nearest miss" in done.err
@@ -96,7 +106,7 @@ def test_a_bad_line_gives_its_error_and_the_rest_go_on(cli, tmp_path):
 
 def test_every_published_run_is_priced(cli):
     done = cli("estimate", RUNS, "--json")
-    assert (done.status, done.out.count("step_time_range_s")) == (0, 771)
+    assert (done.status, done.out.count("step_time_range_s")) == (0, len(RUNS.read_text().splitlines()))
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,14 @@ from meshplan.catalog.constants import fitted_values
 from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names
 from meshplan.catalog.models import model_names
 from meshplan.cost.placement import rank_coordinates
-from meshplan.cost.price import price
+from meshplan.cost.price import Price
 from meshplan.cost.stages import stage_of
-from meshplan.cost.table import Jobs
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.estimator.ledger import ledger
 from meshplan.estimator.timeline import pipeline_timeline
 from meshplan.spec.change import changed
 from meshplan.spec.stages import chunk_layers, rank_of_chunk
+from meshplan.trainers.table import table_of
 
 SEARCHES = [
     request("llama-3-70b", chips=96, batch=192),
@@ -44,7 +44,7 @@ def estimates(jobs):
 
 
 def priced(jobs):
-    return price(Jobs.of(jobs), fitted_values())
+    return Price(table_of(jobs), fitted_values())
 
 
 def test_parts_sum_to_totals(estimates):
@@ -101,7 +101,16 @@ def test_faster_hardware_is_never_slower(jobs, figures):
 
 def test_more_recomputation_never_takes_more_memory(jobs):
     none, selective, full = (
-        priced([changed(each, layout={"recompute": kind}) for each in jobs])
+        priced(
+            [
+                changed(
+                    each,
+                    layout={"recompute": kind},
+                    recipe={"recompute_layers": None, "recompute_modules": None},
+                )
+                for each in jobs
+            ]
+        )
         for kind in ("none", "selective", "full")
     )
     assert (full.allocated <= selective.allocated * (1 + 1e-12)).all()
@@ -122,7 +131,7 @@ def test_stages_over_arrays_match_the_chunks_one_by_one(jobs):
         counts[-1] += each.model.mtp_layers
         ranks = [rank_of_chunk(chunk, layout.pp, layout.schedule) for chunk in range(chunks)]
         assert (
-            stage_of(Jobs.of([each]), np.arange(layout.pp)).layers.tolist()
+            stage_of(table_of([each]), np.arange(layout.pp)).layers.tolist()
             == np.bincount(ranks, counts).tolist()
         )
 

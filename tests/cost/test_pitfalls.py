@@ -66,7 +66,7 @@ def test_expert_weights_are_divided_by_ep_and_etp_and_their_state_by_the_expert_
 def test_moe_activations_follow_top_k_expert_width_and_shared_experts():
     def saved(**moe):
         shape = SHAPE_8B | {"vocab": 128, "moe": {"experts": 16, "top_k": 2, "expert_ffn": 1024} | moe}
-        return stage(model=shape, ep=8).activations_gib * GIB / (32 * 8192)
+        return stage(model=shape, ep=8, routing="balanced").activations_gib * GIB / (32 * 8192)
 
     # A gated MLP saves three 2-byte vectors of its width, and each routed copy of a token its input.
     assert saved(expert_ffn=2048) - saved() == pytest.approx(2 * 6 * 1024)

@@ -1,15 +1,20 @@
+import random
 from itertools import product
 
+import numpy as np
 import pytest
 from jobs import job, request, sample_jobs
 
 from meshplan.cost.memory import TIGHT
+from meshplan.cost.price import Price
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.readers.jobs import job_from
+from meshplan.search.finalists import families
 from meshplan.search.rank import cloud, fastest, search
 from meshplan.search.scaling import RunTerms, scaling_table, smallest_for_deadline
-from meshplan.trainers.refusal import refusal
+from meshplan.search.trees import trees_of
+from meshplan.trainers.refusal import refusal, refusals
 
 DENSE = {"layers": 4, "hidden": 1536, "ffn": 6144, "heads": 12, "kv_heads": 6, "vocab": 49152}
 MOE = DENSE | {"heads": 4, "kv_heads": 2, "moe": {"experts": 4, "top_k": 2, "expert_ffn": 4096}}
@@ -21,15 +26,15 @@ def brute_force(model, chips, batch, trainer, fixed):
     experts = degrees if "moe" in model else [1]
     sizes = [d for d in range(1, batch + 1) if batch % d == 0]
     seen = []
-    for tp, cp, pp, ep, etp, size, vpp, recompute, (sp, overlap) in product(
-        degrees, (1, 2), degrees, experts, experts, sizes, (1, 2), ("none", "selective", "full"),
+    for tp, cp, pp, ep, etp, size, vpp, (sp, overlap) in product(
+        degrees, (1, 2), degrees, experts, experts, sizes, (1, 2),
         ((False, False), (True, False), (True, True)),
     ):  # fmt: skip
         if (tp == 1 and sp) or pp > model["layers"] or chips % (tp * cp * pp):
             continue
         keys = {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp, "micro_batch": size, "vpp": vpp, "sp": sp}
         try:
-            each = job(model, chips=chips, seq_len=1024, batch=batch, framework=trainer, recompute=recompute,
+            each = job(model, chips=chips, seq_len=1024, batch=batch, framework=trainer,
                        tp_overlap=overlap, **keys, **fixed)  # fmt: skip
         except InputError:
             continue
@@ -41,13 +46,15 @@ def brute_force(model, chips, batch, trainer, fixed):
 @pytest.mark.parametrize(("model", "chips", "batch", "hbm"), [(DENSE, 6, 12, 4), (MOE, 4, 4, 5)])
 def test_the_search_matches_brute_force(model, chips, batch, hbm):
     fixed = {"zero": 1, "first_stage_less": 0, "last_stage_less": 0, "cluster": {"hbm_gib": hbm}}
+    fixed |= {"cuda_graphs": "none", "offload": [], "cp_exchange": "ring", "recompute": "none"}
+    fixed |= {"dispatcher": "alltoall", "ep_overlap": False} if "moe" in model else {}
     everything = brute_force(model, chips, batch, "megatron", fixed)
     estimates = estimate_jobs(everything)
     roomy = [each for each in estimates if each.memory.verdict == "fits"]
     assert 0 < len(roomy) < len(estimates)
 
     ranking = search(request(model, chips=chips, seq_len=1024, batch=batch, trainers=["megatron"], **fixed))
-    assert ranking.searched == len(everything)
+    assert ranking.searched + ranking.ruled_out >= len(everything)
     assert ranking.plans[0].estimate.step_time_s == pytest.approx(min(each.step_time_s for each in roomy))
 
 
@@ -60,11 +67,36 @@ def test_skipping_slow_layouts_finds_the_same_winner(asked):
     assert fastest(asked).job == search(asked).plans[0].job
 
 
-def test_every_layout_searched_is_legal_and_distinct():
-    asked = request(MOE, chips=4, seq_len=1024, batch=4)
-    jobs = sample_jobs(asked, 10**6, seed=0)
-    assert len(set(jobs)) == len(jobs) == search(asked).searched
-    assert not any(refusal(each, each.stack.framework) for each in jobs[::7])
+@pytest.mark.parametrize("seed", range(4))
+def test_bounds_never_rule_out_a_better_layout(seed):
+    """Against every legal layout and recipe, each priced in full."""
+    chance = random.Random(seed)
+    asked = request(
+        chance.choice([DENSE, MOE]),
+        chance.choice(["h100", "tpu-v5p", "l40s"]),
+        chips=4,
+        seq_len=1024,
+        batch=chance.choice([4, 8]),
+        cluster={"hbm_gib": chance.choice([2, 3, 8])},
+    )
+    best = {}
+    for tree in trees_of(asked)[0]:
+        rows, _ = tree.varied(tree.sharded(tree.spelt_out(tree.branches)), None)
+        rows, _ = tree.scheduled(rows, np.arange(len(rows["pp"])))
+        priced = Price(tree.space.jobs(rows), tree.k)
+        assert (rows["bound"] <= priced.step.total * (1 + 1e-12)).all()
+        assert (rows["least_fullness"] <= priced.fullness * (1 + 1e-12)).all()
+        safe = tree.fullness(priced) <= tree.space.safe_fullness
+        for family, seconds in zip(families(tree.space, rows)[safe], priced.step.total[safe], strict=True):
+            best[family] = min(seconds, best.get(family, np.inf))
+    found = [plan.estimate.step_time_s for plan in search(asked).plans]
+    assert found == pytest.approx(sorted(best.values())[:5])
+
+
+def test_sampled_layouts_are_legal_and_distinct():
+    jobs = sample_jobs(request(MOE, chips=4, seq_len=1024, batch=4), 200, seed=0)
+    assert len(set(jobs)) == len(jobs) > 100
+    assert not any(refusals(jobs))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +161,7 @@ def test_an_impossible_request_says_why(asked, message):
 
 
 def test_when_nothing_fits_the_fixes_work():
-    ranking = search(request("llama-3-70b", chips=8))
+    ranking = search(request("llama-3-70b", chips=8, offload=[]))
     assert not ranking.plans
     assert not ranking.nearest_miss.estimate.fits
     assert "Use 16 chips." in ranking.fixes
@@ -137,32 +169,44 @@ def test_when_nothing_fits_the_fixes_work():
 
 
 def test_a_tight_fit_is_offered_only_as_a_last_resort_and_flagged():
-    pins = {"tp": 2, "cp": 1, "pp": 1, "zero": 1, "micro_batch": 1, "recompute": "full", "sp": True}
+    pins = {
+        "tp": 2,
+        "cp": 1,
+        "pp": 1,
+        "zero": 1,
+        "micro_batch": 1,
+        "recompute": "full",
+        "sp": True,
+        "offload": [],
+    }
     need = estimate_job(job(**pins)).memory.allocated_gib
     ranking = search(request(trainers=["megatron"], cluster={"hbm_gib": need * 1.06 + 1.5}, **pins))
     assert ranking.plans[0].estimate.memory.verdict == "tight"
-    assert "tight" in ranking.notes[-1]
+    assert any("tight" in note for note in ranking.notes)
 
 
-def test_a_search_past_its_limit_narrows_and_says_so():
-    asked = request("qwen3-30b-a3b", chips=64, seq_len=4096, batch=192)
-    ranking = search(asked, limit=200_000)
-    assert ranking.searched <= 200_000 < search(asked).searched
-    assert "powers of two" in ranking.notes[0]
-    with pytest.raises(InputError, match="Pin a degree"):
-        search(asked, limit=100)
+def test_most_layouts_are_ruled_out_unpriced():
+    ranking = search(request("qwen3-30b-a3b", chips=64, seq_len=4096, batch=192))
+    assert 0 < 10 * ranking.searched < ranking.ruled_out
 
 
 def test_the_cloud_holds_real_layouts():
     for point in cloud(request(), points=10)[:10]:
         estimate = estimate_job(
-            job(framework=point.framework, compile=point.framework == "torchtitan", **point.layout)
+            job(
+                framework=point.framework,
+                compile=point.framework == "torchtitan",
+                **point.layout,
+                **point.recipe,
+            )
         )
         assert (point.step_time_s, point.fits) == (pytest.approx(estimate.step_time_s), estimate.fits)
 
 
 def test_strong_scaling_loses_efficiency():
-    rows = scaling_table([request("llama-3-70b", chips=chips, batch=256) for chips in (8, 128, 2048)])
+    rows = scaling_table(
+        [request("llama-3-70b", chips=chips, batch=256, offload=[]) for chips in (8, 128, 2048)]
+    )
     assert rows[0].plan is None
     assert rows[1].efficiency == 1 > rows[2].efficiency
     assert rows[2].plan.estimate.step_time_s < rows[1].plan.estimate.step_time_s
@@ -181,7 +225,7 @@ def test_counts_with_very_many_divisors_are_thinned_out_and_not_refused():
     moe = {"experts": 5040, "top_k": 8, "expert_ffn": 5040}
     model = {"layers": 240, "hidden": 5040, "heads": 720, "head_dim": 64, "vocab": 80640, "moe": moe}
     ranking = search(request(model, chips=110_880, seq_len=887_040, batch=14_414_400))
-    assert "at most 6 values" in ranking.notes[0]
+    assert any("at most 6 values" in note for note in ranking.notes)
     found = (ranking.nearest_miss or ranking.plans[0]).job
     assert refusal(found, found.stack.framework) is None
 

@@ -37,7 +37,7 @@ from meshplan.readers.models import load_model
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
 from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, ScalingRow, scaling_table, smallest_for_deadline
-from meshplan.search.space import trainers_for
+from meshplan.search.trees import trainers_for
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile

@@ -11,12 +11,13 @@ from meshplan.cost.calendar import TrainingRun
 from meshplan.cost.memory import TIGHT
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
 from meshplan.formatting import count, seconds, significant
-from meshplan.search.describe import degrees_text, details_text, layout_text
+from meshplan.search.describe import degrees_text, details_text, layout_text, recipe_text
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.scaling import ScalingRow
 from meshplan.spec.job import Job
 
 _BAR = 28
+_WORTH_LISTING = 0.005  # of the peak
 _STAGES_SHOWN = 8
 _BOTTLENECKS = {"memory_bound": "HBM speed", "launch": "launches"} | {
     axis: f"{axis} traffic" for axis in ("tp", "cp", "ep", "pp", "dp")
@@ -93,6 +94,13 @@ def _memory_table(memory: Memory) -> Table:
     return result
 
 
+def _peak_text(memory: Memory) -> str:
+    listed = [each for each in memory.alive if each.gib >= _WORTH_LISTING * memory.allocated_gib]
+    alive = ", ".join(f"{each.name} {each.gib:,.1f}" for each in listed)
+    host = f" Each host holds {memory.host_gib:,.0f} GiB more." * (memory.host_gib >= 0.5)
+    return f"Memory peaks at the {memory.peak_moment}. Alive then, in GiB: {alive}.{host}"
+
+
 def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     largest = f"The largest microbatch that fits is {memory.max_micro_batch}."
@@ -116,6 +124,7 @@ def print_estimate(job: Job, estimate: Estimate, run: TrainingRun | None = None)
     if run:
         say(run_summary(run))
     console().print("", _breakdown_table(estimate), "", _memory_table(estimate.memory), "")
+    say(_peak_text(estimate.memory), recipe_text(estimate.recipe), "")
     _print_notes([*estimate.notes, *(run.assumptions if run else ())])
     _print_nearest(estimate, 3)
 
@@ -165,10 +174,14 @@ def _print_plans(plans: Sequence[Plan]) -> None:
 
 def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | None) -> None:
     say(heading(request), style="bold")
-    say(f"Priced {ranking.searched:,} layouts in {seconds(ranking.search_cpu_s)}.\n", style="dim")
+    spared = f", and ruled out {count(ranking.ruled_out)} more," * bool(ranking.ruled_out)
+    say(f"Priced {ranking.searched:,} layouts{spared} in {seconds(ranking.search_cpu_s)}.\n", style="dim")
     if ranking.nearest_miss:
         _print_plans([ranking.nearest_miss])
         console().print("", _memory_table(ranking.nearest_miss.estimate.memory), "")
+        if ranking.alternatives:
+            say("What would fit, from the smallest sacrifice to the largest:", style="bold")
+            say(*(f"  {each.change} It takes {each.figures()}." for each in ranking.alternatives), "")
         _print_notes(ranking.notes)
         return
     _print_plans(ranking.plans)
@@ -177,6 +190,7 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
     say(f"\n{ranking.why}", f"A step takes {_range_text(winner)}.{close}")
     if run:
         say(run_summary(run), style="bold")
+    say("", _peak_text(winner.memory), recipe_text(winner.recipe))
     say(f"\nMFU counts causal attention; unmasked, the winner's is {winner.mfu_unmasked:.1%}.", style="dim")
     _print_notes([*ranking.notes, *winner.notes, *(run.assumptions if run else ())])
     _print_nearest(winner, 1)

@@ -1,52 +1,69 @@
-"""Seconds that one chip spends in attention and the other token mixers, besides their matmuls."""
+"""Attention and the other token mixers, besides their matmuls."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from meshplan.cost.operators import Passes, clock, matmul_rate, memory_rate, padded
+from meshplan.cost.kernels import clock, matmul_rate, memory_rate, padded
+from meshplan.cost.operations import Attention, Operation, Passes
+from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
-from meshplan.trainers.behaviour import FLASH1, FLASH2, FLASH3, NAIVE
+from meshplan.cost.tree import Column, some
+from meshplan.spec.runtime import FLASH1, FLASH2, FLASH3, NAIVE
 
 AMPERE_FLOPS, HOPPER_FLOPS, V5P_FLOPS = 312e12, 989e12, 459e12  # the chips that the kernels were written for
+_SCORES_AGAIN = 1.25  # a flash kernel's backward pass has five matmuls, of which four count as FLOPs
 
 
-def attention_time(jobs: Jobs, k: Constants) -> Passes:
-    """The weightless part of the average token mixer."""
-    mixing, machine, kernel = jobs.model.mixing, jobs.machine, jobs.trainer.kernel
-    queries = jobs.tokens * mixing.heads / jobs.layout.tp
-    softmax = _flash(jobs, k, queries)
-    if np.any(kernel == NAIVE):
-        softmax = softmax * (kernel != NAIVE) + _naive(jobs, k, queries) * (kernel == NAIVE)
-    scan = jobs.tokens * mixing.scan_flops / jobs.layout.tp / (machine.wide_flops * k["scan_efficiency"])
-    mixed: Passes = softmax * mixing.softmax_share + Passes(scan, 2 * scan)
-    return mixed
+def attention_operations(jobs: Jobs, redone: Recomputed) -> Iterator[Operation]:
+    mixing, tokens = jobs.model.mixing, jobs.tokens / jobs.layout.tp
+    softmax = 2 * mixing.heads * (mixing.qk_dim + mixing.v_dim) * mixing.keys * mixing.softmax_share
+    runs = Passes(forward=1.0, backward=2.0, redone=redone.attention)
+    yield Attention(runs, tokens * mixing.heads, tokens * (softmax + mixing.scan_flops))
+
+
+def attention_seconds(jobs: Jobs, k: Constants, attention: Attention) -> Passes:
+    mixing, runs = jobs.model.mixing, attention.runs
+    forward = _flash(jobs, k, attention.queries)
+    backward = _SCORES_AGAIN * forward
+    if some(naive := jobs.runtime.attention_kernel == NAIVE):
+        slow_forward, slow_backward = _naive(jobs, k, attention.queries)
+        forward, backward = np.where(naive, slow_forward, forward), np.where(naive, slow_backward, backward)
+    scan = (
+        attention.queries
+        / mixing.heads
+        * mixing.scan_flops
+        / (jobs.machine.bf16_flops * k["scan_efficiency"])
+    )
+    forward, backward = forward * mixing.softmax_share + scan, backward * mixing.softmax_share + scan
+    return Passes(runs.forward * forward, runs.backward * backward, redone=runs.redone * forward)
 
 
 def _flash_kernel(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     """Its generation, and the share of the peak that it reaches."""
     machine = jobs.machine
     # AMD's own kernels are written for its chips, whatever generation they are named after. Torch's are not.
-    stock = machine.amd & jobs.trainer.dtensor & (jobs.trainer.kernel < FLASH3)
-    kernel = np.where(machine.amd & np.logical_not(stock), FLASH3, jobs.trainer.kernel)
+    stock = machine.amd & jobs.runtime.fsdp2 & (jobs.runtime.attention_kernel < FLASH3)
+    kernel = np.where(machine.amd & np.logical_not(stock), FLASH3, jobs.runtime.attention_kernel)
     at_home = np.where(
         kernel == FLASH1,
         k["flash1_efficiency"],
         np.where(kernel == FLASH2, k["flash2_efficiency"], k["flash3_efficiency"]),
     )
     # On a later chip a kernel gains less than the peak does: softmax and old instructions hold it back.
-    newer = np.maximum(machine.wide_flops / np.where(kernel == FLASH3, HOPPER_FLOPS, AMPERE_FLOPS), 1.0)
+    newer = np.maximum(machine.bf16_flops / np.where(kernel == FLASH3, HOPPER_FLOPS, AMPERE_FLOPS), 1.0)
     lag: Column = np.where(kernel == FLASH3, k["softmax_lag"], k["old_kernel_lag"])
     on_gpu = (
         at_home
         * newer**-lag
         * np.where(stock, k["amd_stock_attention"], np.where(machine.amd, k["amd_attention"], 1.0))
-        * np.minimum(machine.wide_efficiency / 0.75, 1.0)
+        * np.minimum(machine.bf16_efficiency / 0.75, 1.0)
     )
-    on_tpu = k["tpu_attention_efficiency"] * np.maximum(machine.wide_flops / V5P_FLOPS, 1.0) ** -lag
+    on_tpu = k["tpu_attention_efficiency"] * np.maximum(machine.bf16_flops / V5P_FLOPS, 1.0) ** -lag
     return kernel, np.where(machine.torus, on_tpu, on_gpu)
 
 
-def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
+def _flash(jobs: Jobs, k: Constants, queries: Column) -> Column:
     mixing, machine = jobs.model.mixing, jobs.machine
     kernel, efficiency = _flash_kernel(jobs, k)
 
@@ -61,18 +78,20 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Passes:
     per_key = 2 * (width(mixing.qk_dim) + width(mixing.v_dim) + softmax) * 256 / (256 + softmax)
     # Blocks on the mask's edge are computed whole, and each ring step has edges of its own.
     edge = np.where(machine.torus, k["tpu_attention_edge"], k["attention_edge"])
-    keys = mixing.keys + edge * (1 + k["ring_edge"] * (jobs.layout.cp - 1))
+    ring_steps = (jobs.layout.cp - 1) * np.logical_not(jobs.recipe.has("cp_exchange", "all-to-all"))
+    keys = mixing.keys + edge * (1 + k["ring_edge"] * ring_steps)
+    efficiency = efficiency * np.where(jobs.recipe.fp8_attention, k["fp8_attention_speedup"], 1.0)
     busy = queries + k["idle_wave_share"] * machine.cores * 128
-    forward = busy * keys * per_key / (machine.wide_flops * efficiency * clock(jobs, k))
-    return Passes(forward, 2.5 * forward)
+    forward = busy * keys * per_key / (machine.bf16_flops * efficiency * clock(jobs, k))
+    return forward
 
 
-def _naive(jobs: Jobs, k: Constants, queries: Column) -> Passes:
-    """The whole score matrix goes through memory several times."""
+def _naive(jobs: Jobs, k: Constants, queries: Column) -> tuple[Column, Column]:
+    """The whole score matrix goes through memory several times. Seconds of a forward and a backward run."""
     mixing = jobs.model.mixing
     scores = queries * jobs.seq_len
     width = padded(mixing.qk_dim, 64) + padded(mixing.v_dim, 64)
     unaligned = np.where(mixing.qk_dim % 8 > 0, k["unaligned_slowdown"], 1.0)
-    math = 2 * scores * width * unaligned / matmul_rate(jobs, k, wide=True)
+    math = 2 * scores * width * unaligned / matmul_rate(jobs, k, quantised=False)
     traffic = scores * k["naive_score_bytes"] / memory_rate(jobs, k)
-    return Passes(math + traffic, 2 * math + 1.3 * traffic)
+    return math + traffic, math + 0.65 * traffic

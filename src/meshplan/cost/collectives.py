@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshplan.cost.table import Constants, Machine
-from meshplan.cost.tree import Column
-
-LARGEST_HOST = 16  # larger domains are racks or pods, which a scheduler fills with whole groups
+from meshplan.catalog.hardware import LARGEST_HOST
+from meshplan.cost.machine import Machine
+from meshplan.cost.table import Constants
+from meshplan.cost.tree import Column, some
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ def _torus_axes(machine: Machine, span: Span) -> Column:
 
 def inside_rate(machine: Machine, k: Constants, span: Span) -> Column:
     rate = machine.up_bandwidth * np.where(machine.pcie, k["pcie_efficiency"], k["scale_up_efficiency"])
-    if np.any(machine.mesh):
+    if some(machine.mesh):
         peers = np.maximum(span.inside - 1, 1) / np.maximum(machine.domain - 1, 1)
         rate = rate * np.where(machine.mesh, np.minimum(peers, 1.0), 1.0)
-    if np.any(machine.torus):
+    if some(machine.torus):
         links = _torus_axes(machine, span) * np.where(machine.wraps, 2.0, k["open_axis_links"])
         rate = np.where(machine.torus, machine.up_bandwidth * links * k["torus_efficiency"], rate)
     return rate
@@ -77,20 +77,39 @@ def gather_route(machine: Machine, k: Constants, span: Span) -> Route:
     return Route(np.maximum(inside, outside), _latency(machine, k, span))
 
 
-def exchange_route(
-    machine: Machine, k: Constants, span: Span, to_ranks: Column = 1.0, to_domains: Column = 1.0
-) -> Route:
-    """An all-to-all, per byte that one rank has to deliver. The last arguments are the shares really sent."""
-    # On a torus a byte travels a quarter of the way round each axis, and takes a link at every hop.
-    axes = _torus_axes(machine, span)
-    hops = np.where(machine.torus, np.maximum(axes * span.inside ** (1 / axes) / 4, 1.0), 1.0)
+def exchange_route(machine: Machine, k: Constants, span: Span) -> Route:
+    """An all-to-all, per byte that one rank has to deliver."""
+    hops: Column = 1.0
+    if some(
+        machine.torus
+    ):  # a byte travels a quarter of the way round each axis, and takes a link at every hop
+        axes = _torus_axes(machine, span)
+        hops = np.where(machine.torus, np.maximum(axes * span.inside ** (1 / axes) / 4, 1.0), 1.0)
     fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
     slow = outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
-    inside = to_ranks * hops * (span.inside - 1) / span.inside / fast
-    outside = to_domains * (span.domains - 1) / span.domains / slow
-    return Route(
-        np.maximum(inside, outside), (span.size > 1) * k["collective_latency"] * (1 + np.log2(span.size))
-    )
+    inside = hops * (span.inside - 1) / span.inside / fast
+    outside = (span.domains - 1) / span.domains / slow
+    return Route(np.maximum(inside, outside), _exchange_latency(k, span))
+
+
+def forwarding_route(machine: Machine, k: Constants, span: Span, copies: Column) -> Route:
+    """An all-to-all of `copies` of each token, in which only one copy travels to each node and to each rank.
+
+    A copy that crosses the network is then forwarded within the node, so the two links overlap only in part.
+    """
+
+    def sent(places: Column) -> Column:
+        reached = places * (1 - (1 - 1 / places) ** copies)
+        return reached * (places - 1) / places / np.maximum(copies, 1)
+
+    fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
+    slow = outside_rate(machine, k, span) * k["forwarding_outside"] * k["measured_outside_exchange"]
+    inside, outside = sent(span.size) * (span.inside > 1) / fast, sent(span.domains) / slow
+    return Route(np.hypot(inside, outside), _exchange_latency(k, span))
+
+
+def _exchange_latency(k: Constants, span: Span) -> Column:
+    return (span.size > 1) * k["collective_latency"] * (1 + np.log2(span.size))
 
 
 def send_route(machine: Machine, k: Constants, stride: Column, size: Column) -> Route:

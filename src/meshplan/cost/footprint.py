@@ -1,96 +1,125 @@
-"""Parameters and saved activations of one layer on one chip. Neither depends on dp or pp."""
+"""Parameters and saved activations of one layer on one chip."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from meshplan.cost.activations import backward_workspace, deferred_bytes, saved_bytes
-from meshplan.cost.anatomy import PartShape
+from meshplan.cost.dimensions import PartShape
+from meshplan.cost.layer import part_counts
+from meshplan.cost.lora import adapter_params, dequantised_bytes, head_adapter_params
+from meshplan.cost.loss import loss_bytes
+from meshplan.cost.offload import LAYERS_IN_TRANSIT, offloads
+from meshplan.cost.recompute import recomputed
+from meshplan.cost.saved_activations import backward_workspace, deferred_bytes, saved_bytes
+from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.traffic import stream_bytes
-from meshplan.cost.tree import Column
-from meshplan.spec.columns import FULL, NO_RECOMPUTE
-from meshplan.trainers.behaviour import CHUNKED, COPIED, IN_PLACE, LOSS_CHUNKS
+from meshplan.cost.tree import Column, plus, some, times
 
 
 @dataclass(frozen=True)
-class Holding:
-    params: Column
-    expert_params: Column
-    saved_bytes: Column  # for each microbatch in flight
+class Params:
+    """Parameters on one chip, by the ways in which they are stored and shared."""
+
+    layers: Column = 0.0
+    experts: Column = 0.0  # routed ones
+    ends: Column = 0.0  # the embedding, the head and what goes with them
+    adapters: Column = 0.0
+
+    @property
+    def counts(self) -> tuple[Column, Column, Column, Column]:
+        return self.layers, self.experts, self.ends, self.adapters
+
+    def __add__(self, other: "Params") -> "Params":
+        return Params(*map(plus, self.counts, other.counts))
+
+    def __mul__(self, factor: Column) -> "Params":
+        return Params(*(times(count, factor) for count in self.counts))
+
+
+@dataclass(frozen=True)
+class Layer:
+    params: Params
+    saved_bytes: Column  # on the chip, for each microbatch in flight
 
 
 @dataclass(frozen=True)
 class Footprint:
-    leading: Holding  # a dense layer before the first with experts
-    body: Holding  # the average of the rest
-    input_params: Column
-    output_params: Column
-    table_params: Column  # those of either that are the embedding or the head
+    leading: Layer  # a dense layer before the first with experts
+    body: Layer  # the average of the rest
+    inputs: Params
+    outputs: Params
+    table: Params  # those of either that are the embedding or the head
+    offloaded_bytes: Column  # what a layer saves on the host
     working_bytes: Column  # of the layer that is in its backward pass
     deferred_bytes: Column  # gradients of a layer's matmul outputs, kept while its weight gradients wait
     loss_bytes: Column
     logit_bytes: Column
     boundary_bytes: Column  # what a chip holds of the residual stream
-    sent_bytes: Column  # to the next pipeline stage; tensor-parallel ranks each send a part
+
+    def params_of(self, jobs: Jobs, stage: Stage) -> Params:
+        tied = stage.embeds & stage.predicts & jobs.model.tied
+        layers: Params = (
+            self.body.params * (stage.layers - stage.leading) + self.leading.params * stage.leading
+        )
+        ends: Params = self.inputs * stage.embeds + self.outputs * stage.predicts + self.table * (-1.0 * tied)
+        return layers + ends
 
 
-def _params(jobs: Jobs, part: PartShape) -> Column:
+def _params(jobs: Jobs, part: PartShape) -> Params:
     """Norms and routers are replicated, and so are key and value heads when tp exceeds their number."""
-    model, tp = jobs.model, jobs.layout.tp
-    params = part.split_params / tp + part.whole_params
+    model, layout = jobs.model, jobs.layout
+    params = part.split_params / layout.tp + part.whole_params
     if part is model.mixer:
         mixing = model.mixing
         head = model.hidden * (mixing.qk_dim + mixing.v_dim) * mixing.softmax_share
-        params = params + head * np.maximum(1 - mixing.kv_heads / tp, 0)
-    return params
+        params = params + head * np.maximum(1 - mixing.kv_heads / layout.tp, 0)
+    experts = times(part.routed_params, 1 / (layout.ep * layout.etp))
+    return Params(
+        params, experts, adapters=adapter_params(jobs, part) if some(jobs.recipe.lora_rank) else 0.0
+    )
 
 
-def _loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
-    """At the loss's peak, and of the logits alone."""
-    loss, model, tp = jobs.trainer.loss, jobs.model, jobs.layout.tp
-    logits = jobs.tokens * model.vocab / tp / np.where(loss == CHUNKED, LOSS_CHUNKS, 1)
-    each: Column = np.where(loss == IN_PLACE, k["in_place_logit_bytes"], k["compiled_logit_bytes"])
-    each = np.where((loss == COPIED) | (loss == CHUNKED), k["copied_logit_bytes"], each)
-    each = each + ((loss == COPIED) & (tp > 1)) * k["parallel_logit_bytes"]
-    return logits * each * (1 + model.mtp_layers / 2), logits * jobs.machine.element_bytes
+def layer_params(jobs: Jobs) -> tuple[Params, Params]:
+    """Of a leading dense layer, and of the average other one."""
+    parts = [_params(jobs, part) for part in jobs.model.parts]
+    leading, body = (
+        sum((each * count for each, count in zip(parts, part_counts(jobs, 1.0, lead), strict=True)), Params())
+        for lead in (1.0, 0.0)
+    )
+    return leading, body
 
 
 def footprint(jobs: Jobs, k: Constants) -> Footprint:
-    model, layout = jobs.model, jobs.layout
-    boundary = jobs.stream_tokens * model.hidden * jobs.machine.element_bytes
-    saved = [saved_bytes(jobs, k, part) for part in model.parts]
-    params = [_params(jobs, part) for part in model.parts]
+    model, redone, offloaded = jobs.model, recomputed(jobs), offloads(jobs, "activations")
+    boundary = jobs.residual_tokens * model.hidden * jobs.machine.element_bytes
+    saved = [
+        saved_bytes(jobs, k, part, redone) if some(part.per_layer) else (0.0, 0.0) for part in model.parts
+    ]
 
-    def holding(dense: Column, sparse: Column) -> tuple[Holding, Column]:
-        counts = (model.mixer.per_layer, dense, sparse)
-        plain, selective = (
-            sum(n * each[kind] for n, each in zip(counts, saved, strict=True)) for kind in (0, 1)
-        )
-        kept = np.where(layout.recompute == NO_RECOMPUTE, plain, np.maximum(selective, boundary))
-        kept = np.where(layout.recompute == FULL, boundary, kept)
-        experts = sparse * model.sparse.routed_params / (layout.ep * layout.etp)
-        return Holding(sum(n * each for n, each in zip(counts, params, strict=True)), experts, kept), plain
+    def layer_bytes(lead: float) -> tuple[Column, Column]:
+        counted = list(zip(part_counts(jobs, 1.0, lead), saved, strict=True))
+        everything, kept = (sum(times(count, each[at]) for count, each in counted) for at in (0, 1))
+        return everything, np.maximum(kept + redone.layers * boundary, boundary)
 
-    rest = np.maximum(model.layers - model.leading_dense, 1)
-    dense = np.maximum(model.dense.per_layer * model.layers - model.leading_dense, 0) / rest
-    body, whole_layer = holding(dense, model.sparse.per_layer * model.layers / rest)
-    table = model.vocab * model.hidden / layout.tp
-    loss, logits = _loss_bytes(jobs, k)
-    gathered = np.where(jobs.trainer.keeps_gathered_input, stream_bytes(jobs), boundary)
-    torch_eager = jobs.trainer.dtensor & (jobs.trainer.eager > 0)
-    workspace = whole_layer * k["backward_workspace"] + stream_bytes(jobs)
-    workspace = np.where(torch_eager, backward_workspace(jobs), workspace)
+    (everything, kept), (leading, body) = layer_bytes(0.0), layer_params(jobs)
+    on_chip = np.logical_not(offloaded)
+    working = (
+        everything - kept + backward_workspace(jobs, k, everything) + LAYERS_IN_TRANSIT * offloaded * kept
+    )
+    table = model.vocab * model.hidden / jobs.layout.tp
+    loss, logits = loss_bytes(jobs, k)
+    normed = np.where(jobs.runtime.keeps_gathered_input, jobs.residual_bytes, boundary)
+    lora = some(jobs.recipe.lora_rank)
     return Footprint(
-        leading=holding(1.0, 0.0)[0],
-        body=body,
-        input_params=table + model.input_params,
-        output_params=table + model.output_params,
-        table_params=table,
-        working_bytes=whole_layer - body.saved_bytes + workspace,
-        deferred_bytes=sum(deferred_bytes(jobs, part) * part.per_layer for part in model.parts),
-        loss_bytes=loss + boundary + gathered,
+        leading=Layer(leading, (layer_bytes(1.0)[1] if some(model.leading_dense) else kept) * on_chip),
+        body=Layer(body, kept * on_chip),
+        inputs=Params(ends=table + model.input_params),
+        outputs=Params(ends=table + model.output_params, adapters=head_adapter_params(jobs) if lora else 0.0),
+        table=Params(ends=table),
+        offloaded_bytes=times(kept, offloaded),
+        working_bytes=working + dequantised_bytes(jobs) if lora else working,
+        deferred_bytes=sum(times(deferred_bytes(jobs, k, part), part.per_layer) for part in model.parts),
+        loss_bytes=loss + boundary + normed,
         logit_bytes=logits,
         boundary_bytes=boundary,
-        sent_bytes=stream_bytes(jobs) / layout.tp,
     )

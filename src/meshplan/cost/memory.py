@@ -1,161 +1,139 @@
-"""Bytes on one chip of a pipeline stage at its peak."""
+"""Bytes on one chip: the buffers, and their sum at the fullest moment of a step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from meshplan.cost.footprint import Footprint
-from meshplan.cost.fsdp_memory import reducing_bytes, without_pipeline
-from meshplan.cost.fsdp_pipeline_memory import in_pipeline
-from meshplan.cost.in_flight import in_flight
-from meshplan.cost.sharding import (
-    Group,
-    State,
-    groups_of,
-    reduces_every_microbatch,
-    regathers,
-    state_of,
-    stored_bytes,
+from meshplan.cost.launches import graph_pool_bytes
+from meshplan.cost.operations import (
+    BACKWARD,
+    BOTTOM_LAYER,
+    EARLY,
+    HEAD,
+    LOADING,
+    LOSS,
+    MOMENT_NAMES,
+    TOP_LAYER,
+    TRAINING,
+    UPDATE,
+    Buffer,
 )
-from meshplan.cost.stages import Stage, stage_of
+from meshplan.cost.pipeline_memory import ACTIVATIONS, pipeline_buffers
+from meshplan.cost.rank import Rank
+from meshplan.cost.sharding import State, reduces_by_layer, state_of
+from meshplan.cost.sharding_memory import COPIES, GRADIENTS, passing_state, unit_buffers
+from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, combine
+from meshplan.cost.tree import Column, most, plus, some
+from meshplan.cost.whole_graph_memory import whole_graph_buffers
 
 TIGHT = 0.92  # of capacity: closer than this, the model's own error could decide
 
-_Moment = tuple[Column, Column, Column]  # absent gradients, saved activations, and all bytes beyond the state
+
+def _state(rank: Rank) -> Iterator[Buffer]:
+    jobs, runtime = rank.jobs, rank.jobs.runtime
+    yield Buffer("weights", rank.whole("weights"), (LOADING, *TRAINING), "weights")
+    yield Buffer(GRADIENTS, rank.whole("gradients"), kind="gradients")
+    yield Buffer("optimizer state", rank.whole("optimizer"), kind="optimizer")
+    yield Buffer(COPIES, rank.whole("copies"), TRAINING[:-1])
+    yield Buffer("quantised or flattened weights", rank.whole("fixed_copies"))
+    yield Buffer("the optimizer's temporaries", rank.whole("update_workspace"), (UPDATE,))
+    yield Buffer("communication buckets", runtime.bucket_bytes * (jobs.layout.zero > 0), BACKWARD)
+    if some(runtime.loads_on_device):
+        unsharded = rank.whole("gathered") * (runtime.loads_on_device & (rank.state.ordinary.shards.size > 1))
+        yield Buffer("the whole model, before it is sharded", unsharded, (LOADING,))
 
 
-@dataclass(frozen=True)
-class Storage:
-    """What does not depend on the stage or the schedule."""
-
-    ordinary: State
-    experts: State
-    reducing: tuple[Column, Column]  # bytes that FSDP2 needs to reduce a parameter of each kind
-    fixed_buffers: Column
-    head_gradient: Column
-    layer_buffers: Column  # a layer's gathered weights and unreduced gradient, and the next one's weights
-    table_buffers: Column  # the same for the embedding or the head
-
-    @property
-    def states(self) -> tuple[State, State]:
-        return self.ordinary, self.experts
-
-
-@dataclass(frozen=True)
-class Peak:
-    params: Column
-    expert_params: Column
-    absent_gradients: Column  # bytes not yet made when the peak comes
-    activations: Column
-    allocated: Column
+def _microbatch(rank: Rank) -> Iterator[Buffer]:
+    held, predicts, fused = rank.held, rank.stage.predicts, rank.jobs.runtime.fuses_accumulation
+    yield Buffer(ACTIVATIONS, rank.saved, EARLY, "activations")
+    yield Buffer(ACTIVATIONS, held.body.saved_bytes * (rank.stage.layers > 0), (BOTTOM_LAYER,), "activations")
+    yield Buffer("a layer's backward pass", rank.layer_workspace, (TOP_LAYER, BOTTOM_LAYER))
+    yield Buffer("logits", predicts * held.loss_bytes, (LOSS,))
+    # FSDP reduces the head's gradient only once the logits are gone.
+    yield Buffer("logits", predicts * held.logit_bytes * ~reduces_by_layer(rank.jobs), (HEAD,))
+    yield Buffer("the head's gradient", predicts * rank.table("fresh"), (HEAD,))
+    if some(fused):  # it hands autograd a stand-in gradient for each shape of weight, and keeps them
+        shapes = rank.state.total("fresh", replace(held.body.params, experts=0.0))
+        yield Buffer("stand-in gradients", fused * shapes)
+        yield Buffer("stand-in gradients", (fused & predicts) * rank.table("fresh"), (LOSS,))
+    yield Buffer("CUDA graphs", graph_pool_bytes(rank.jobs, rank.k, rank.saved), EARLY)
 
 
-def storage_of(jobs: Jobs, k: Constants, held: Footprint, groups: tuple[Group, Group]) -> Storage:
-    size, trainer = jobs.machine.element_bytes, jobs.trainer
-    layer = held.body.params + held.body.expert_params
-    unreduced = reduces_every_microbatch(jobs) * trainer.reduce_bytes
-    moving = layer * (2 * regathers(jobs) * size + unreduced + (unreduced > 0) * size)
-    return Storage(
-        state_of(jobs, groups[0]),
-        state_of(jobs, groups[1]),
-        (reducing_bytes(jobs, groups[0]), reducing_bytes(jobs, groups[1])),
-        # Fused accumulation hands autograd a stand-in gradient for each shape of weight, and keeps them.
-        fixed_buffers=trainer.bucket_bytes * (jobs.layout.zero > 0)
-        + trainer.fuses_accumulation * held.body.params * size,
-        layer_buffers=moving * np.where(trainer.whole_graph, k["whole_graph_buffers"], 1.0),
-        head_gradient=held.table_params * size * trainer.fuses_accumulation,
-        table_buffers=held.table_params * (size + unreduced),
+def buffers_of(rank: Rank) -> list[Buffer]:
+    """Buffers of one name add up. One of negative bytes says that part of another is not there at some
+    moments."""
+    techniques = _state, _microbatch, passing_state, unit_buffers, whole_graph_buffers, pipeline_buffers
+    return [buffer for technique in techniques for buffer in technique(rank)]
+
+
+def moment_bytes(buffers: list[Buffer]) -> list[Column]:
+    """For each moment, the sum of the buffers that are alive then."""
+    by_lifetime: dict[tuple[int, ...], Column] = defaultdict(float)
+    for buffer in buffers:
+        by_lifetime[buffer.alive] = plus(by_lifetime[buffer.alive], buffer.bytes)
+    totals: list[Column] = [0.0] * len(MOMENT_NAMES)
+    for alive, size in by_lifetime.items():
+        for moment in alive:
+            totals[moment] = plus(totals[moment], size)
+    return totals
+
+
+def peak_bytes(rank: Rank) -> Column:
+    return most(*moment_bytes(buffers_of(rank)))
+
+
+def host_bytes(rank: Rank) -> Column:
+    """What the chip has offloaded."""
+    state = plus(plus(rank.whole("host_weights"), rank.whole("host_gradients")), rank.whole("host_optimizer"))
+    return (
+        state + rank.layers_in_flight * rank.held.offloaded_bytes
+        if some(rank.held.offloaded_bytes)
+        else state
     )
 
 
-@dataclass(frozen=True)
-class _Rank:
-    """One chip of a stage, and each way to find its fullest moment."""
-
-    jobs: Jobs
-    held: Footprint
-    storage: Storage
-    stage: Stage
-    params: Column
-    expert_params: Column
-    end_params: Column  # those of `params` that are outside the layers
-
-    def stored(self, kind: str) -> Column:
-        return stored_bytes(self.storage.states, kind, self.params, self.expert_params)
-
-    def in_general(self) -> _Moment:
-        """The peak comes as the backward pass starts, or as it ends if gradients outweigh activations."""
-        jobs, held, storage, stage = self.jobs, self.held, self.storage, self.stage
-        saved, unpiped = in_flight(jobs, held, stage)[1], jobs.layout.pp == 1
-        in_layer = (stage.layers > 0) * (held.working_bytes + storage.layer_buffers)
-        start = saved + np.maximum(stage.predicts * (held.loss_bytes + storage.head_gradient), in_layer)
-        if not np.any(unpiped):
-            return 0.0, saved, start
-        gathered = self.end_params * regathers(jobs) * jobs.machine.element_bytes
-        absent = self._absent_gradients() * unpiped
-        end = np.maximum(in_layer + held.body.saved_bytes, storage.table_buffers * (2 - jobs.model.tied))
-        return self._fuller(absent, saved, start + gathered - absent, (end + gathered) * unpiped)
-
-    def under_fsdp2(self) -> _Moment:
-        return _either(self.jobs.layout.pp > 1, self._fsdp2_piped, self._fsdp2_alone)
-
-    def _fsdp2_piped(self) -> _Moment:
-        return in_pipeline(self.jobs, self.held, self.stage, self.storage.states, self.storage.reducing[0])
-
-    def _fsdp2_alone(self) -> _Moment:
-        jobs, held, storage = self.jobs, self.held, self.storage
-        saved = in_flight(jobs, held, self.stage)[1]
-        gradients, copies = self.stored("gradients"), self.stored("copies")
-        start, end = without_pipeline(jobs, held, storage.states, storage.reducing, saved, gradients, copies)
-        return self._fuller(self._absent_gradients(), saved, start, end)
-
-    def _absent_gradients(self) -> Column:
-        """Bytes not yet made as the backward pass starts, without a pipeline."""
-        return (self.jobs.trainer.frees_gradients & (self.jobs.microbatches == 1)) * self.stored("gradients")
-
-    def _fuller(self, absent: Column, saved: Column, start: Column, end: Column) -> _Moment:
-        at_start, at_end = (absent, saved, start), (0.0, self.held.body.saved_bytes, end)
-        return _either(end > start, lambda: at_end, lambda: at_start)
+def least_bytes(jobs: Jobs, held: Footprint, state: State) -> Column:
+    """A bound that the fullest chip reaches under any schedule. No stage is emptier than the average one."""
+    model, pp = jobs.model, jobs.layout.pp
+    params = held.body.params * ((model.layers - model.leading_dense) / pp) + held.leading.params * (
+        model.leading_dense / pp
+    )
+    standing = (
+        state.total("weights", params)
+        + state.total("optimizer", params)
+        + state.total("fixed_copies", params)
+    )
+    gradients = state.total("gradients", params)
+    saved = np.minimum(held.body.saved_bytes, held.leading.saved_bytes) * model.layers / pp
+    # Rank r has at least min(m, pp - r) of the m microbatches in flight, which is over half of that on
+    # average.
+    in_flight = np.maximum(np.minimum(jobs.microbatches, pp) / 2, 1)
+    comes_late = jobs.runtime.frees_gradients & (jobs.microbatches < 2 * pp)
+    active = saved * in_flight + (pp == 1) * np.maximum(held.working_bytes, held.loss_bytes)
+    return standing + np.where(comes_late, np.maximum(gradients * (pp == 1), active), gradients + active)
 
 
-def peak_of(jobs: Jobs, held: Footprint, storage: Storage, stage: Stage) -> Peak:
-    body = stage.layers - stage.leading
-    ends = stage.embeds * held.input_params + stage.predicts * held.output_params
-    ends = ends - (stage.embeds & stage.predicts & jobs.model.tied) * held.table_params
-    params, expert_params = body * held.body.params + ends, 0.0
-    if np.any(jobs.model.top_k):
-        params, expert_params = params + stage.leading * held.leading.params, body * held.body.expert_params
-    rank = _Rank(jobs, held, storage, stage, params, expert_params, ends)
-    absent, saved, beyond = _either(jobs.trainer.dtensor, rank.under_fsdp2, rank.in_general)
-    return Peak(params, expert_params, absent, saved, rank.stored("total") + storage.fixed_buffers + beyond)
-
-
-def _either(condition: Column, chosen: Callable[[], _Moment], otherwise: Callable[[], _Moment]) -> _Moment:
-    """`np.where` that works out only the sides that some job needs."""
-    if np.all(condition):
-        return chosen()
-    if not np.any(condition):
-        return otherwise()
-    return combine(partial(np.where, condition), chosen(), otherwise())
-
-
-def capacity_of(jobs: Jobs, k: Constants) -> Column:
-    """What the allocator can have: the runtime and each communicator's buffers come first."""
+def runtime_bytes(jobs: Jobs, k: Constants) -> Column:
+    """What the runtime and each communicator's buffers take, outside the allocator."""
     layout, machine = jobs.layout, jobs.machine
     communicators = (
         1.0 * (layout.dp > 1) + (layout.tp > 1) + (layout.cp > 1) + (layout.pp > 1) + (layout.ep > 1)
     )
     taken = np.where(machine.torus, 0.0, k["runtime_bytes"] + k["communicator_bytes"] * communicators)
-    return machine.hbm_bytes - np.minimum(taken, machine.hbm_bytes / 4)
+    return np.minimum(taken, machine.hbm_bytes / 4)
+
+
+def capacity_of(jobs: Jobs, k: Constants) -> Column:
+    return jobs.machine.hbm_bytes - runtime_bytes(jobs, k)
 
 
 def needed(jobs: Jobs, k: Constants, allocated: Column) -> Column:
     """The least that the allocator can make do with, once it has given back all that it only caches."""
-    return allocated * (1 + np.where(jobs.trainer.whole_graph, 0.0, k["fragmentation"]))
+    return allocated * (1 + np.where(jobs.runtime.whole_graph, 0.0, k["fragmentation"]))
 
 
 def _pooled(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
@@ -163,20 +141,22 @@ def _pooled(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Col
 
     So even a step of one microbatch takes the room of both at once, as a step of two would.
     """
-    apart = jobs.trainer.dtensor & reduces_every_microbatch(jobs) & (jobs.microbatches == 1)
-    if not np.any(apart):
+    if not some(apart := jobs.runtime.fsdp2 & reduces_by_layer(jobs) & (jobs.microbatches == 1)):
         return allocated
-    twice = replace(jobs, global_batch=2 * jobs.global_batch)
-    peak = peak_of(twice, held, storage_of(twice, k, held, groups_of(twice)), stage_of(twice, 0))
-    return np.where(apart, np.maximum(peak.allocated, allocated), allocated)
+    twice = replace(
+        jobs,
+        global_batch=2 * jobs.global_batch,
+        recipe=replace(jobs.recipe, reduce_each_microbatch=np.array(True)),
+    )
+    peak = peak_bytes(Rank(twice, k, held, state_of(twice), stage_of(twice, 0)))
+    return np.where(apart, np.maximum(peak, allocated), allocated)
 
 
 def reserved(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
     """It caches more while there is room. Each stream has a pool of its own, so sharding caches most."""
-    trainer, least = jobs.trainer, needed(jobs, k, allocated)
-    moved = (held.table_params + held.body.params + held.body.expert_params) * reduces_every_microbatch(jobs)
-    share = np.where(trainer.fuses_accumulation, k["static_cache"], k["dynamic_cache"])
+    runtime, least, layer = jobs.runtime, needed(jobs, k, allocated), held.body.params
+    moved = (held.table.ends + layer.layers + layer.experts) * reduces_by_layer(jobs)
+    share = np.where(runtime.fuses_accumulation, k["static_cache"], k["dynamic_cache"])
     pooled = _pooled(jobs, k, held, allocated)
-    cached = np.where(trainer.whole_graph, 0.0, pooled * share + moved * k["stream_pool_bytes"])
-    roomy = needed(jobs, k, pooled) + cached
-    return np.maximum(np.minimum(roomy, capacity_of(jobs, k)), least)
+    cached = np.where(runtime.whole_graph, 0.0, pooled * share + moved * k["stream_pool_bytes"])
+    return np.maximum(np.minimum(needed(jobs, k, pooled) + cached, capacity_of(jobs, k)), least)

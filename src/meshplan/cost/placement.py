@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshplan.catalog.hardware import chip_of
-from meshplan.cost.table import machine_of
+from meshplan.cost.machine import machine_of
 from meshplan.spec.job import Job
 
 

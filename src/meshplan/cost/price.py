@@ -1,89 +1,107 @@
 """The whole model: a table of jobs to their seconds and bytes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cached_property
 
 import numpy as np
 
 from meshplan.cost.footprint import Footprint, footprint
-from meshplan.cost.layer import Work, head_work, layer_work
-from meshplan.cost.memory import capacity_of, needed, peak_of, storage_of
-from meshplan.cost.sharding import Group, groups_of
-from meshplan.cost.stages import Stage, extreme_stages
-from meshplan.cost.step import Pace, Step, layer_time, stage_time, step_time
+from meshplan.cost.layer import embedding_operations, part_operations
+from meshplan.cost.loss import head_operations
+from meshplan.cost.memory import capacity_of, host_bytes, needed, peak_bytes
+from meshplan.cost.offload import activation_transfers
+from meshplan.cost.rank import Rank
+from meshplan.cost.sharding import State, state_of
+from meshplan.cost.stages import fullest_candidates, slowest_candidates
+from meshplan.cost.step import MicrobatchTimes, StateTimes, Step, state_times, step_time
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
-
-
-@dataclass(frozen=True)
-class Microbatch:
-    """The half of the price that depends on neither dp, pp, sharding nor schedule.
-
-    A search works it out once and uses it for every layout that shares it.
-    """
-
-    pace: Pace
-    held: Footprint
+from meshplan.cost.timing import Work, work_of
+from meshplan.cost.tree import Column, most, some
 
 
 @dataclass(frozen=True)
 class Price:
-    """Memory is half of the work, so it waits until it is asked for."""
+    """Each figure is worked out when it is first asked for."""
 
-    step: Step
-    _memory: Callable[[], tuple[Column, Column]]
+    jobs: Jobs
+    k: Constants
 
-    @property
+    @cached_property
+    def held(self) -> Footprint:
+        return footprint(self.jobs, self.k)
+
+    @cached_property
+    def state(self) -> State:
+        return state_of(self.jobs)
+
+    @cached_property
+    def work(self) -> tuple[Work, Work, Work]:
+        """Of one microbatch in the average layer, the head and the embedding."""
+        jobs, k = self.jobs, self.k
+        parts = zip(jobs.model.parts, part_operations(jobs, k), strict=True)
+        layer = [(part.per_layer, operation) for part, operations in parts for operation in operations]
+        if some(jobs.recipe.has("offload", "activations")):
+            layer += [(1.0, operation) for operation in activation_transfers(self.held.offloaded_bytes)]
+        fetching = np.where(jobs.runtime.whole_graph, 0.0, k["microbatch_time"])
+        head = work_of(jobs, k, ((1.0, operation) for operation in head_operations(jobs, k)), fetching)
+        return (
+            work_of(jobs, k, layer),
+            head,
+            work_of(jobs, k, ((1.0, each) for each in embedding_operations(jobs, k))),
+        )
+
+    @cached_property
+    def times(self) -> MicrobatchTimes:
+        return MicrobatchTimes(*(work.passes for work in self.work))
+
+    @cached_property
+    def state_times(self) -> StateTimes:
+        return state_times(self.jobs, self.k, self.held, self.state)
+
+    @cached_property
+    def step(self) -> Step:
+        return step_time(self.jobs, self.k, self.times, self.state_times)
+
+    @cached_property
+    def ranks(self) -> list[Rank]:
+        return [
+            Rank(self.jobs, self.k, self.held, self.state, stage) for stage in fullest_candidates(self.jobs)
+        ]
+
+    @cached_property
     def allocated(self) -> Column:
         """On the fullest chip."""
-        return self._memory()[0]
+        return most(*map(peak_bytes, self.ranks))
 
     @property
     def fullness(self) -> Column:
         """What the allocator needs over what it can have. A job fits up to 1."""
-        return self._memory()[1]
+        return self.fullness_at(self.allocated)
 
+    def fullness_at(self, allocated: Column) -> Column:
+        return needed(self.jobs, self.k, allocated) / capacity_of(self.jobs, self.k)
 
-def _pace(layer: Work, head: Work) -> Pace:
-    return Pace(layer.passes, head.passes, layer.ep)
+    @property
+    def host_bytes(self) -> Column:
+        """The most that one chip offloads."""
+        return most(*map(host_bytes, self.ranks))
 
+    def knowing(self, **figures: object) -> "Price":
+        """With figures that were worked out for a larger table, and taken from there."""
+        self.__dict__.update(figures)
+        return self
 
-def microbatch_of(jobs: Jobs, k: Constants) -> Microbatch:
-    return Microbatch(_pace(layer_work(jobs, k), head_work(jobs, k)), footprint(jobs, k))
-
-
-def fullest(
-    jobs: Jobs,
-    k: Constants,
-    held: Footprint,
-    groups: tuple[Group, Group] | None = None,
-    stages: list[Stage] | None = None,
-) -> tuple[Column, Column]:
-    """Allocated bytes and fullness of the fullest chip."""
-    storage = storage_of(jobs, k, held, groups or groups_of(jobs))
-    peaks = (peak_of(jobs, held, storage, stage).allocated for stage in stages or extreme_stages(jobs))
-    allocated = reduce(np.maximum, peaks)
-    return allocated, allocated * (needed(jobs, k, 1.0) / capacity_of(jobs, k))
-
-
-def price(jobs: Jobs, k: Constants, microbatch: Microbatch | None = None) -> Price:
-    microbatch = microbatch or microbatch_of(jobs, k)
-    groups, stages, held = groups_of(jobs), extreme_stages(jobs), microbatch.held
-    step = step_time(jobs, k, microbatch.pace, held, groups, stages)
-    return Price(step, cache(lambda: fullest(jobs, k, held, groups, stages)))
-
-
-def breakdown(jobs: Jobs, k: Constants, step: Step) -> dict[str, Column]:
-    """The step by cause, on its slowest stage."""
-    layer, head = layer_work(jobs, k), head_work(jobs, k)
-    pace, stages = _pace(layer, head), extreme_stages(jobs)[:3]
-    each = layer_time(jobs, k, pace)
-    slowest = np.argmax(np.broadcast_arrays(*(stage_time(each, pace, stage) for stage in stages)), axis=0)
-    layers = np.choose(slowest, [stage.layers for stage in stages]) * jobs.microbatches
-    heads = np.choose(slowest, [stage.predicts for stage in stages]) * jobs.microbatches
-    causes = ("matmul", "attention", "memory_bound", "recompute", "launch", "tp", "cp", "ep")
-    seconds = {cause: layers * getattr(layer, cause) + heads * getattr(head, cause) for cause in causes}
-    seconds["ep"] = seconds["ep"] - layers * (layer.passes.total - each)
-    seconds |= {cause: getattr(step, cause) for cause in ("pp", "bubble", "dp", "optimizer", "stragglers")}
-    return {cause: value * k["measured_time"] for cause, value in seconds.items()}
+    def breakdown(self) -> dict[str, Column]:
+        """The step by cause, on its slowest stage."""
+        step, stages = self.step, slowest_candidates(self.jobs)
+        totals = np.broadcast_arrays(*map(self.times.on, stages))
+        slowest = np.argmax(totals, axis=0)
+        seconds = {
+            cause: getattr(step, cause)
+            for cause in ("pp", "bubble", "dp", "offload", "optimizer", "stragglers")
+        }
+        for work, name in zip(self.work, ("layers", "predicts", "embeds"), strict=True):
+            count = np.choose(slowest, [getattr(stage, name) for stage in stages]) * step.work / most(*totals)
+            for cause, each in work.by_cause().items():
+                seconds[cause] = seconds.get(cause, 0.0) + count * each
+        return {cause: value * self.k["measured_time"] for cause, value in seconds.items()}

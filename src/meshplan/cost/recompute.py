@@ -1,60 +1,74 @@
-"""What each kind of recomputation runs a second time, as each trainer means it."""
+"""Activation checkpointing: what is thrown away after the forward pass, and so runs a second time."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from meshplan.cost.anatomy import Matmul, PartShape
+from meshplan.cost.dimensions import PartShape, Weight
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL, SELECTIVE
-from meshplan.trainers.behaviour import ALL_BUT_CHEAP, ALL_BUT_SCORES, EVERY_OTHER_MATMUL, MATMULS
 
 
 @dataclass(frozen=True)
-class Redone:
-    """Shares of the forward pass."""
+class Recomputed:
+    """For each piece of a layer, the share of the layers that redo it."""
 
-    jobs: Jobs
-    full: Column
-    alternate: Column
-    cheap: Column
+    layers: Column  # whole
+    alternate: Column  # every other matmul, and all that lies between matmuls
     attention: Column
-    elementwise: Column
-    tp: Column
-    ep: Column
+    norms: Column
+    activation: Column
+    expert_activation: Column
+    mla_up: Column
+    mlp: Column
+    moe: Column
 
-    def matmul(self, part: PartShape, matmul: Matmul) -> Column:
-        model = self.jobs.model
+    def whole(self, jobs: Jobs, part: PartShape) -> Column:
+        """The share that redo all of this part."""
+        return self.layers if part is jobs.model.mixer else self.mlp if part is jobs.model.dense else self.moe
+
+    def matmul(self, jobs: Jobs, part: PartShape, weight: Weight) -> Column:
+        model = jobs.model
+        alternate = self.alternate * (
+            weight.routed | np.logical_not(jobs.machine.quantised)
+        )  # only mm alternates
         if part is model.mixer:
             # Of q, k, v and the output projection, every other one is k and the output.
             keys = model.mixing.kv_heads * model.mixing.qk_dim
-            expansion = self.cheap * matmul.column * (part.latent > 0)
-            return (
-                self.full
-                + expansion
-                + self.alternate * np.where(matmul.row, 1.0, keys / np.maximum(part.projected, keys))
-            )
-        skipped = self.jobs.trainer.stops_recompute_early & matmul.row & np.logical_not(matmul.routed)
-        # Of gate, up and down it is up. Grouped expert matmuls are never kept.
-        alternate = np.where(matmul.routed, 1.0, matmul.column * np.where(model.gated, 0.5, 0.0))
-        alternate = np.where(matmul.column | matmul.row, alternate, 1.0)  # and neither is the router's
-        return self.full * np.where(skipped, 0.0, 1.0) + self.alternate * alternate
+            every_other = np.where(weight.row, 1.0, keys / np.maximum(part.projected, keys))
+            expands = weight.column & (part.latent > 0)
+            return np.where(expands, self.mla_up, self.layers) + alternate * every_other
+        # Of gate, up and down it is up. Neither grouped matmuls nor the router's are kept.
+        every_other = np.where(weight.routed, 1.0, weight.column * np.where(model.gated, 0.5, 0.0))
+        every_other = np.where(weight.column | weight.row, every_other, 1.0)
+        is_last = jobs.runtime.stops_recompute_early & weight.row & np.logical_not(weight.routed)
+        return self.whole(jobs, part) * np.logical_not(is_last) + alternate * every_other
 
 
-def redone(jobs: Jobs) -> Redone:
-    style = jobs.trainer.selective
-    full = (jobs.layout.recompute == FULL) * 1.0
-    selective = (jobs.layout.recompute == SELECTIVE) * 1.0
-    alternate = selective * (style == EVERY_OTHER_MATMUL)
-    last_scatter = jobs.trainer.stops_recompute_early * jobs.model.dense.per_layer / 4
-    return Redone(
-        jobs,
-        full,
-        alternate,
-        cheap=selective * (style == ALL_BUT_CHEAP),
-        attention=full + selective * ((style == ALL_BUT_SCORES) | (style == MATMULS)),
-        elementwise=full + selective * (style != ALL_BUT_SCORES),
-        tp=full * (1 - last_scatter) + alternate / 2,
-        ep=full,
+def recomputed(jobs: Jobs) -> Recomputed:
+    recipe, layout = jobs.recipe, jobs.layout
+    share = np.minimum(recipe.recompute_layers * layout.pp / jobs.model.layers, 1.0)
+    layers = (layout.recompute == FULL) * np.where(recipe.recompute_layers > 0, share, 1.0)
+    selective = layout.recompute == SELECTIVE
+    alternate = 1.0 * (
+        selective & jobs.runtime.recomputes_every_other_matmul & (recipe.recompute_modules == 0)
+    )
+
+    def listed(*modules: str) -> Column:
+        return layers + (selective & recipe.has("recompute_modules", *modules))
+
+    dense_activation = np.where(
+        jobs.runtime.recomputes_dense_activation, listed("activation", "mlp"), listed("mlp")
+    )
+    return Recomputed(
+        layers=layers,
+        alternate=alternate,
+        attention=listed("attention"),
+        norms=listed("norms") + alternate,
+        activation=dense_activation + alternate,
+        expert_activation=listed("activation", "moe") + alternate,
+        mla_up=listed("mla_up"),
+        mlp=listed("mlp"),
+        moe=listed("moe"),
     )

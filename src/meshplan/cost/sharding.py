@@ -1,14 +1,20 @@
-"""Data parallelism: who shares state with whom, and what that costs in bytes held and seconds waited."""
+"""ZeRO and FSDP: which ranks share a copy of the state, and the bytes that each then holds per parameter."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from meshplan.cost.collectives import Span, gather_route, span_of
-from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
+from meshplan.cost.collectives import Span, span_of
+from meshplan.cost.footprint import Params
+from meshplan.cost.lora import frozen_bytes
+from meshplan.cost.offload import offloads
+from meshplan.cost.optimizers import has_master, master_bytes, moment_bytes, update_workspace_bytes
+from meshplan.cost.precision import cached_weight_bytes, working_weight_bytes
+from meshplan.cost.table import Jobs
+from meshplan.cost.tree import Column, plus, some, times
 
 GATHERED_CHUNKS = 3  # that torch's pipeline schedules keep at once
+_GRADIENT_BYTES = {"fp32": 4.0, "bf16": 2.0}
 
 
 @dataclass(frozen=True)
@@ -19,98 +25,128 @@ class Group:
     replicas: Span
 
 
-def groups_of(jobs: Jobs) -> tuple[Group, Group]:
-    """For ordinary weights, which context-parallel ranks share too, and for routed experts."""
+def _group(jobs: Jobs, stride: Column) -> Group:
     layout = jobs.layout
     stage = 1.0 * layout.dp * layout.cp * layout.tp
     one_copy = np.where(layout.zero > 0, 1.0 * layout.shard * layout.cp * layout.tp, stage)
-
-    def group(stride: Column) -> Group:
-        shards = np.maximum(one_copy / stride, 1.0)
-        return Group(
-            span_of(jobs.machine, shards, stride),
-            span_of(jobs.machine, stage / (stride * shards), stride * shards),
-        )
-
-    ordinary = group(layout.tp)
-    return ordinary, group(layout.ep * layout.etp) if np.any(jobs.model.top_k) else ordinary
+    shards = np.maximum(one_copy / stride, 1.0)
+    replicas = stage / (stride * shards)
+    return Group(span_of(jobs.machine, shards, stride), span_of(jobs.machine, replicas, stride * shards))
 
 
 def regathers(jobs: Jobs) -> Column:
-    """Whether weights are gathered for every pass. A pipeline keeps them gathered for the whole step."""
-    return (jobs.layout.zero == 3) & (jobs.layout.pp == 1)
+    """Whether weights are fetched for every pass. A pipeline keeps them gathered for the whole step."""
+    return ((jobs.layout.zero == 3) | offloads(jobs, "weights")) & (jobs.layout.pp == 1)
+
+
+def reduces_by_layer(jobs: Jobs) -> Column:
+    """Whether each layer's gradient is sharded as soon as it is whole."""
+    return (jobs.layout.zero >= 2) & (jobs.layout.pp == 1)
 
 
 def reduces_every_microbatch(jobs: Jobs) -> Column:
-    return (jobs.layout.zero >= 2) & (jobs.layout.pp == 1)
+    return reduces_by_layer(jobs) & (jobs.recipe.reduce_each_microbatch | (jobs.microbatches == 1))
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Bytes for each parameter of one kind."""
+
+    # On the chip, all through the step.
+    weights: Column = 0.0
+    gradients: Column = 0.0
+    optimizer: Column = 0.0
+    copies: Column = 0.0  # gathered or cast weights
+    fixed_copies: Column = 0.0  # quantised weights, and flat buffers
+    # On the host.
+    host_weights: Column = 0.0
+    host_gradients: Column = 0.0
+    host_optimizer: Column = 0.0
+    # While its layer is at work.
+    gathered: Column = 0.0  # a whole weight as it travels, if it ever does
+    fresh: Column = 0.0  # a gradient as autograd makes it
+    wire: Column = 0.0  # a gradient as it travels
+    reducing: Column = 0.0  # the buffer of a reduction, and beside it its source or its result
+    # In the optimizer step.
+    updated: Column = 0.0  # the share of the parameter that this chip updates
+    update_workspace: Column = 0.0
 
 
 @dataclass(frozen=True)
 class State:
-    """Bytes held for each parameter."""
+    """A `Storage` and a `Group` for each field of `Params`."""
 
-    weights: Column
-    gradients: Column
-    optimizer: Column
-    copies: Column  # gathered or cast weights that stay for the whole step
+    kinds: tuple[Storage, Storage, Storage, Storage]
+    ordinary: Group  # context-parallel ranks share these weights too
+    experts: Group
 
-    @property
-    def total(self) -> Column:
-        return self.weights + self.gradients + self.optimizer + self.copies
-
-
-def stored_bytes(states: tuple[State, State], kind: str, params: Column, expert_params: Column) -> Column:
-    """One kind of state, such as "gradients", over ordinary parameters and routed experts'."""
-    ordinary, experts = states
-    return params * getattr(ordinary, kind) + expert_params * getattr(experts, kind)
+    def total(self, what: str, params: Params) -> Column:
+        """One field of `Storage`, over some parameters."""
+        total: Column = 0.0
+        for count, kind in zip(params.counts, self.kinds, strict=True):
+            total = plus(total, times(count, getattr(kind, what)))
+        return total
 
 
-def state_of(jobs: Jobs, group: Group) -> State:
-    trainer, zero, size = jobs.trainer, jobs.layout.zero, jobs.machine.element_bytes
-    share = 1 / group.shards.size
-    # Where the weights are the optimizer's master copy, they are sharded whenever gradients are.
-    sharded = (zero == 3) | ((zero == 2) & trainer.frees_gradients) | ((zero == 1) & trainer.dtensor)
-    copied = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (trainer.weight_bytes > size))
-    accumulates = (zero >= 2) & (jobs.layout.pp > 1) & (share < 1)
-    gradients = np.where(zero >= 2, share, 1.0) + accumulates
-    # In torch's pipelines a chunk's shard is only made from its whole gradient, and few chunks stay gathered.
-    piped = trainer.dtensor & (jobs.layout.pp > 1)
-    copied = copied * np.where(piped, np.minimum(GATHERED_CHUNKS / jobs.layout.vpp, 1), 1)
-    quantised = jobs.machine.fp8 & np.logical_not(trainer.frees_gradients | sharded) & (trainer.year < 2025)
-    return State(
-        weights=trainer.weight_bytes * np.where(sharded, share, 1.0),
-        gradients=trainer.gradient_bytes * np.where(piped, 1.0, gradients),
-        optimizer=trainer.optimizer_bytes * np.where(zero >= 1, share, 1.0),
-        copies=size * copied + quantised + trainer.flat_buffer_bytes * ((zero > 0) & (share < 1)),
+def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_layers: bool) -> Storage:
+    """`frozen` is the bytes of such a weight where it is not trained."""
+    layout, runtime, size = jobs.layout, jobs.runtime, jobs.machine.element_bytes
+    zero, share, piped = layout.zero, 1 / group.shards.size, layout.pp > 1
+    working = working_weight_bytes(jobs) if in_layers else size
+    stored = np.where(runtime.weights_are_master & has_master(jobs), 4.0, working)
+    stored = np.where(trained, stored, np.where(working < size, np.minimum(frozen, working), frozen))
+    working = np.minimum(working, stored)
+    # Where the stored weights are those that the optimizer updates, they are sharded whenever its state is.
+    sharded = (zero == 3) | ((zero == 2) & runtime.weights_are_master) | ((zero == 1) & runtime.fsdp2)
+    stays_whole = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (stored > size))
+    torch_pipeline = runtime.fsdp2 & piped  # it keeps only a few chunks gathered
+    copies = working * stays_whole * np.where(torch_pipeline, np.minimum(GATHERED_CHUNKS / layout.vpp, 1), 1)
+    kept, wire = (
+        np.maximum(jobs.recipe.pick(key, _GRADIENT_BYTES), size) for key in ("gradients", "gradient_traffic")
+    )
+    # Until it is reduced, a sharded gradient adds up in a whole one. Torch's pipelines make the shard only
+    # then.
+    adds_up = (zero >= 2) & (share < 1) & np.logical_not(reduces_every_microbatch(jobs))
+    shard = (
+        np.where(torch_pipeline, 1.0, np.where(zero >= 2, share, 1.0))
+        * (kept + runtime.spare_gradient_bytes)
+        * trained
+    )
+    whole = (adds_up & np.logical_not(torch_pipeline) & trained) * np.where(piped, kept, wire)
+    weights, updated = stored * np.where(sharded, share, 1.0), np.where(zero >= 1, share, 1.0) * trained
+    optimizer = (moment_bytes(jobs, in_layers=in_layers) + master_bytes(jobs)) * updated
+    away_weights, away_optimizer = offloads(jobs, "weights"), offloads(jobs, "optimizer")
+    away_gradients = np.logical_not(runtime.whole_graph) & away_optimizer & (away_weights | (zero >= 2))
+    cached = cached_weight_bytes(jobs) * np.logical_not(regathers(jobs)) if in_layers else 0.0
+    result = share + (share == 1)  # a lone rank divides into a further copy
+    return Storage(
+        weights=weights * ~away_weights,
+        gradients=shard * ~away_gradients + whole,
+        optimizer=optimizer * ~away_optimizer,
+        copies=copies,
+        fixed_copies=cached + runtime.flat_buffer_bytes * ((zero > 0) & (share < 1) & trained),
+        host_weights=times(weights, away_weights),
+        host_gradients=times(shard, away_gradients) if some(away_optimizer) else 0.0,
+        host_optimizer=times(optimizer, away_optimizer),
+        gathered=working * (sharded | away_weights | trained),
+        fresh=size * trained,
+        wire=wire * trained,
+        reducing=(wire + np.maximum(size, wire * result)) * trained,
+        updated=updated,
+        update_workspace=update_workspace_bytes(jobs) * updated * ~away_optimizer,
     )
 
 
-@dataclass(frozen=True)
-class Transfer:
-    """Seconds to move some parameters' weights or gradients once."""
-
-    forward: Column  # gathering weights
-    backward: Column  # reducing gradients, and gathering weights again
-    across: Column  # reducing over replicas, once a step
-    sharded_params: Column  # those that have to be gathered at all
-    updated_params: Column  # by this chip's optimizer
-
-
-def transfer_of(jobs: Jobs, k: Constants, group: Group, params: Column, calls: Column) -> Transfer:
-    machine, zero = jobs.machine, jobs.layout.zero
-    route = gather_route(machine, k, group.shards)
-    gather = route.time(params * np.where(machine.fp8, k["fp8_gather_bytes"], machine.element_bytes), calls)
-    gradient = (
-        params
-        * jobs.trainer.reduce_bytes
-        * np.where(jobs.trainer.fuses_accumulation & (jobs.trainer.reduce_bytes > 2), k["wire_share"], 1.0)
+def state_of(jobs: Jobs) -> State:
+    layout, trained, has_experts = jobs.layout, jobs.trains_weights, some(jobs.model.top_k)
+    ordinary, (frozen_layer, frozen_end) = _group(jobs, layout.tp), frozen_bytes(jobs)
+    experts = _group(jobs, layout.ep * layout.etp) if has_experts else ordinary
+    kinds = (
+        _storage(jobs, ordinary, trained, frozen_layer, in_layers=True),
+        _storage(jobs, experts, trained, frozen_layer, in_layers=True) if has_experts else Storage(),
+        _storage(jobs, ordinary, trained, frozen_end, in_layers=False),
+        _storage(jobs, ordinary, np.True_, 0.0, in_layers=False)
+        if some(jobs.recipe.lora_rank)
+        else Storage(),
     )
-    reduce = route.time(gradient, calls)
-    across = 2 * gather_route(machine, k, group.replicas).time(gradient / group.shards.size, calls)
-    return Transfer(
-        gather * (zero > 0),
-        reduce * np.where(zero > jobs.trainer.all_reduces_up_to, 1, 2) + gather * regathers(jobs),
-        across,
-        params * (group.shards.size > 1),
-        params / np.where(zero > 0, group.shards.size, 1.0),
-    )
+    return State(kinds, ordinary, experts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshplan.cost.table import Jobs
-from meshplan.cost.tree import Column
+from meshplan.cost.tree import Column, some
 from meshplan.spec.columns import DUALPIPE, ZBV, ZERO_BUBBLE
 
 
@@ -44,20 +44,32 @@ def stage_of(jobs: Jobs, rank: Column) -> Stage:
     return Stage(rank, layers, leading, first_chunk, embeds, predicts)
 
 
-def extreme_stages(jobs: Jobs) -> list[Stage]:
-    """The slowest rank is among the first three of these, and the fullest is among them all or close."""
-    model, layout = jobs.model, jobs.layout
-    last = layout.pp - 1
-    if not np.any(last):
-        return [stage_of(jobs, last)]
-    ranks = [0 * last, last]
-    if np.any(last > 1):
-        each, spare = _slots(jobs)
-        ranks.append(np.minimum(last, 1))
-        if np.any(model.leading_dense):  # the first rank that has experts in every layer
-            ahead = model.leading_dense + layout.first_stage_less
-            clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
-            ranks.append(np.clip(clear, 0, last))
-        if np.any(layout.schedule >= ZERO_BUBBLE):  # these hold more the later the rank
-            ranks += [np.maximum(spare % layout.pp - 1, 0), np.maximum(last - 1, 0)]
+def typical_stage(jobs: Jobs) -> Stage:
+    """The first stage, which starts and ends the step, as it is when the layers are dealt evenly."""
+    model, pp = jobs.model, jobs.layout.pp
+    layers = np.ceil(model.layers / pp)
+    return Stage(
+        0, layers + (pp == 1) * model.mtp_layers, model.leading_dense / pp, layers, np.True_, pp == 1
+    )
+
+
+def slowest_candidates(jobs: Jobs) -> list[Stage]:
+    """The slowest rank is one of these: spare layers go to the early ranks, and the head to the last."""
+    last = jobs.layout.pp - 1
+    ranks = [0 * last, *[last] * some(last), *[np.minimum(last, 1)] * some(last > 1)]
     return [stage_of(jobs, rank) for rank in ranks]
+
+
+def fullest_candidates(jobs: Jobs) -> list[Stage]:
+    """The fullest rank is one of these. A job that does not need one of the ranks looks at rank 0 again."""
+    model, layout, ranks = jobs.model, jobs.layout, []
+    last, (each, spare) = layout.pp - 1, _slots(jobs)
+    if some(
+        leads := (model.leading_dense > 0) & (last > 1)
+    ):  # the first rank that has experts in every layer
+        ahead = model.leading_dense + layout.first_stage_less
+        clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
+        ranks.append(np.clip(clear, 0, last) * leads)
+    if some(defers := (layout.schedule >= ZERO_BUBBLE) & (last > 1)):  # these hold more the later the rank
+        ranks += [np.maximum(spare % layout.pp - 1, 0) * defers, (last - 1) * defers]
+    return slowest_candidates(jobs) + [stage_of(jobs, rank) for rank in ranks]

@@ -1,35 +1,34 @@
 """Seconds of a whole step: layers into stages, stages into a pipeline, then data parallelism."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
 from meshplan.cost.bubble import idle_time
-from meshplan.cost.collectives import Route, exposed, send_route
+from meshplan.cost.collectives import exposed, send_route
+from meshplan.cost.data_parallel import StateOperations, refetch_count, state_operations
 from meshplan.cost.footprint import Footprint
-from meshplan.cost.operators import Passes, memory_rate
-from meshplan.cost.sharding import (
-    GATHERED_CHUNKS,
-    Group,
-    Transfer,
-    reduces_every_microbatch,
-    regathers,
-    transfer_of,
-)
-from meshplan.cost.stages import Stage
+from meshplan.cost.offload import host_update_seconds
+from meshplan.cost.operations import Collective, Operation, Passes
+from meshplan.cost.sharding import State
+from meshplan.cost.stages import Stage, slowest_candidates, typical_stage
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, combine
-from meshplan.spec.columns import DUALPIPE
+from meshplan.cost.timing import raw_seconds
+from meshplan.cost.tree import Column, most, some
 
 
 @dataclass(frozen=True)
-class Pace:
-    """What the step needs to know of one microbatch's work."""
-
-    layer: Passes
+class MicrobatchTimes:
+    layer: Passes  # the average one
     head: Passes
-    ep: Column  # the part of a layer that is expert traffic
+    embedding: Passes
+
+    def on(self, stage: Stage) -> Column:
+        return (
+            stage.layers * self.layer.total
+            + stage.predicts * self.head.total
+            + stage.embeds * self.embedding.total
+        )
 
 
 @dataclass(frozen=True)
@@ -38,109 +37,183 @@ class Step:
     pp: Column
     bubble: Column
     dp: Column
+    offload: Column
     optimizer: Column
     stragglers: Column
     total: Column
 
 
-def layer_time(jobs: Jobs, k: Constants, pace: Pace) -> Column:
-    """DualPipe hides expert traffic, by running one microbatch's forward beside another's backward."""
-    paired = (jobs.layout.schedule == DUALPIPE) & (jobs.layout.pp > 1)
-    layer = pace.layer.total
-    if not np.any(paired):
-        return layer
-    return layer - paired * (k["dualpipe_overlap"] * np.minimum(pace.ep, layer - pace.ep))
+@dataclass(frozen=True)
+class StateTimes:
+    """Seconds of the operations on weights and gradients, by cause. No schedule changes them."""
+
+    each_dp: Passes
+    once_dp: Passes
+    each_offload: Passes
+    once_offload: Passes
+    refetch_dp: Column
+    bare_dp: Column  # nothing hides these
+    bare_pp: Column
+    bare_offload: Column
+    optimizer: Column
 
 
-def stage_time(layer: Column, pace: Pace, stage: Stage) -> Column:
-    return stage.layers * layer + stage.predicts * pace.head.total
+def _seconds(jobs: Jobs, k: Constants, operations: list[Operation]) -> dict[str, Passes]:
+    return raw_seconds(jobs, k, ((1.0, operation) for operation in operations))
 
 
-def hop_time(jobs: Jobs, k: Constants, held: Footprint) -> Column:
-    layout = jobs.layout
-    route: Route = send_route(jobs.machine, k, layout.dp * layout.cp * layout.tp, layout.pp)
-    return route.time(held.sent_bytes) * (layout.pp > 1)
-
-
-def _pipeline(
-    jobs: Jobs, k: Constants, pace: Pace, layer: Column, slowest: Column, hop: Column
-) -> tuple[Column, Column]:
-    """Seconds spent sending, and seconds spent idle."""
-    model, layout = jobs.model, jobs.layout
-    if not np.any(layout.pp > 1):
-        return 0.0, 0.0
-    whole = (model.layers + model.mtp_layers) * layer + pace.head.total
-    # The slowest stage never waits once it is fed, so filling and draining go at the others' pace.
-    others = np.maximum(whole - slowest, 0) / np.maximum(layout.pp - 1, 1)
-    forward, weight = (
-        others * (pace.layer.forward / pace.layer.total),
-        others * (pace.layer.weight / pace.layer.total),
+def state_times(jobs: Jobs, k: Constants, held: Footprint, state: State) -> StateTimes:
+    stage = typical_stage(jobs)
+    operations: StateOperations = state_operations(jobs, k, held, state, stage)
+    each, once, update, refetch = (_seconds(jobs, k, listed) for listed in vars(operations).values())
+    on_host = host_update_seconds(jobs, k, state.total("updated", held.params_of(jobs, stage)))
+    overhead = np.where(jobs.runtime.whole_graph, 0.0, k["step_overhead"])
+    return StateTimes(
+        each["dp"],
+        once["dp"],
+        each["offload"],
+        once["offload"],
+        refetch_dp=refetch["dp"].total,
+        bare_dp=update["dp"].total + each["memory_bound"].total * jobs.microbatches,
+        bare_pp=update["pp"].total,
+        bare_offload=update["offload"].total,
+        optimizer=update["memory_bound"].total + update["matmul"].total + on_host + overhead,
     )
-    microbatches = jobs.microbatches
+
+
+def pipeline_send(jobs: Jobs, k: Constants) -> Collective:
+    """A chunk's output going to the next stage, and its gradient coming back. Each tensor-parallel rank
+    sends a part."""
+    layout = jobs.layout
+    route = send_route(jobs.machine, k, layout.dp * layout.cp * layout.tp, layout.pp)
+    size = jobs.residual_bytes / np.where(
+        jobs.runtime.fsdp2 & ~layout.sp, 1, layout.tp
+    )  # torch sends what it holds
+    return Collective(Passes(1.0, 1.0) * (layout.pp > 1), "pp", "send_recv", size, route)
+
+
+def hop_time(jobs: Jobs, k: Constants) -> Column:
+    send = pipeline_send(jobs, k)
+    return send.runs.forward * send.route.time(send.bytes)
+
+
+def _whole_model(jobs: Jobs, times: MicrobatchTimes) -> Column:
+    return (
+        (jobs.model.layers + jobs.model.mtp_layers) * times.layer.total
+        + times.head.total
+        + times.embedding.total
+    )
+
+
+def least_stage_time(jobs: Jobs, times: MicrobatchTimes) -> Column:
+    """That of the slowest stage, under the best of all ways to deal whole layers to the stages."""
+    layers, pp, layer = jobs.model.layers + jobs.model.mtp_layers, jobs.layout.pp, times.layer.total
+    head = times.head.total / layer
+    without_head = np.ceil((layers + np.ceil(head)) / pp)
+    with_head = np.maximum(np.ceil((layers - (pp - 1) * np.floor(head)) / pp), 0) + head
+    return np.maximum(np.minimum(without_head, with_head) * layer, _whole_model(jobs, times) / pp)
+
+
+def _pipeline(jobs: Jobs, k: Constants, times: MicrobatchTimes, slowest: Column) -> tuple[Column, Column]:
+    """Seconds spent sending, and seconds spent idle."""
+    layout, layer = jobs.layout, times.layer
+    if not some(layout.pp > 1):
+        return 0.0, 0.0
+    # The slowest stage never waits once it is fed, so filling and draining go at the others' pace.
+    others = np.maximum(_whole_model(jobs, times) - slowest, 0) / np.maximum(layout.pp - 1, 1)
+    forward, weight = others * (layer.forward / layer.total), others * (layer.weight / layer.total)
+    microbatches, hop = jobs.microbatches, hop_time(jobs, k)
     idle = idle_time(
         layout.schedule, layout.pp, layout.vpp, microbatches, forward, others - forward - weight, weight, hop
     )
-    blocking = np.where(jobs.trainer.overlaps_p2p & (layout.vpp > 1), k["p2p_overlapped"], k["p2p_blocking"])
+    blocking = np.where(jobs.runtime.overlaps_p2p & (layout.vpp > 1), k["p2p_overlapped"], k["p2p_blocking"])
     return (layout.vpp * blocking) * (2 * microbatches * hop), idle
 
 
-def _stage_transfer(jobs: Jobs, k: Constants, held: Footprint, groups: tuple[Group, Group]) -> Transfer:
-    """That of the first stage, which starts and ends the step."""
-    model, pp = jobs.model, jobs.layout.pp
-    layers = np.ceil(model.layers / pp)
-    ends = held.input_params + (pp == 1) * (held.output_params - model.tied * held.table_params)
-    moved = transfer_of(jobs, k, groups[0], layers * held.body.params + ends, layers)
-    if not np.any(model.top_k):
-        return moved
-    experts = (layers - model.leading_dense / pp) * held.body.expert_params
-    return combine(np.add, moved, transfer_of(jobs, k, groups[1], experts, layers * (model.top_k > 0)))
+def _dp_overlap(jobs: Jobs, k: Constants) -> Column:
+    """Buckets hide behind the layers that follow, so the first and the last cannot."""
+    runtime, layers = jobs.runtime, np.ceil(jobs.model.layers / jobs.layout.pp)
+    overlaps = runtime.overlaps_dp & (runtime.overlaps_sharded_dp | (jobs.layout.zero == 0))
+    share = np.where(runtime.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
+    return share * overlaps * layers / (layers + 0.5)
 
 
-def _data_parallel(jobs: Jobs, k: Constants, pace: Pace, moved: Transfer, slowest: Column) -> Column:
-    """The traffic that stays exposed."""
-    layout, trainer, count = jobs.layout, jobs.trainer, jobs.microbatches
-    # Buckets hide behind the layers that follow, so the first and the last cannot.
-    layers = np.ceil(jobs.model.layers / layout.pp)
-    share = np.where(trainer.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
-    overlaps = trainer.overlaps_dp & (trainer.overlaps_sharded_dp | (layout.zero == 0))
-    share = share * overlaps * layers / (layers + 0.5)
-    # An interleaved rank finishes with its later chunks a whole round of microbatches early.
-    window = slowest * np.minimum(1 + (layout.pp - 1) * (1 - 1 / layout.vpp), count)
-    ahead = window * (pace.layer.forward / pace.layer.total)
-    reducing = exposed(moved.backward, window - ahead, share)
-    traffic = exposed(moved.forward, ahead, share) * np.where(regathers(jobs), count, 1.0)
-    traffic = traffic + reducing * np.where(reduces_every_microbatch(jobs), count, 1.0)
-    if np.any(moved.across):  # it has only the part of the backward pass that the shards' traffic leaves
-        left = window - ahead - (moved.backward - reducing)
-        traffic = traffic + exposed(moved.across, left, share * k["replica_overlap"])
-    refetches = trainer.dtensor & (layout.vpp > GATHERED_CHUNKS)
-    if np.any(refetches):  # torch then gathers every chunk again, both ways, in each round of microbatches
-        again = moved.forward * refetches * (2 * np.maximum(count / layout.pp, 1) - 1)
-        traffic = traffic + exposed(again, slowest * count, share)
-    # FSDP copies each layer into and out of its communication buffers, on the computing stream.
-    copies = regathers(jobs) * trainer.dtensor * count * moved.sharded_params
-    return traffic + copies * (k["gather_copy_bytes"] / memory_rate(jobs, k))
+def _exposed_over_step(
+    jobs: Jobs,
+    k: Constants,
+    each: Passes,
+    once: Passes,
+    share: Column,
+    times: MicrobatchTimes,
+    slowest: Column,
+) -> Column:
+    """Each transfer hides in what the ones before it have left of a microbatch's forward or backward pass."""
+    layout, count = jobs.layout, jobs.microbatches
+    # An interleaved rank finishes with its later chunks a whole round of the pipeline early.
+    window = slowest * (1 + (layout.pp - 1) * (1 - 1 / layout.vpp))
+    forward = window * (times.layer.forward / times.layer.total)
+    rooms, total = {"forward": forward, "backward": window - forward}, 0.0
+    for traffic, repeats in ((each, count), (once, 1.0)):
+        for seconds, room, hides in (
+            (traffic.forward, "forward", share),
+            (traffic.backward, "backward", share),
+            (traffic.weight, "backward", share * k["replica_overlap"]),
+        ):
+            if some(seconds):
+                left = exposed(seconds, rooms[room], hides)
+                rooms[room], total = rooms[room] - (seconds - left), total + left * repeats
+    return total
 
 
-def _optimizer(jobs: Jobs, k: Constants, moved: Transfer) -> Column:
-    compiled = jobs.trainer.whole_graph
-    streamed = np.where(compiled, k["whole_graph_optimizer_bytes"], k["optimizer_bytes"])
-    return moved.updated_params * streamed / memory_rate(jobs, k) + np.where(
-        compiled, 0.0, k["step_overhead"]
-    )
+def _jitter(jobs: Jobs, k: Constants) -> Column:
+    """Every collective waits for its slowest rank, and the slowest of many is slower."""
+    return np.where(jobs.machine.torus, k["tpu_jitter"], k["gpu_jitter"]) * np.log2(jobs.machine.chips)
 
 
-def step_time(
-    jobs: Jobs, k: Constants, pace: Pace, held: Footprint, groups: tuple[Group, Group], stages: list[Stage]
-) -> Step:
-    layer = layer_time(jobs, k, pace)
-    slowest = reduce(np.maximum, (stage_time(layer, pace, stage) for stage in stages[:3]))
+def step_time(jobs: Jobs, k: Constants, times: MicrobatchTimes, moved: StateTimes) -> Step:
+    slowest = most(least_stage_time(jobs, times), *map(times.on, slowest_candidates(jobs)))
     work = slowest * jobs.microbatches
-    sending, bubble = _pipeline(jobs, k, pace, layer, slowest, hop_time(jobs, k, held))
-    moved = _stage_transfer(jobs, k, held, groups)
-    traffic, optimizer = _data_parallel(jobs, k, pace, moved, slowest), _optimizer(jobs, k, moved)
-    # Every collective waits for its slowest rank, and the slowest of many is slower.
-    jitter = np.where(jobs.machine.torus, k["tpu_jitter"], k["gpu_jitter"]) * np.log2(jobs.machine.chips)
-    stragglers = work * jitter
-    total = (work + sending + bubble + traffic + optimizer + stragglers) * k["measured_time"]
-    return Step(work, sending, bubble, traffic, optimizer, stragglers, total)
+    sending, bubble = _pipeline(jobs, k, times, slowest)
+    dp = _exposed_over_step(jobs, k, moved.each_dp, moved.once_dp, _dp_overlap(jobs, k), times, slowest)
+    if some(moved.refetch_dp):
+        dp = dp + exposed(moved.refetch_dp * refetch_count(jobs), work, _dp_overlap(jobs, k))
+    waiting = (
+        slowest + dp / jobs.microbatches
+    )  # copies to the host also run while the chip waits for the network
+    offload = _exposed_over_step(
+        jobs, k, moved.each_offload, moved.once_offload, k["offload_overlap"], times, waiting
+    )
+    parts = (
+        work,
+        sending + moved.bare_pp,
+        bubble,
+        dp + moved.bare_dp,
+        offload + moved.bare_offload,
+        moved.optimizer,
+    )
+    stragglers = work * _jitter(jobs, k)
+    return Step(*parts, stragglers, (sum(parts) + stragglers) * k["measured_time"])
+
+
+def least_step_time(
+    jobs: Jobs,
+    k: Constants,
+    times: MicrobatchTimes,
+    moved: StateTimes | None = None,
+    bubble_share: Column = 0.0,
+) -> Column:
+    """A bound that no schedule beats, and without `moved` no sharding either.
+
+    `bubble_share` is the least that any schedule idles, against the other stages' time for a microbatch.
+    """
+    slowest, count = least_stage_time(jobs, times), jobs.microbatches
+    stage = slowest * (1 + _jitter(jobs, k))
+    # A slower stage would shorten the bubble, but by less than it adds to each microbatch.
+    least = stage * count + bubble_share * (_whole_model(jobs, times) - slowest)
+    if moved is not None:
+        each, once = moved.each_dp.total * count, moved.once_dp.total
+        copied = moved.each_offload.total * count + moved.once_offload.total
+        unhidden = (each + once) * (1 - _dp_overlap(jobs, k)) + copied * (1 - k["offload_overlap"])
+        least = np.maximum(least + unhidden, (each + once) * (jobs.layout.pp == 1))
+        least = least + moved.bare_dp + moved.bare_offload + moved.optimizer
+    return least * k["measured_time"]

@@ -1,6 +1,7 @@
 """Tables: nested dataclasses whose leaves are numbers or arrays that broadcast together."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -40,3 +41,25 @@ def take(table: Table, index: Array) -> Table:
         return column.take(index, axis=-1) if varies else column
 
     return combine(chosen, table)
+
+
+def some(condition: Column) -> bool:
+    """Whether any job needs a term. It may only skip work, as no price may depend on the other jobs."""
+    return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
+
+
+def most(*columns: Column) -> Column:
+    return reduce(np.maximum, columns)
+
+
+def plus(one: Column, other: Column) -> Column:
+    """Most terms are a plain zero for most jobs, and adding those would take half of a search's time."""
+    return other if _is_zero(one) else one if _is_zero(other) else np.add(one, other, dtype=float)
+
+
+def times(one: Column, other: Column) -> Column:
+    return 0.0 if _is_zero(one) or _is_zero(other) else one * other
+
+
+def _is_zero(column: Column) -> bool:
+    return not (isinstance(column, np.ndarray) and column.ndim) and not column

@@ -7,6 +7,7 @@ from meshplan.errors import InputError
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job, Stack
 from meshplan.spec.model import Model
+from meshplan.spec.recipe import Recipe
 
 # Eager FSDP2 with a plain cross-entropy. torchtitan differs by chunking its loss and recomputing to the end.
 MATCHING_STACK = Stack(framework="fsdp", year=2026, compile=False)
@@ -34,7 +35,14 @@ def as_run(job: Job) -> Job:
     """The job as the engine takes it: with its own stack, on any GPU, and with nothing measured."""
     cluster = Cluster(hardware="h100", chips=job.cluster.chips)  # no count depends on which GPU it is
     return job.model_copy(
-        update={"cluster": cluster, "stack": MATCHING_STACK, "measured": None, "source": None}
+        update={
+            "cluster": cluster,
+            "stack": MATCHING_STACK,
+            "recipe": Recipe(routing="balanced" if job.model.moe else None),
+            "workload": job.workload.model_copy(update={"document_len": None}),
+            "measured": None,
+            "source": None,
+        }
     )
 
 
@@ -54,6 +62,8 @@ def differences(job: Job) -> list[str]:
     notes = []
     if job.stack != MATCHING_STACK and job.stack.model_fields_set:
         notes.append("The job's stack is not used: the engine is plain PyTorch FSDP2, not compiled.")
+    if stated := [*job.recipe.stated(), *["document_len"] * bool(job.workload.document_len)]:
+        notes.append(f"The engine has a recipe of its own, so these keys are not used: {', '.join(stated)}.")
     if whole_backward(job):
         notes.append(
             "With recomputation, weight gradients are computed at once, not put off by the schedule."
@@ -76,6 +86,8 @@ def check_model(model: Model) -> None:
 def check_job(job: Job, precisions: tuple[str, ...]) -> None:
     """Raise InputError unless the engine can build the job."""
     check_model(job.model)
+    if job.recipe.lora:
+        raise InputError("The engine trains whole models, not adapters. For LoRA, use `meshplan export`.")
     if job.workload.precision not in precisions:
         raise InputError(
             f"workload.precision is {job.workload.precision}, which the engine cannot run. "

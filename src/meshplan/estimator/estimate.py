@@ -5,17 +5,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshplan.cost.price import breakdown, price
-from meshplan.cost.table import Jobs
+from meshplan.cost.lora import needed_flops_saved
+from meshplan.cost.price import Price
 from meshplan.estimator.memory import memories
 from meshplan.estimator.nearest import nearest_runs
 from meshplan.estimator.notes import notes_on
-from meshplan.estimator.result import Breakdown, Estimate
+from meshplan.estimator.result import BREAKDOWN_LABELS, Breakdown, Estimate
 from meshplan.evidence.interval import half_widths
 from meshplan.evidence.likeness import work_traits_of
 from meshplan.evidence.tuning import Tuning, tuning_for
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
+from meshplan.trainers.presets import recipe_of
+from meshplan.trainers.refusal import refusals
+from meshplan.trainers.table import check_priceable, table_of
 
 _BATCH = 4096  # jobs priced at once, which bounds the memory that a long file takes
 _USEFUL = ("matmul", "attention")
@@ -28,29 +31,30 @@ def bottleneck_of(seconds: dict[str, float], step_s: float) -> str:
 
 
 def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> list[Estimate]:
-    table, k = Jobs.of(jobs, tuning.figures), tuning.constants_for(work_traits_of(jobs))
-    priced = price(table, k)
+    table, k = table_of(jobs, tuning.figures), tuning.constants_for(work_traits_of(jobs))
+    priced = Price(table, k)
     step = priced.step.total
     causes = {
         cause: np.broadcast_to(s, step.shape).tolist()
-        for cause, s in breakdown(table, k, priced.step).items()
+        for cause, s in (dict.fromkeys(BREAKDOWN_LABELS, 0.0) | priced.breakdown()).items()
     }
     widths = half_widths(jobs, tuning.runs)
     tokens_per_s = table.seq_len * table.global_batch / step
     per_flop = tokens_per_s / (table.machine.chips * table.machine.peak_flops)
+    spared = needed_flops_saved(table)
     numbers = np.column_stack(
         [
             step,
             step * np.exp(-widths),
             step * np.exp(widths),
             tokens_per_s,
-            per_flop * table.model.flops_per_token,
-            per_flop * table.model.unmasked_flops_per_token,
+            per_flop * (table.model.flops_per_token - spared),
+            per_flop * (table.model.unmasked_flops_per_token - spared),
         ]
     ).tolist()
     estimates = []
-    rows = zip(jobs, numbers, memories(jobs, table, k), nearest_runs(jobs), strict=True)
-    for index, (job, (step_s, low, high, speed, mfu, unmasked), memory, nearest) in enumerate(rows):
+    rows = zip(jobs, numbers, memories(jobs, priced), nearest_runs(jobs), refusals(jobs), strict=True)
+    for index, (job, (step_s, low, high, speed, mfu, unmasked), memory, nearest, refusal) in enumerate(rows):
         seconds = {cause: values[index] for cause, values in causes.items()}
         estimates.append(
             Estimate(
@@ -65,7 +69,9 @@ def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> 
                 breakdown_s=Breakdown(**seconds),
                 memory=memory,
                 nearest_runs=nearest,
-                notes=notes_on(job, profile),
+                notes=notes_on(job, memory, profile),
+                recipe=recipe_of(job).model_dump(mode="json"),
+                refusal=refusal,
             )
         )
     return estimates
@@ -76,6 +82,7 @@ def estimate_jobs(jobs: Sequence[Job], profile: Profile | None = None) -> list[E
     # A profile applies to its own chip only, so those jobs are priced apart from the rest.
     groups: dict[str, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
+        check_priceable(job)
         name = job.cluster.hardware_name
         groups[name if profile and profile.covers(name) else ""].append(index)
     done: dict[int, Estimate] = {}

@@ -1,5 +1,6 @@
-"""Memory reports: every stage by kind, and the largest microbatch that fits."""
+"""Memory reports: every stage by kind, what is alive at the peak, and the largest microbatch that fits."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -7,67 +8,126 @@ from typing import Literal
 
 import numpy as np
 
-from meshplan.cost.footprint import footprint
-from meshplan.cost.memory import TIGHT, capacity_of, needed, peak_of, reserved, storage_of
-from meshplan.cost.price import fullest
-from meshplan.cost.sharding import groups_of, stored_bytes
+from meshplan.cost.memory import (
+    TIGHT,
+    buffers_of,
+    capacity_of,
+    host_bytes,
+    moment_bytes,
+    reserved,
+    runtime_bytes,
+)
+from meshplan.cost.operations import MOMENT_NAMES
+from meshplan.cost.price import Price
+from meshplan.cost.rank import Rank
 from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import take
-from meshplan.estimator.result import Memory, StageMemory
+from meshplan.cost.tree import Column, take
+from meshplan.estimator.result import Alive, Memory, StageMemory
 from meshplan.formatting import GIB
 from meshplan.spec.base import divisors
+from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 
 _divisors = lru_cache(maxsize=1024)(divisors)
+_KINDS = ("weights", "gradients", "optimizer", "activations", "buffers")
+_LEAST_LISTED = 2**10  # bytes; less is what rounding leaves of a buffer that is gone
 
 
 def verdict_of(fullness: float) -> Literal["fits", "tight", "out of memory"]:
     return "fits" if fullness <= TIGHT else "tight" if fullness <= 1 else "out of memory"
 
 
-def stage_memories(table: Jobs, k: Constants) -> list[tuple[StageMemory, ...]]:
-    pp = table.layout.pp
-    ends = np.cumsum(pp)
-    owner = np.repeat(np.arange(len(pp)), pp)
-    ranks = np.arange(len(owner)) - (ends - pp)[owner]
-    jobs = take(table, owner)
-    held, stage = footprint(jobs, k), stage_of(jobs, ranks)
-    storage = storage_of(jobs, k, held, groups_of(jobs))
-    peak = peak_of(jobs, held, storage, stage)
-    weights, gradients, optimizer = (
-        stored_bytes(storage.states, kind, peak.params, peak.expert_params)
-        for kind in ("weights", "gradients", "optimizer")
-    )
-    kinds = [weights, gradients - peak.absent_gradients, optimizer, peak.activations]
-    kinds += [
-        np.maximum(peak.allocated - sum(kinds), 0),
-        peak.allocated,
-        reserved(jobs, k, held, peak.allocated),
-    ]
-    columns = [np.broadcast_to(kind / GIB, ranks.shape).tolist() for kind in kinds]
-    stages = list(map(StageMemory, ranks.tolist(), stage.layers.astype(int).tolist(), *columns))
-    return [tuple(stages[end - size : end]) for end, size in zip(ends.tolist(), pp.tolist(), strict=True)]
+class _Stages:
+    """Every stage of every job, as one table."""
+
+    def __init__(self, table: Jobs, k: Constants) -> None:
+        self.sizes = table.layout.pp
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        owner = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        self.numbers = np.arange(len(owner)) - self.starts[owner]
+        priced = Price(take(table, owner), k)
+        self.rank = Rank(priced.jobs, k, priced.held, priced.state, stage_of(priced.jobs, self.numbers))
+        buffers = buffers_of(self.rank)
+        totals = np.array([self.spread(total) for total in moment_bytes(buffers)])
+        self.moment, self.allocated = totals.argmax(axis=0), totals.max(axis=0)
+        self.reserved = reserved(priced.jobs, k, priced.held, self.allocated)
+        self.by_name: dict[str, Column] = defaultdict(float)
+        self.by_kind: dict[str, Column] = defaultdict(float)
+        for buffer in buffers:
+            size = buffer.bytes * np.isin(np.arange(len(MOMENT_NAMES)), buffer.alive)[self.moment]
+            self.by_name[buffer.name] += size
+            self.by_kind[buffer.kind] += size
+
+    def spread(self, column: Column) -> Array:
+        return np.broadcast_to(column, self.numbers.shape)
+
+    def largest(self, column: Column) -> Array:
+        """For each job, over its stages."""
+        return np.maximum.reduceat(self.spread(column), self.starts)
+
+    def reports(self) -> list[tuple[StageMemory, ...]]:
+        figures = [*(np.maximum(self.by_kind[kind], 0) for kind in _KINDS), self.allocated, self.reserved]
+        columns = [(self.spread(each) / GIB).tolist() for each in figures]
+        stages = list(
+            map(StageMemory, self.numbers.tolist(), self.rank.stage.layers.astype(int).tolist(), *columns)
+        )
+        return [
+            tuple(stages[start : start + size])
+            for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
+        ]
+
+    def peaks(self) -> list[tuple[str, tuple[Alive, ...]]]:
+        """For each job's fullest stage, the moment of its peak and what is alive then, largest first."""
+        is_fullest = self.allocated == np.repeat(self.largest(self.allocated), self.sizes)
+        rows = np.minimum.reduceat(
+            np.where(is_fullest, np.arange(len(is_fullest)), len(is_fullest)), self.starts
+        )
+        sizes = np.array([self.spread(each)[rows] for each in self.by_name.values()]).T.tolist()
+        found = []
+        for moment, row in zip(self.moment[rows].tolist(), sizes, strict=True):
+            named = sorted(zip(self.by_name, row, strict=True), key=lambda pair: (-pair[1], pair[0]))
+            found.append(
+                (
+                    MOMENT_NAMES[moment],
+                    tuple(Alive(name, size / GIB) for name, size in named if size > _LEAST_LISTED),
+                )
+            )
+        return found
 
 
-def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants) -> list[int]:
+def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants, fits: Array) -> list[int]:
+    """A larger one can fit where the job's own does not, as a lone microbatch needs no room for summed
+    gradients. The answer then stays below the job's own."""
     options = [_divisors(job.workload.global_batch // job.layout.dp) for job in jobs]
     owner = np.repeat(np.arange(len(jobs)), [len(each) for each in options])
     sizes = np.array([size for each in options for size in each])
     trials = take(table, owner)
-    trials = replace(trials, layout=replace(trials.layout, micro_batch=sizes))
+    own, trials = trials.layout.micro_batch, replace(trials, layout=replace(trials.layout, micro_batch=sizes))
+    allowed = np.where(
+        sizes == own, fits[owner], (Price(trials, k).fullness <= 1) & (fits[owner] | (sizes < own))
+    )
     largest = np.zeros(len(jobs), dtype=int)
-    np.maximum.at(largest, owner, sizes * (fullest(trials, k, footprint(trials, k))[1] <= 1))
+    np.maximum.at(largest, owner, sizes * allowed)
     return list(largest.tolist())
 
 
-def memories(jobs: Sequence[Job], table: Jobs, k: Constants) -> list[Memory]:
-    stages = stage_memories(table, k)
-    allocated, capacity = (
-        np.array([max(s.allocated_gib for s in each) for each in stages]),
-        capacity_of(table, k) / GIB,
+def memories(jobs: Sequence[Job], priced: Price) -> list[Memory]:
+    table, k = priced.jobs, priced.k
+    stages = _Stages(table, k)
+    allocated, cached = stages.largest(stages.allocated), stages.largest(stages.reserved)
+    fullness = priced.fullness_at(allocated)
+    host = stages.largest(host_bytes(stages.rank)) * table.machine.host_chips
+    figures = allocated, cached, capacity_of(table, k), cached + runtime_bytes(table, k), host
+    rows = zip(
+        (np.column_stack(figures) / GIB).tolist(),
+        fullness.tolist(),
+        _largest_micro_batches(jobs, table, k, fullness <= 1),
+        stages.reports(),
+        stages.peaks(),
+        strict=True,
     )
-    verdicts = map(verdict_of, (needed(table, k, allocated) / capacity).tolist())
-    reserved_gib = [max(stage.reserved_gib for stage in each) for each in stages]
-    largest = _largest_micro_batches(jobs, table, k)
-    return list(map(Memory, allocated.tolist(), reserved_gib, capacity.tolist(), verdicts, largest, stages))
+    return [
+        Memory(used, kept, capacity, verdict_of(full), largest, reports, device, offloaded, *peak)
+        for (used, kept, capacity, device, offloaded), full, largest, reports, peak in rows
+    ]

@@ -1,9 +1,13 @@
 """What a reader of an estimate should know besides its numbers."""
 
 from collections.abc import Iterator
+from math import inf
 
 from meshplan.catalog.hardware import chip_of, variant_of
+from meshplan.cost.machine import host_size
+from meshplan.estimator.result import Memory
 from meshplan.evidence.interval import shipped_evidence
+from meshplan.formatting import GIB
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 
@@ -14,11 +18,17 @@ def _idle_keys(job: Job) -> Iterator[str]:
         yield f"The {layout.schedule} schedule has no effect without a pipeline."
     if layout.zero == 0 and layout.shard < layout.dp:
         yield "shard has no effect: zero 0 shards nothing."
+    if job.recipe.cp_exchange and layout.cp == 1:
+        yield "cp_exchange has no effect without context parallelism."
+    if job.recipe.ep_overlap and (layout.ep == 1 or job.microbatches == 1):
+        yield "ep_overlap has no effect without expert parallelism and a second microbatch."
+    if job.recipe.reduce_each_microbatch and (layout.zero < 2 or layout.pp > 1):
+        yield "reduce_each_microbatch has no effect below zero 2, or in a pipeline."
     if layout.pp > job.model.layers + 2:
         yield f"pp is {layout.pp}, but the model has {job.model.layers} layers, so some stages stand empty."
 
 
-def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
+def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ...]:
     notes = list(job.model.approximations)
     hardware = job.cluster.hardware_name
     if variant := variant_of(job.cluster):
@@ -32,9 +42,19 @@ def notes_on(job: Job, profile: Profile | None) -> tuple[str, ...]:
             "hosts. To change that, override scale_up_domain."
         )
     notes += _idle_keys(job)
-    if job.model.moe:
+    if job.model.moe and job.recipe.routing is None and job.layout.ep > 1:
         notes.append(
-            "Routing is taken to be balanced. Unforced routing has been seen to add 9-24% to the step."
+            "Routing is taken to be learned, so the fullest rank sets the pace. Benchmarks force "
+            "it to be balanced."
+        )
+    if (
+        room := (chip_of(job.cluster).host_bytes or inf)
+        * min(host_size(job.cluster), job.cluster.chips)
+        / GIB
+    ) < memory.host_gib:
+        notes.append(
+            f"It offloads {memory.host_gib:,.0f} GiB to each host, and a usual {hardware} host "
+            f"has {room:,.0f}."
         )
     if profile and not profile.covers(hardware):
         notes.append(f"The profile was measured on {profile.hardware}, so it is not applied to {hardware}.")

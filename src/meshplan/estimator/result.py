@@ -1,7 +1,7 @@
 """What an estimate says. Field names are the JSON keys."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from meshplan.formatting import Result, count, seconds
 
@@ -26,6 +26,7 @@ class Breakdown:
     dp: float
     optimizer: float
     stragglers: float
+    offload: float = 0.0
 
 
 BREAKDOWN_LABELS = {
@@ -42,6 +43,7 @@ BREAKDOWN_LABELS = {
     "dp": "data-parallel traffic",
     "optimizer": "optimizer",
     "stragglers": "waiting for slow ranks",
+    "offload": "copies to and from the host",
 }
 
 
@@ -61,6 +63,14 @@ class StageMemory:
 
 
 @dataclass(frozen=True)
+class Alive:
+    """Something that takes memory at the peak."""
+
+    name: str
+    gib: float
+
+
+@dataclass(frozen=True)
 class Memory:
     """The fullest chip. `capacity_gib` is what is left after the runtime and communication buffers."""
 
@@ -70,6 +80,10 @@ class Memory:
     verdict: Literal["fits", "tight", "out of memory"]
     max_micro_batch: int  # the largest that fits and divides the rank's batch; 0 if none does
     stages: tuple[StageMemory, ...]
+    device_gib: float = 0.0  # what nvidia-smi would read: the reserved memory, the runtime and those buffers
+    host_gib: float = 0.0  # offloaded to one host, by all its chips
+    peak_moment: str = ""  # when in the step the peak comes
+    alive: tuple[Alive, ...] = ()  # what makes up `allocated_gib` then, largest first
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,8 @@ class Estimate(Result):
     memory: Memory
     nearest_runs: tuple[NearbyRun, ...]  # empty when no published run is near
     notes: tuple[str, ...]
+    recipe: dict[str, Any] = field(default_factory=dict)  # every key, resolved; null where it cannot apply
+    refusal: str | None = None  # why today's release of the job's trainer would not run it
 
     def summary(self) -> str:
         memory = self.memory

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshplan.catalog.constants import Constant, constants, fitted_values
 from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, with_figures
-from meshplan.cost.table import peak_of
+from meshplan.cost.machine import peak_of
 from meshplan.errors import InputError
 from meshplan.evidence.likeness import likeness, work_traits_of
 from meshplan.evidence.links import link_factors

@@ -1,13 +1,14 @@
 """Fit the constants to runs, and predict each source from a fit that left it out."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from meshplan.catalog.constants import constants, fitted_values
-from meshplan.evidence.observed import Observed, source_of
+from meshplan.evidence.observed import Observed, is_doubtful, project_of, source_of
 from meshplan.evidence.solver import Problem, solve
 from meshplan.spec.job import Job
 
@@ -17,7 +18,7 @@ SOURCE_NOISE, MOE_SOURCE_NOISE = 0.06, 0.12
 _INDEPENDENT_RUNS = 3  # a source's runs share their faults, so together they count as at most this many
 
 
-def _problem(observed: Observed, kind: str, without: str | None) -> Problem:
+def _problem(observed: Observed, kind: str, without: Collection[str]) -> Problem:
     # A source's dense and MoE runs go through different code, so each kind has an offset of its own.
     _, first, groups, sizes = np.unique(
         np.char.add(observed.sources, observed.moe.astype(str)),
@@ -30,9 +31,10 @@ def _problem(observed: Observed, kind: str, without: str | None) -> Problem:
         errors=observed.time_errors if timed else observed.memory_errors,
         free={name: each for name, each in constants().items() if each.fitted_to == kind and each.spread},
         sources=groups,
-        weights=np.minimum(_INDEPENDENT_RUNS / sizes[groups], 1) * (observed.sources != without),
+        weights=np.minimum(_INDEPENDENT_RUNS / sizes[groups], 1) * ~np.isin(observed.sources, list(without)),
         noise=np.where(observed.moe & timed, MOE_TIME_NOISE, TIME_NOISE if timed else MEMORY_NOISE),
         source_noise=np.where(observed.moe[first] & timed, MOE_SOURCE_NOISE, SOURCE_NOISE),
+        projects=np.unique(observed.projects, return_inverse=True)[1],
     )
 
 
@@ -43,6 +45,7 @@ class Fitter:
 
     @classmethod
     def of(cls, runs: Sequence[Job]) -> Self:
+        runs = [run for run in runs if not is_doubtful(run)]
         everything = Observed.of(runs)
         return cls(
             *(
@@ -51,7 +54,7 @@ class Fitter:
             )
         )
 
-    def fit(self, without: str | None = None) -> dict[str, float]:
+    def fit(self, without: Collection[str] = ()) -> dict[str, float]:
         """Always from the priors, so that nothing of a left-out source reaches the result."""
         values = fitted_values() | {name: each.prior for name, each in constants().items()}
         for kind, observed in (("memory", self.sized), ("time", self.timed)):
@@ -62,10 +65,12 @@ class Fitter:
 def left_out_constants(
     runs: Sequence[Job], progress: Callable[[int, int], None] | None = None
 ) -> dict[str, dict[str, float]]:
-    """For each source, the constants that the other sources give."""
-    fitter, sources, found = Fitter.of(runs), sorted({source_of(run) for run in runs}), {}
-    for done, source in enumerate(sources, 1):
-        found[source] = fitter.fit(source)
+    """For each project, the constants that the other projects give."""
+    fitter, found, sources = Fitter.of(runs), {}, defaultdict(set)
+    for run in runs:
+        sources[project_of(run)].add(source_of(run))
+    for done, project in enumerate(sorted(sources), 1):
+        found[project] = fitter.fit(sources[project])
         if progress:
             progress(done, len(sources))
     return found

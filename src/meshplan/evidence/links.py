@@ -13,7 +13,8 @@ from meshplan.cost.collectives import (
     inside_rate,
     outside_rate,
 )
-from meshplan.cost.table import Constants, machine_of
+from meshplan.cost.machine import machine_of
+from meshplan.cost.table import Constants
 from meshplan.errors import InputError
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.hardware import Hardware

@@ -1,18 +1,20 @@
 """What runs measured, beside what the model predicts for the same thing."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from meshplan.cost.footprint import footprint
-from meshplan.cost.memory import reserved
-from meshplan.cost.price import fullest, price
+from meshplan.cost.memory import reserved, runtime_bytes
+from meshplan.cost.price import Price
 from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tree import Column, take
 from meshplan.formatting import GIB
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job, Measured
+from meshplan.trainers.table import table_of
 
 _NOTHING = Measured()
 
@@ -21,9 +23,14 @@ def source_of(run: Job) -> str:
     return run.source.key if run.source else "own"
 
 
-def offloads(run: Job) -> bool:
-    """Such a run keeps activations in host memory, which a job cannot say."""
-    return bool(run.source and "offload" in (run.source.note or "").lower())
+def project_of(run: Job) -> str:
+    """The team behind a run. Sources of one team share their habits, so they are left out together."""
+    return (run.source and run.source.project) or source_of(run)
+
+
+def is_doubtful(run: Job) -> bool:
+    """Such a run is scored apart, and not fitted: it did what a job cannot say, or its source is unclear."""
+    return bool(run.source and (run.source.unmodelled or run.source.trust == "low"))
 
 
 @dataclass(frozen=True)
@@ -31,39 +38,63 @@ class Observed:
     """Arrays over runs. What a run did not measure is NaN."""
 
     runs: tuple[Job, ...]
-    table: Jobs
+    tables: tuple[tuple[Array, Jobs], ...]  # some of the runs' places, and their table
     sources: Array
+    projects: Array
     moe: Array
     time: Array
     memory: Array  # in bytes
-    memory_is_reserved: Array
+    memory_kind: Array
 
     @classmethod
     def of(cls, runs: Sequence[Job], figures: Mapping[str, float] | None = None) -> Self:
         measured = [run.measured or _NOTHING for run in runs]
-        peaks = [
-            None if offloads(run) or each.oom else each.peak_memory_gib
-            for run, each in zip(runs, measured, strict=True)
-        ]
+        # A table is as slow as its most intricate model, so the plain ones get tables of their own.
+        alike: dict[tuple[bool, ...], list[int]] = defaultdict(list)
+        for row, run in enumerate(runs):
+            alike[run.model.moe is None, set(run.model.mixer_pattern) <= set("AW")].append(row)
         return cls(
             tuple(runs),
-            Jobs.of(runs, figures),
+            tuple(
+                (np.array(rows), table_of([runs[row] for row in rows], figures)) for rows in alike.values()
+            ),
             np.array([source_of(run) for run in runs]),
+            np.array([project_of(run) for run in runs]),
             np.array([run.model.moe is not None for run in runs]),
             np.array([each.step_time_s for each in measured], dtype=float),
-            np.array(peaks, dtype=float) * GIB,
-            np.array([each.memory_kind == "reserved" for each in measured]),
+            np.array([None if each.oom else each.peak_memory_gib for each in measured], dtype=float) * GIB,
+            np.array([each.memory_kind or "allocated" for each in measured]),
         )
 
-    def time_errors(self, k: Constants) -> Array:
-        """The logarithm of predicted over measured. Constants that are columns give a row for each."""
-        return np.asarray(np.log(price(self.table, k).step.total / self.time))
+    def priced(self, k: Constants, figure: Callable[[Price, Array], Column]) -> Array:
+        """A figure of each run, given its price and its place. Constants that are columns give a row
+        for each."""
+        parts = [
+            figure(Price(table, {name: take(each, rows) for name, each in k.items()}), rows)
+            for rows, table in self.tables
+        ]
+        found = np.empty((*np.broadcast_shapes(*(np.shape(part)[:-1] for part in parts)), len(self.runs)))
+        for (rows, _), part in zip(self.tables, parts, strict=True):
+            found[..., rows] = part
+        return found
 
-    def memory_errors(self, k: Constants) -> Array:
-        held = footprint(self.table, k)
-        allocated = fullest(self.table, k, held)[0]
-        predicted = np.where(self.memory_is_reserved, reserved(self.table, k, held, allocated), allocated)
-        return np.asarray(np.log(predicted / self.memory))
+    def step_s(self, k: Constants) -> Array:
+        return self.priced(k, lambda price, _: price.step.total)
 
     def fullness(self, k: Constants) -> Array:
-        return np.asarray(fullest(self.table, k, footprint(self.table, k))[1])
+        return self.priced(k, lambda price, _: price.fullness)
+
+    def time_errors(self, k: Constants) -> Array:
+        """The logarithm of predicted over measured."""
+        return np.asarray(np.log(self.step_s(k) / self.time))
+
+    def memory_errors(self, k: Constants) -> Array:
+        def reading(price: Price, rows: Array) -> Column:
+            kind, cached = self.memory_kind[rows], reserved(price.jobs, price.k, price.held, price.allocated)
+            return np.where(
+                kind == "allocated",
+                price.allocated,
+                cached + (kind == "device") * runtime_bytes(price.jobs, price.k),
+            )
+
+        return np.asarray(np.log(self.priced(k, reading) / self.memory))

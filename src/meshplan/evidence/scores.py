@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from meshplan.cost.memory import TIGHT
-from meshplan.evidence.observed import Observed, offloads
+from meshplan.evidence.observed import Observed
 from meshplan.spec.columns import Array
 
 NEAR_CAPACITY = 0.2
@@ -83,7 +83,7 @@ class Scores:
     coverage: float | None  # of the 80% interval
     memory: Errors | None
     fits: FitCalls | None
-    finished_said_to_fit: float | None  # of the timed runs that do not offload
+    finished_said_to_fit: float | None  # of the timed runs
     regret: dict[str, float]  # each source's median over its sweeps
     by_kind: dict[str, Errors]
     by_source: dict[str, Errors]
@@ -112,9 +112,7 @@ def _grouped(relative: Array, sources: Array, labels: Sequence[str] | Array) -> 
 
 
 def _fit_calls(observed: Observed, fullness: Array) -> FitCalls | None:
-    stated = np.array(
-        [bool(run.measured and run.measured.oom is not None) and not offloads(run) for run in observed.runs]
-    )
+    stated = np.array([bool(run.measured and run.measured.oom is not None) for run in observed.runs])
     if not stated.any():
         return None
     ran_out, fullness = _ran_out(observed)[stated], fullness[stated]
@@ -153,7 +151,7 @@ def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping
     failed = np.array([source for source, rows in unpriced.items() for _ in range(rows)], dtype=str)
     all_time, all_sources = np.concatenate([time, np.ones(len(failed))]), np.concatenate([sources, failed])
     covered = (np.abs(made.time_error) <= made.half_width)[timed]
-    finished = timed & ~np.array([offloads(run) for run in runs])
+    finished = timed
     return Scores(
         basis=basis,
         unpriced=len(failed),

@@ -27,6 +27,8 @@ class Problem:
     weights: Array  # how much of an independent run each is worth; 0 leaves it out
     noise: Array  # each run's standard deviation within its source
     source_noise: Array  # each source's standard deviation
+    projects: Array | None = None  # each run's project, numbered from 0, whose sources share a further offset
+    project_noise: float = 0.05
 
 
 def _penalty(scaled: Array) -> Array:
@@ -44,7 +46,14 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
         np.log([getattr(c, key) for c in problem.free.values()]) for key in ("prior", "low", "high")
     )
     spread = np.array([constant.spread for constant in problem.free.values()])
-    members = problem.sources[:, None] == np.arange(len(problem.source_noise))
+    members, offset_noise = (
+        problem.sources[:, None] == np.arange(len(problem.source_noise)),
+        problem.source_noise,
+    )
+    if problem.projects is not None:
+        teams = problem.projects[:, None] == np.arange(problem.projects.max() + 1)
+        members = np.hstack([members, teams])
+        offset_noise = np.concatenate([offset_noise, np.full(teams.shape[1], problem.project_noise)])
 
     def errors(logs: Array) -> Array:
         values = np.exp(logs).T
@@ -55,7 +64,7 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
 
     def cost(point: Array, residuals: Array) -> float:
         runs = _penalty((residuals + members @ point[size:]) / problem.noise) @ problem.weights
-        offsets = _penalty(point[size:] / problem.source_noise).sum()
+        offsets = _penalty(point[size:] / offset_noise).sum()
         return float(runs + offsets + (((point[:size] - prior) / spread) ** 2).sum() / 2)
 
     def linear_optimum(point: Array, residuals: Array, slopes: Array) -> Array:
@@ -64,8 +73,8 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
         base, held = residuals + members @ point[size:], np.zeros(len(point))
         for _ in range(12):
             trust = problem.weights * _trust((base + design @ step) / problem.noise) / problem.noise**2
-            offsets = (point + step)[size:] / problem.source_noise
-            pull = np.concatenate([spread**-2.0, _trust(offsets) / problem.source_noise**2])
+            offsets = (point + step)[size:] / offset_noise
+            pull = np.concatenate([spread**-2.0, _trust(offsets) / offset_noise**2])
             weighted = design.T * trust
             step = np.linalg.solve(
                 weighted @ design + np.diag(pull + held), pull * (centre - point) - weighted @ base
@@ -82,7 +91,7 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
     )
     # With heavy tails, a source that starts far from its level would be taken for a set of outliers.
     first = errors(point[:size])
-    for source, rows in enumerate(members.T & (problem.weights > 0)):
+    for source, rows in enumerate(members.T[: len(problem.source_noise)] & (problem.weights > 0)):
         point[size + source] = (
             -np.median(first[rows]) if rows.any() and problem.source_noise[source] > 0.01 else 0
         )

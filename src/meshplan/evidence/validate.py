@@ -6,9 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from meshplan.catalog.hardware import chip_of
-from meshplan.cost.price import price
-from meshplan.cost.table import machine_of
 from meshplan.errors import InputError
 from meshplan.evidence.fit import left_out_constants
 from meshplan.evidence.interval import COVERAGE, Evidence, half_widths
@@ -20,6 +17,7 @@ from meshplan.evidence.tuning import Tuning, tuning_for
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
+from meshplan.trainers.table import check_priceable
 
 Progress = Callable[[int, int], None]
 
@@ -31,9 +29,9 @@ def _predict(runs: Sequence[Job], labels: Array, tuning_of: Callable[[str], Tuni
         rows, tuning = np.flatnonzero(labels == label), tuning_of(label)
         some = [runs[row] for row in rows.tolist()]
         observed, k = Observed.of(some, tuning.figures), tuning.constants_for(work_traits_of(some))
-        priced = price(observed.table, k)
-        errors = np.log(priced.step.total / observed.time), observed.memory_errors(k)
-        columns[:, rows] = priced.step.total, *errors, priced.fullness, half_widths(some, tuning.runs)
+        step_s = observed.step_s(k)
+        errors = np.log(step_s / observed.time), observed.memory_errors(k)
+        columns[:, rows] = step_s, *errors, observed.fullness(k), half_widths(some, tuning.runs)
     return Predictions(*columns)
 
 
@@ -42,7 +40,7 @@ def _priceable(runs: Sequence[Job], unpriced: Counter[str], warn: Callable[[str]
     kept, errors = [], []
     for place, run in enumerate(runs, 1):
         try:
-            machine_of(run.cluster, chip_of(run.cluster), run.workload.precision)
+            check_priceable(run)
             kept.append(run)
         except InputError as error:
             unpriced[source_of(run)] += 1

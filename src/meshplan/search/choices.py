@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from meshplan.search.columns import Columns, cross, keep
 from meshplan.search.request import PlanRequest
 from meshplan.spec.base import Value, divisors
-from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array
+from meshplan.spec.columns import SCHEDULES
 from meshplan.spec.stages import FIXED_VPP, chunk_layers
 from meshplan.trainers.base import Trainer
 
@@ -17,30 +18,9 @@ MAX_TP, MAX_ETP, MAX_PP, MAX_VPP = 64, 8, 128, 32
 MIN_CP_TOKENS = 512  # of a sequence on each context-parallel rank
 MAX_MICRO_BATCH, MAX_MICRO_BATCH_TOKENS = 256, 2**18
 _SPLITS = ((0, 0), (1, 1), (0, 1), (1, 2))  # layers that the first and the last chunk give up
-_MAX_CROSSED = 3_000_000  # rows, which bounds memory
-FEW = 6  # values of each key in a sparse search
-
-Columns = dict[str, Array]
-
-
-class TooLargeError(Exception):
-    """The search must make do with fewer choices."""
-
-
-def cross(columns: Columns, **more: Iterable[Any]) -> Columns:
-    """Each row of `columns` with each value of each further key."""
-    for key, values in more.items():
-        options = np.array(list(values))
-        rows = len(next(iter(columns.values()))) if columns else 1
-        if rows * len(options) > _MAX_CROSSED:
-            raise TooLargeError
-        columns = {name: np.repeat(column, len(options)) for name, column in columns.items()}
-        columns[key] = np.tile(options, rows) if len(options) else np.zeros(0, dtype=int)
-    return columns
-
-
-def keep(columns: Columns, mask: Array) -> Columns:
-    return {name: column[mask] for name, column in columns.items()}
+_SMALLEST_SHARD_GROUP = 8  # chips; a smaller one saves too little memory to be worth trying
+FEW = 6  # values of each degree in a sparse search
+SCHEDULE_KEYS = ("schedule", "vpp", "first_stage_less", "last_stage_less")
 
 
 def _few(values: list[int]) -> list[int]:
@@ -55,12 +35,10 @@ def _few(values: list[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Choices:
-    """For a search that would be too large, `coarse` leaves out values that seldom win, and `sparse` thins
-    out the degrees as well."""
+    """`sparse` thins out the degrees, for counts that have very many divisors."""
 
     request: PlanRequest
     trainer: Trainer
-    coarse: bool = False
     sparse: bool = False
 
     def _holder(self, key: str) -> Value:
@@ -75,15 +53,14 @@ class Choices:
     def degrees(self, key: str, usual: Iterable[int]) -> list[int]:
         return self.of(key, _few(list(usual)) if self.sparse else usual)
 
-    def recomputes(self) -> Array:
-        return np.array([RECOMPUTES.index(each) for each in self.of("recompute", self.trainer.recomputes)])
-
     def pipelines(self) -> list[int]:
-        chips, most = self.request.cluster.chips, min(self.request.model.layers, MAX_PP)
-        return [pp for pp in self.degrees("pp", (d for d in divisors(chips) if d <= most)) if chips % pp == 0]
+        chips, layers = self.request.cluster.chips, self.request.model.layers
+        usual = (d for d in divisors(chips) if d <= min(layers, MAX_PP))
+        redone = self.request.recipe.recompute_layers or 1  # a stage must have that many
+        return [pp for pp in self.degrees("pp", usual) if chips % pp == 0 and (redone - 1) * pp < layers]
 
-    def meshes(self) -> Columns:
-        """The keys that decide what a microbatch costs in a layer."""
+    def dense_meshes(self) -> Columns:
+        """The keys of a layout that decide what a microbatch costs outside the experts."""
         model, workload, chips = self.request.model, self.request.workload, self.request.cluster.chips
         seq_len, batch = workload.seq_len, workload.global_batch
         rows = cross(
@@ -100,49 +77,57 @@ class Choices:
         for key in ("sp", "tp_overlap"):  # they mean nothing without tp
             if not self.pinned(key):
                 wanted &= (tp > 1) | ~rows[key]
-        if self.coarse and not self.pinned("sp"):
-            wanted &= (tp == 1) | rows["sp"]
-        sizes = [d for d in divisors(batch) if d <= MAX_MICRO_BATCH and not (self.coarse and d & (d - 1))]
+        sizes = [d for d in divisors(batch) if d <= MAX_MICRO_BATCH]
         rows = cross(keep(rows, wanted), micro_batch=self.degrees("micro_batch", sizes))
-        size = rows["micro_batch"]
-        modest = (size == 1) | (size * seq_len <= MAX_MICRO_BATCH_TOKENS * rows["cp"] * rows["tp"])
-        return self._with_experts(keep(rows, (batch % size == 0) & (modest | self.pinned("micro_batch"))))
+        size, replica = rows["micro_batch"], rows["cp"] * rows["tp"]
+        modest = (
+            (size == 1) | (size * seq_len <= MAX_MICRO_BATCH_TOKENS * replica) | self.pinned("micro_batch")
+        )
+        spreads = [self.spreads(replica, size, pp) for pp in self.pipelines()]
+        return keep(rows, modest & np.any(spreads, axis=0))
 
-    def _with_experts(self, rows: Columns) -> Columns:
+    def spreads(self, replica: Any, micro_batch: Any, pp: int) -> Any:
+        """Whether the chips and the batch divide evenly, with `replica` = tp × cp."""
+        dp, spare = np.divmod(self.request.cluster.chips // pp, replica)
+        even = (spare == 0) & (self.request.workload.global_batch % (np.maximum(dp, 1) * micro_batch) == 0)
+        return even & (dp == self.request.layout.dp) if self.pinned("dp") else even
+
+    def expert_meshes(self) -> Columns:
         moe, chips = self.request.model.moe, self.request.cluster.chips
         experts, width = (moe.experts, moe.expert_ffn) if moe else (1, 1)
-        etps = self.of("etp", (d for d in divisors(gcd(width, chips)) if d <= MAX_TP))
-        rows = cross(rows, etp=etps)
-        etp = rows["etp"]
-        usual = (etp == 1) | (etp == rows["tp"]) | ((etp <= MAX_ETP) & (not self.coarse))
-        rows = keep(rows, (usual | self.pinned("etp")) & ((etp == 1) | (moe is not None)))
-        rows = cross(rows, ep=self.degrees("ep", divisors(gcd(experts, chips))))
-        return keep(rows, (experts % rows["ep"] == 0) & (chips % (rows["ep"] * rows["etp"]) == 0))
+        etps = self.degrees("etp", (d for d in divisors(gcd(width, chips)) if d <= MAX_TP))
+        rows = cross({}, etp=etps, ep=self.degrees("ep", divisors(gcd(experts, chips))))
+        ep, etp = rows["ep"], rows["etp"]
+        return keep(rows, (experts % ep == 0) & (chips % (ep * etp) == 0) & ((etp == 1) | (moe is not None)))
 
-    def shardings(self, rows: Columns, pp: int) -> Columns:
-        """Rows that have a dp, each with every way to shard its state."""
-        stages = self.trainer.zero_stages
-        # A pipeline keeps weights gathered, which makes stages 2 and 3 the same.
-        zeros = self.of("zero", (zero for zero in stages if not (pp > 1 and zero == 2 and 3 in stages)))
+    def pairs(self, tp: Any, etp: Any) -> Any:
+        """Whether a dense mesh and an expert mesh are worth trying together."""
+        return (etp <= MAX_ETP) | (etp == tp) | self.pinned("etp")
+
+    def shardings(self, rows: Columns, zeros: list[int]) -> Columns:
+        """Rows that have a pp, a tp, a cp and a dp, each with every way to shard its state."""
+        request, stages = self.request, self.of("zero", self.trainer.zero_stages)
         rows = cross(rows, zero=zeros)
-        alone = rows["dp"] * rows["cp"] * (rows["tp"] if self.request.model.moe else 1) == 1
-        rows = keep(rows, ~alone | (rows["zero"] == zeros[0]))
-        slices = self.request.cluster.slices or 1
-        whole = rows | {"shard": rows["dp"]}
-        hybrid = self.trainer.hybrid_sharding and (self.trainer.for_tpus or not (pp > 1 or self.coarse))
-        if not (hybrid or self.pinned("shard") or slices > 1):
-            return whole
-        stage = self.request.cluster.chips // pp
-        parts = rows if self.pinned("shard") or slices > 1 else keep(rows, rows["zero"] >= 2)
-        shards = np.array(self.degrees("shard", divisors(stage)))[:, None]
-        legal = parts["dp"] % shards == 0
+        # A pipeline keeps weights gathered, which makes stages 2 and 3 the same.
+        repeats = (rows["pp"] > 1) & (rows["zero"] == 2) & (3 in stages)
+        alone = rows["dp"] * rows["cp"] * (rows["tp"] if request.model.moe else 1) == 1
+        rows = keep(rows, ~repeats & (~alone | (rows["zero"] == min(stages)) | (rows["zero"] == max(stages))))
+        rows = cross(
+            rows, shard=self.of("shard", [0, *self.degrees("shard", divisors(request.cluster.chips))])
+        )
+        dp, shard = rows["dp"], rows["shard"]  # a shard of 0 stands for all of dp
+        wanted = dp % np.maximum(shard, 1) == 0
         if not self.pinned("shard"):
-            legal &= (shards < parts["dp"]) & (shards * parts["cp"] * parts["tp"] >= min(8, stage))
-        which, row = np.nonzero(legal)
-        parts = keep(parts, row) | {"shard": shards[which, 0]}
-        if self.pinned("shard"):
-            return parts
-        return {key: np.concatenate([whole[key], parts[key]]) for key in whole}
+            usual = (
+                self.trainer.hybrid_sharding
+                & (rows["zero"] >= 2)
+                & ((rows["pp"] == 1) | self.trainer.for_tpus)
+            )
+            large = shard * rows["cp"] * rows["tp"] >= np.minimum(
+                _SMALLEST_SHARD_GROUP, request.cluster.chips // rows["pp"]
+            )
+            wanted &= (shard == 0) | ((usual | ((request.cluster.slices or 1) > 1)) & large & (shard < dp))
+        return keep(rows | {"shard": np.where(shard == 0, dp, shard)}, wanted)
 
     def schedules(self, pp: int) -> list[tuple[int, int, int, int]]:
         """Schedule, vpp and the two ends' lighter loads, for each different way to cut the layers."""
@@ -153,8 +138,7 @@ class Choices:
             return [(SCHEDULES.index("1f1b"), 1, 0, 0)] if plain and not firsts[0] and not lasts[0] else []
         splits = [
             (first if firsts[0] is None else firsts[0], last if lasts[0] is None else lasts[0])
-            for first, last in _SPLITS[: 2 if self.coarse else None]
-            + (((0, 3),) if self.request.model.mtp_layers else ())
+            for first, last in _SPLITS + (((0, 3),) if self.request.model.mtp_layers else ())
         ]
         # More chunks are worth trying only where they make the largest chunk smaller.
         by_size = {-(-layers // (pp * vpp)): vpp for vpp in range(MAX_VPP, 1, -1)}

@@ -1,6 +1,10 @@
 """Layouts in words."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from meshplan.spec.job import Job
+from meshplan.spec.recipe import SWITCHES
 
 
 def degrees_text(job: Job) -> str:
@@ -23,9 +27,31 @@ def details_text(job: Job) -> str:
             words.append(f"ends {-layout.first_stage_less:+}/{-layout.last_stage_less:+}".replace("+0", "0"))
     if layout.tp > 1:
         words += ["no sp"] * (not layout.sp) + ["tp overlap"] * job.stack.tp_overlap
-    if layout.recompute != "none":
+    recipe = job.recipe.stated()
+    if layers := recipe.pop("recompute_layers", None):
+        words.append(f"recompute {layers} layer{'s' * (layers > 1)}")
+    elif modules := recipe.pop("recompute_modules", None):
+        words.append(f"recompute {'+'.join(modules)}")
+    elif layout.recompute != "none":
         words.append(f"{layout.recompute} recompute")
-    return ", ".join(words)
+    return ", ".join(words + [_key_text(key, value) for key, value in recipe.items() if key in SWITCHES])
+
+
+def _key_text(key: str, value: Any) -> str:
+    name = key.replace("_", " ")
+    if isinstance(value, bool):
+        return name if value else f"no {name}"
+    if isinstance(value, dict):
+        adapters = f"LoRA of rank {value['rank']} on {'+'.join(value['targets'])} over a {value['base']} base"
+        return adapters + " with fp32 activations" * value["fp32_activations"]
+    return f"{name} {('+'.join(value) or 'none') if isinstance(value, list | tuple) else value}"
+
+
+def recipe_text(recipe: Mapping[str, Any]) -> str:
+    """An estimate's recipe, without the keys that do not apply."""
+    return (
+        f"Recipe: {', '.join(_key_text(key, value) for key, value in recipe.items() if value is not None)}."
+    )
 
 
 def layout_text(job: Job) -> str:

@@ -1,73 +1,25 @@
 """The search: from a request to its best few layouts."""
 
 import time
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
 
-import numpy as np
-
-from meshplan.cost.memory import TIGHT
-from meshplan.errors import InputError
-from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import BREAKDOWN_LABELS
-from meshplan.evidence.tuning import tuning_for
-from meshplan.formatting import GIB, seconds
+from meshplan.formatting import seconds
 from meshplan.search.describe import degrees_text, layout_text
+from meshplan.search.finalists import Finalists
+from meshplan.search.numerics import numerics_advice
 from meshplan.search.remedies import no_layout, remedies
 from meshplan.search.request import Plan, PlanRequest, Ranking
-from meshplan.search.space import spaces_of
-from meshplan.search.sweep import Candidate, Finalists, finalists, priced_grids
+from meshplan.search.sample import CloudPoint, cloud
+from meshplan.search.sweep import Tree, finalists
+from meshplan.search.trees import trees_of
+from meshplan.search.winner import fastest, leanest, plans_of
 from meshplan.spec.profile import Profile
+
+__all__ = ["CloudPoint", "cloud", "fastest", "search"]
 
 # Layouts of one job share most of their error, so their order is surer than the interval suggests.
 CLOSE_SHARE = 0.35  # of the interval's half-width
-TRIAL_LAYOUTS = 1_000_000  # a search that only asks whether anything would fit
-
-
-def _plans(candidates: list[Candidate], profile: Profile | None) -> list[Plan]:
-    jobs = [candidate.job() for candidate in candidates]
-    return list(map(Plan, jobs, estimate_jobs(jobs, profile)))
-
-
-def _best(found: Finalists, top: int) -> list[Candidate]:
-    """A tight fit is offered only when nothing fits with a margin."""
-    return sorted((found.roomy or found.tight).values(), key=lambda each: each.score)[:top]
-
-
-def winner_or_miss(request: PlanRequest, profile: Profile | None, limit: int | None) -> Plan | None:
-    """The fastest layout that fits, or else the nearest miss. None if nothing is legal."""
-    tuning = tuning_for(profile, request.cluster.hardware_name)
-    found = finalists(spaces_of(request, limit)[0], tuning, 1, skip_slow=True)
-    return _plans(_best(found, 1) or [found.leanest], profile)[0] if found.leanest else None
-
-
-def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Plan | None:
-    """The winner alone, or None if nothing is legal or fits."""
-    plan = winner_or_miss(request, profile, limit)
-    return plan if plan and plan.estimate.fits else None
-
-
-def _nothing_fits(
-    request: PlanRequest, profile: Profile | None, leanest: Candidate
-) -> tuple[Plan, str, list[str]]:
-    def fits(changed: PlanRequest) -> bool:
-        try:
-            return fastest(changed, profile, limit=TRIAL_LAYOUTS) is not None
-        except InputError:
-            return False
-
-    miss = _plans([leanest], profile)[0]
-    memory = miss.estimate.memory
-    why = (
-        f"Nothing fits. The nearest miss, {miss.job.stack.framework} {layout_text(miss.job)}, needs "
-        f"{memory.reserved_gib:,.1f} GiB on a chip that has {memory.capacity_gib:,.1f} to give."
-    )
-    fixes = list(remedies(request, fits, leanest.score))
-    return (
-        miss,
-        why,
-        fixes or [f"Use at least {leanest.score:,.1f} times the memory: more chips, or a smaller model."],
-    )
 
 
 def _why_it_wins(plans: list[Plan]) -> str:
@@ -92,76 +44,56 @@ def _why_it_wins(plans: list[Plan]) -> str:
 
 
 def _margin_note(found: Finalists) -> list[str]:
-    if not found.roomy:
-        return [f"Every layout that fits is tight: over {TIGHT:.0%} of memory. Try one before you book."]
-    safe, daring = (min(each.values(), key=lambda c: c.score) for each in (found.roomy, found.tight))
+    if not found.safe.best:
+        return ["Every layout that fits is tight, and may run out of memory. Try one before you book."]
+    safe, daring = found.safe.ranked()[0], found.possible.ranked()[0]
     if daring.score > 0.97 * safe.score:
         return []
     job = daring.job()
     return [
         f"{job.stack.framework} {layout_text(job)} would be {1 - daring.score / safe.score:.0%} quicker, "
-        f"but it needs over {TIGHT:.0%} of memory and may run out."
+        "but it is a tight fit and may run out of memory."
+    ]
+
+
+def _idle_trainers(trees: list[Tree]) -> list[str]:
+    busy = {tree.space.trainer.title for tree in trees if tree.size}
+    idle = {
+        tree.space.trainer.title: tree.space.unmet for tree in trees if tree.space.trainer.title not in busy
+    }
+    return [
+        f"{title} has no legal layout here{f': it needs {unmet[-1]}' if unmet else ''}."
+        for title, unmet in idle.items()
     ]
 
 
 def search(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Ranking:
-    """Price every legal layout. `limit` bounds how many there may be."""
-    tuning = tuning_for(profile, request.cluster.hardware_name)
+    """The winner is the true one: a layout goes unpriced only where a bound shows that it could not place."""
     start = time.process_time()
-    spaces, notes = spaces_of(request, limit)
-    found = finalists(spaces, tuning, max(request.top, 2))
-    searched, cpu_s = sum(space.size for space in spaces), time.process_time() - start
-    if found.leanest is None:
-        raise no_layout(request, spaces)
-    notes += [f"{space.trainer.title} has no legal layout here." for space in spaces if not space.grids]
-    if not found.tight:
-        miss, why, fixes = _nothing_fits(request, profile, found.leanest)
-        return Ranking(searched, cpu_s, (), why, 0, miss, tuple(fixes), tuple(notes))
-    plans = _plans(_best(found, max(request.top, 2)), profile)
+    trees, notes = trees_of(request, profile, limit)
+    found = finalists(trees, max(request.top, 2))
+    counts = found.searched, time.process_time() - start
+    ruled_out = sum(tree.size for tree in trees) - found.searched
+    notes += _idle_trainers(trees)
+    if not found.ranked():
+        if (nearest := leanest(trees)) is None:
+            raise no_layout(request, [tree.space for tree in trees])
+        miss = plans_of([nearest], profile)[0]
+        memory = miss.estimate.memory
+        why = (
+            f"Nothing fits. The nearest miss, {miss.job.stack.framework} {layout_text(miss.job)}, needs "
+            f"{memory.reserved_gib:,.1f} GiB on a chip that has {memory.capacity_gib:,.1f} to give."
+        )
+        options = tuple(remedies(request, profile, nearest.score))
+        last_resort = f"Use at least {nearest.score:,.1f} times the memory: more chips, or a smaller model."
+        fixes = tuple(each.change for each in options) or (last_resort,)
+        return Ranking(*counts, (), why, 0, miss, fixes, tuple(notes), ruled_out, options)
+    plans = plans_of(found.ranked(), profile)
     winner, shown = plans[0].estimate, plans[: request.top]
     bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
     close = sum(plan.estimate.step_time_s <= bar for plan in shown[1:])
+    options = tuple(numerics_advice(request, profile, trees, plans[0]))
+    notes += [*_margin_note(found), *(each.against(plans[0]) for each in options)]
     return Ranking(
-        searched, cpu_s, tuple(shown), _why_it_wins(plans), close, None, (), (*notes, *_margin_note(found))
+        *counts, tuple(shown), _why_it_wins(plans), close, None, (), tuple(notes), ruled_out, options
     )
-
-
-@dataclass(frozen=True)
-class CloudPoint:
-    step_time_s: float
-    allocated_gib: float
-    fits: bool
-    framework: str
-    layout: dict[str, Any]  # the keys of `Layout`, and tp_overlap
-
-
-def cloud(
-    request: PlanRequest, profile: Profile | None = None, points: int = 1500, *, limit: int | None = None
-) -> list[CloudPoint]:
-    """Speed against memory for an even sample of the legal layouts, and each grid's fastest that fits."""
-    tuning = tuning_for(profile, request.cluster.hardware_name)
-    spaces, draw = spaces_of(request, limit)[0], np.random.default_rng(0)
-    share = points / max(sum(space.size for space in spaces), 1)
-    found = []
-    for space in spaces:
-        for grid, _, priced in priced_grids(space, tuning):
-            step, fullness, memory = np.broadcast_arrays(
-                priced.step.total,
-                priced.fullness,
-                priced.allocated,
-                grid.legal,
-            )[:3]
-            chosen = grid.legal & (draw.random(grid.legal.shape) < share)
-            fitting = np.where(grid.legal & (fullness <= 1), step, np.inf)
-            chosen.flat[fitting.argmin()] |= bool(np.isfinite(fitting.min()))
-            found += [
-                CloudPoint(
-                    step.item(at),
-                    memory.item(at) / GIB,
-                    fullness.item(at) <= 1,
-                    space.stack.framework,
-                    grid.values(at),
-                )
-                for at in np.flatnonzero(chosen).tolist()
-            ]
-    return found

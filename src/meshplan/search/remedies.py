@@ -1,18 +1,25 @@
 """What to change when a search finds nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from math import ceil
 
-from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names
+from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, usual_flops
 from meshplan.errors import InputError
 from meshplan.formatting import GIB
 from meshplan.search.choices import Choices
-from meshplan.search.request import PlanRequest
-from meshplan.search.space import Space, trainers_for
+from meshplan.search.request import Alternative, PlanRequest
+from meshplan.search.space import Space
+from meshplan.search.trees import trainers_for
+from meshplan.search.winner import fastest
 from meshplan.spec.cluster import MAX_CHIPS
 from meshplan.spec.job import Job, Layout, Stack
+from meshplan.spec.profile import Profile
+from meshplan.spec.recipe import SWITCHES, Lora
 
-Fits = Callable[[PlanRequest], bool]
+_LORA_RANK = 16
+_SHORTEST = 512  # tokens
+Change = tuple[str, PlanRequest]
 
 
 def _changed(request: PlanRequest, part: str, **values: object) -> PlanRequest:
@@ -27,37 +34,100 @@ def pins_of(request: PlanRequest) -> dict[str, object]:
     }
 
 
-def remedies(request: PlanRequest, fits: Fits, fullness: float) -> Iterator[str]:
-    """Changes that have each been tried and found to work. `fullness` is that of the nearest miss."""
-    pins, chips, chip = pins_of(request), request.cluster.chips, chip_of(request.cluster)
+def _unpinned(request: PlanRequest) -> Iterator[list[Change]]:
+    pins, recipe = pins_of(request), request.recipe.stated()
     for key in pins:
         rest = Layout.parse({other: value for other, value in pins.items() if other != key})
-        if fits(request.model_copy(update={"layout": rest})):
-            yield f"Leave {key} unpinned."
-    first = max(1, ceil(fullness).bit_length() - 1)
-    for more in (chips << doubling for doubling in range(first, first + 3)):
-        if more <= MAX_CHIPS and fits(_changed(request, "cluster", chips=more)):
-            yield f"Use {more:,} chips."
-            break
-    for shorter in (request.workload.seq_len // 2, request.workload.seq_len // 4):
-        if fullness < 3 and shorter >= 512 and fits(_changed(request, "workload", seq_len=shorter)):
-            yield f"Shorten sequences to {shorter:,} tokens."
-            break
+        yield [(f"Leave {key} unpinned.", request.model_copy(update={"layout": rest}))]
+    for key in filter(recipe.__contains__, SWITCHES):
+        yield [(f"Leave {key} unpinned.", _changed(request, "recipe", **{key: None}))]
+
+
+def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
+    """In the order of what they give up."""
+    recipe, anyone = request.recipe, request.model_copy(update={"trainers": ()})
+    if not recipe.lora:
+        if recipe.optimizer_state is None:
+            yield [
+                (
+                    f"Keep the optimizer's moments in {bits} bits (optimizer_state {name}).",
+                    _changed(request, "recipe", optimizer_state=name),
+                )
+                for bits, name in ((16, "bf16"), (8, "8bit"))
+            ]
+        if recipe.master_weights is None:
+            pure = {"master_weights": "none", "gradients": "bf16"}
+            yield [
+                (
+                    f"Train in 16 bits, with {bits}-bit moments (master_weights none, gradients "
+                    f"bf16, optimizer_state {name}).",
+                    _changed(request, "recipe", **pure, optimizer_state=name),
+                )
+                for bits, name in ((16, "bf16"), (8, "8bit"))
+            ]
+        adapters = Lora(rank=_LORA_RANK)
+        yield [(f"Train only LoRA adapters (lora {_LORA_RANK}).", _changed(anyone, "recipe", lora=adapters))]
+    if not recipe.lora or recipe.lora.base != "4bit":
+        quantised = (recipe.lora or Lora(rank=_LORA_RANK)).model_copy(update={"base": "4bit"})
+        text = f"Train LoRA adapters on a 4-bit base (lora {quantised.rank}, lora_base 4bit)."
+        yield [(text, _changed(request if recipe.lora else anyone, "recipe", lora=quantised))]
+
+
+def _other_setting(request: PlanRequest, fullness: float) -> Iterator[list[Change]]:
+    chips, chip, workload = request.cluster.chips, chip_of(request.cluster), request.workload
+    lengths = [
+        workload.seq_len >> halvings for halvings in range(1, 5) if workload.seq_len >> halvings >= _SHORTEST
+    ]
+    yield [
+        (
+            f"Shorten sequences to {length:,} tokens.",
+            _changed(
+                request,
+                "workload",
+                seq_len=length,
+                document_len=workload.document_len and min(workload.document_len, length),
+            ),
+        )
+        for length in lengths
+    ]
     roomier = [
         each
         for each in map(hardware_named, hardware_names())
-        if each.vendor == chip.vendor and each.hbm_bytes > fullness * chip.hbm_bytes
+        if each.vendor == chip.vendor
+        and each.hbm_bytes > fullness * chip.hbm_bytes
+        and not request.cluster.hbm_gib
     ]
-    if roomier and not request.cluster.hbm_gib:
-        other = min(roomier, key=lambda each: each.hbm_bytes)
-        if fits(_changed(request, "cluster", hardware=other.name)):
-            yield f"Use {other.name}, which has {other.hbm_bytes / GIB:.0f} GiB."
+    yield [
+        (
+            f"Use {other.name}, which has {other.hbm_bytes / GIB:.0f} GiB.",
+            _changed(request, "cluster", hardware=other.name),
+        )
+        for other in sorted(roomier, key=lambda each: (each.hbm_bytes, -usual_flops(each)))[:3]
+    ]
+    first = max(1, ceil(fullness).bit_length() - 1)
+    counts = [chips << doubling for doubling in range(first, first + 3) if chips << doubling <= MAX_CHIPS]
+    yield [(f"Use {more:,} chips.", _changed(request, "cluster", chips=more)) for more in counts]
+
+
+def remedies(request: PlanRequest, profile: Profile | None, fullness: float) -> Iterator[Alternative]:
+    """The smallest sacrifices first, each tried and found to work. `fullness` is that of the nearest miss.
+
+    Each kind of sacrifice has a list of ever larger steps, of which the first that works is given.
+    """
+    for steps in (*_unpinned(request), *_smaller_numerics(request), *_other_setting(request, fullness)):
+        for change, changed in steps:
+            with suppress(InputError):
+                if plan := fastest(changed, profile):
+                    yield Alternative(change, plan.job, plan.estimate)
+                    break
 
 
 def no_layout(request: PlanRequest, spaces: list[Space]) -> InputError:
     """Why a request has no legal layout at all, whatever the memory."""
     pins = pins_of(request)
-    if rule := next((f"{space.trainer.title} needs {space.unmet}." for space in spaces if space.unmet), None):
+    if rule := next(
+        (f"{space.trainer.title} needs {space.unmet[-1]}." for space in spaces if space.unmet), None
+    ):
         return InputError(f"No layout is legal. {rule} Change a pinned value, the trainer or the chip count.")
     if pins:
         # The least demanding layout with these pins shows which of them is at fault.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from meshplan.estimator.result import Estimate
-from meshplan.formatting import Result
+from meshplan.formatting import Result, count
 from meshplan.search.describe import layout_text
 from meshplan.spec.base import Count, Value
 from meshplan.spec.cluster import Cluster
@@ -55,15 +55,37 @@ class Plan(Result):
 
 
 @dataclass(frozen=True)
+class Alternative(Result):
+    """A change to the request that the search may not make by itself, and the best plan with it."""
+
+    change: str
+    job: Job
+    estimate: Estimate
+
+    def figures(self) -> str:
+        memory, speed = self.estimate.memory, count(self.estimate.tokens_per_s)
+        return f"{memory.allocated_gib:.1f} of {memory.capacity_gib:.1f} GiB, {speed} tokens/s"
+
+    def against(self, plan: Plan) -> str:
+        gain = self.estimate.tokens_per_s / plan.estimate.tokens_per_s - 1
+        brings = f"be {gain:.0%} faster" if gain >= 0.005 else "fit safely"
+        return f"Your choice, as it changes the numerics: {self.change} That would {brings}."
+
+
+@dataclass(frozen=True)
 class Ranking(Result):
-    searched: int  # distinct legal layouts
+    searched: int  # legal layouts that were priced in full
     search_cpu_s: float
     plans: tuple[Plan, ...]  # best first; empty if nothing fits
     why: str  # why the winner wins, or why there is none
     too_close_to_call: int  # how many of the plans after the first may really be as fast
     nearest_miss: Plan | None  # when nothing fits, the layout that needs least memory
     fixes: tuple[str, ...]  # and what would make one fit
-    notes: tuple[str, ...]  # trainers left out, and why
+    notes: tuple[str, ...]  # trainers left out, and what a riskier choice would bring
+    ruled_out: int = 0  # the other layouts, which a bound or a rule of the trainer spared the pricing of
+    alternatives: tuple[
+        Alternative, ...
+    ] = ()  # those behind `fixes`, or the changes of numerics that would pay
 
     def __repr__(self) -> str:
         lines = [f"{place}. {plan!r}" for place, plan in enumerate(self.plans, 1)]

@@ -6,10 +6,10 @@ from functools import cache
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.cost.calendar import DAY_S, Reliability, TrainingRun, goodput, training_run
-from meshplan.cost.table import peak_of
+from meshplan.cost.machine import peak_of
 from meshplan.errors import InputError
-from meshplan.search.rank import TRIAL_LAYOUTS, fastest, winner_or_miss
 from meshplan.search.request import Plan, PlanRequest
+from meshplan.search.winner import fastest, winner_or_miss
 from meshplan.spec.base import divisors
 from meshplan.spec.profile import Profile
 
@@ -86,7 +86,7 @@ def smallest_for_deadline(
 
     @cache
     def trial(chips: int) -> Plan | None:
-        return winner_or_miss(sized(chips), profile, TRIAL_LAYOUTS)
+        return winner_or_miss(sized(chips), profile)
 
     def fitting(chips: int) -> Plan | None:
         # Powers of two divide best: where the next one runs out of memory, so does this.

@@ -1,20 +1,268 @@
-"""Price every layout of a space, and keep the few that could be shown."""
+"""Branch and bound: walk down each space's tree, and drop a branch once a bound shows that it cannot place.
+
+Every bound comes from the cost model itself, with the keys that are still open at their most favourable.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from meshplan.cost.memory import TIGHT
-from meshplan.cost.price import Price, microbatch_of, price
-from meshplan.cost.table import Jobs
-from meshplan.cost.tree import take
-from meshplan.evidence.likeness import work_traits
-from meshplan.evidence.tuning import Tuning
-from meshplan.search.choices import keep
-from meshplan.search.space import Grid, Space
-from meshplan.spec.columns import Array, Layouts
-from meshplan.spec.job import Job
+from meshplan.cost.memory import least_bytes
+from meshplan.cost.operations import Passes
+from meshplan.cost.price import Price
+from meshplan.cost.step import MicrobatchTimes, least_step_time
+from meshplan.cost.table import Constants
+from meshplan.cost.tree import combine, take
+from meshplan.search.columns import Columns, concatenated, keep, size_of
+from meshplan.search.finalists import Candidate, Finalists
+from meshplan.search.space import Space
+from meshplan.search.switches import FALLBACK_SWITCHES, LAYER_SWITCHES
+from meshplan.spec.columns import FULL, NO_RECOMPUTE, ZERO_BUBBLE, Array
+
+_AT_ONCE = 40_000  # rows priced together: few enough to stay in the processor's cache
+_FIRST_BATCH = 200  # branches; the first finalists set a bar that spares most of the work on the rest
+_TIMES = ("layer_s", "head_s", "embedding_s")
+
+
+def _batches(size: int, first: int, most: int) -> Iterator[slice]:
+    start, step = 0, min(first, most)
+    while start < size:
+        yield slice(start, start + step)
+        start, step = start + step, min(4 * step, most)
+
+
+@dataclass(frozen=True)
+class Tree:
+    space: Space
+    k: Constants
+
+    def _extreme(self, recompute: int) -> Columns:
+        """The layer variant that is quickest with `NO_RECOMPUTE`, and leanest with `FULL`, legal or not."""
+        space, variants = self.space, self.space.variants
+        chosen = {key: variants[key].max() for key in LAYER_SWITCHES}
+        if (
+            len(set(zip(variants["recompute"], variants["recompute_modules"], strict=True))) == 1
+            and not space.request.recipe.recompute_layers
+        ):
+            chosen |= {key: variants[key][0] for key in ("recompute", "recompute_modules")}
+        else:
+            chosen["recompute"] = recompute
+        return {key: np.array(value) for key, value in (chosen | {"recompute_layers": 0}).items()}
+
+    @cached_property
+    def meshes(self) -> Columns:
+        """Each legal pair of a dense and an expert mesh, with the least time that a microbatch can take
+        on it."""
+        space, found = self.space, []
+        experts = {key: column[:, None] for key, column in space.experts.items()}
+        quickest = self._extreme(NO_RECOMPUTE) | {
+            key: np.array(space.switches[key][0]) for key in FALLBACK_SWITCHES
+        }
+        step = max(_AT_ONCE // size_of(experts), 1)
+        for start in range(0, size_of(space.dense), step):
+            rows = keep(space.dense, slice(start, start + step)) | experts
+            legal = space.legal(rows, space.choices.pairs(rows["tp"], rows["etp"]))
+            times = Price(space.jobs(rows | quickest | {"offload": np.array(0)}), self.k).times
+            seconds = (np.broadcast_to(each.total, legal.shape)[legal] for each in vars(times).values())
+            expert, dense = np.nonzero(legal)
+            found.append(
+                {"expert": expert, "dense": dense + start, **dict(zip(_TIMES, seconds, strict=True))}
+            )
+        return concatenated(found)
+
+    def _bubble_share(self, pp: Array) -> Array:
+        options = self.space.schedules
+        shares = np.where(options.rows["schedule"] >= ZERO_BUBBLE, 0.0, 1 / options.rows["vpp"])
+        least = np.ones(options.groups.max() + 1)
+        np.minimum.at(least, options.groups, shares)
+        return least[pp]
+
+    def _least_time(self, rows: Columns, priced: Price, *, sharded: bool) -> Array:
+        times = MicrobatchTimes(*(Passes(rows[key]) for key in _TIMES))
+        moved = priced.state_times if sharded else None
+        return np.asarray(least_step_time(priced.jobs, self.k, times, moved, self._bubble_share(rows["pp"])))
+
+    @cached_property
+    def branches(self) -> Columns:
+        """Each mesh with each pipeline, in the order of a bound on its step."""
+        space, none = self.space, np.zeros(0, dtype=int)
+        found = [{"mesh": none, "pp": none, "bound": none}]
+        if min(map(size_of, (space.dense, space.experts, space.variants, space.schedules.rows))) == 0:
+            return found[0]
+        meshes, chips, dense = self.meshes, space.request.cluster.chips, space.dense
+        replica, group = dense["tp"] * dense["cp"], space.experts["ep"] * space.experts["etp"]
+        for pp in np.unique(space.schedules.groups):
+            spreads = space.choices.spreads(replica, dense["micro_batch"], pp)
+            places = np.flatnonzero(spreads[meshes["dense"]] & (chips // pp % group == 0)[meshes["expert"]])
+            rows = keep(meshes, places) | {"pp": np.array(pp)}
+            rows |= {
+                "dp": chips // pp // replica[rows["dense"]],
+                "micro_batch": dense["micro_batch"][rows["dense"]],
+            }
+            bound = self._least_time(rows, Price(space.jobs(rows), self.k), sharded=False)
+            found.append({"mesh": places, "pp": np.full(len(places), pp), "bound": bound})
+        rows = concatenated(found)
+        return keep(rows, np.argsort(rows["bound"]))
+
+    def spelt_out(self, branches: Columns) -> Columns:
+        meshes = keep(self.meshes, branches["mesh"])
+        dense, experts = (
+            keep(self.space.dense, meshes.pop("dense")),
+            keep(self.space.experts, meshes.pop("expert")),
+        )
+        return dense | experts | meshes | {"pp": branches["pp"], "bound": branches["bound"]}
+
+    def sharded(self, rows: Columns) -> Columns:
+        """Each legal sharding of some branches, with bounds on its step and its fullness."""
+        space = self.space
+        owners, options = space.shardings.after(space.sharding_group(rows))
+        rows = space.with_fallbacks(keep(rows, owners) | options)
+        if not size_of(rows):
+            return rows | {"least_fullness": rows["bound"]}
+        priced = Price(space.jobs(rows | self._extreme(FULL) | {"cuda_graphs": np.array(0)}), self.k)
+        fullness = priced.fullness_at(least_bytes(priced.jobs, priced.held, priced.state))
+        return rows | {"bound": self._least_time(rows, priced, sharded=True), "least_fullness": fullness}
+
+    def varied(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
+        """The layer variants of some rows that could place, best first, and all of their price but the
+        schedule's."""
+        space = self.space
+        grid, legal = space.with_variants(
+            rows, {key: column[:, None] for key, column in space.variants.items()}
+        )
+        priced = Price(space.jobs(grid), self.k)
+        bound = least_step_time(
+            priced.jobs, self.k, priced.times, priced.state_times, self._bubble_share(rows["pp"])
+        )
+        grid |= {
+            "bound": bound,
+            "least_fullness": priced.fullness_at(least_bytes(priced.jobs, priced.held, priced.state)),
+        }
+        if found:
+            legal &= found.could_place(space, rows, bound, grid["least_fullness"])
+        variant, row = np.nonzero(legal)
+        order = np.argsort(
+            np.broadcast_to(grid["bound" if found else "least_fullness"], legal.shape)[legal], kind="stable"
+        )
+        variant, row = variant[order], row[order]
+
+        def picked(column: Any) -> Any:
+            return np.broadcast_to(column, legal.shape)[variant, row] if np.ndim(column) else column
+
+        known = {name: combine(picked, getattr(priced, name)) for name in ("times", "state_times", "held")}
+        flat = {key: np.broadcast_to(picked(column), row.shape) for key, column in grid.items()}
+        return flat, Price(space.jobs(flat), self.k).knowing(**known)
+
+    def scheduled(self, rows: Columns, places: Array) -> tuple[Columns, Array]:
+        """Each legal schedule of the rows at some places, and the place of the row that each comes from."""
+        owners, options = self.space.schedules.after(rows["pp"][places])
+        whole = keep(rows, places[owners]) | options
+        legal = self.space.legal(whole)
+        return keep(whole, legal), places[owners][legal]
+
+    def price(self, rows: Columns, known: Price, owners: Array, *names: str) -> Price:
+        return Price(self.space.jobs(rows), self.k).knowing(
+            **{name: take(getattr(known, name), owners) for name in names}
+        )
+
+    def fullness(self, priced: Price) -> Array:
+        """A search offloads no more than the hosts can take, unless it is told to."""
+        if self.space.request.recipe.offload is not None:
+            return np.asarray(priced.fullness)
+        return np.asarray(
+            np.where(priced.host_bytes > priced.jobs.machine.host_bytes, np.inf, priced.fullness)
+        )
+
+    def _finish(self, rows: Columns, priced: Price, found: Finalists) -> None:
+        space, most = (
+            self.space,
+            max(_AT_ONCE // int(self.space.schedules.spans(rows["pp"])[1].max(initial=1)), 1),
+        )
+        for batch in _batches(size_of(rows), most // 8 + 1, most):
+            some = keep(rows, batch)
+            places = batch.start + np.flatnonzero(
+                found.could_place(space, some, some["bound"], some["least_fullness"])
+            )
+            if not places.size:
+                continue
+            whole, owners = self.scheduled(rows, places)
+            if not owners.size:
+                continue
+            found.searched += len(owners)
+            seconds = self.price(whole, priced, owners, "times", "state_times").step.total
+            hopeful = np.flatnonzero(found.could_place(space, whole, seconds, whole["least_fullness"]))
+            hopeful = hopeful[np.argsort(seconds[hopeful], kind="stable")]
+            for part in _batches(
+                len(hopeful), 2000, _AT_ONCE
+            ):  # memory is the dearer half, so the quickest go first
+                at = hopeful[part]
+                at = at[found.could_place(space, keep(whole, at), seconds[at], whole["least_fullness"][at])]
+                if at.size:
+                    last = keep(whole, at)
+                    found.offer(
+                        space, last, seconds[at], self.fullness(self.price(last, priced, owners[at], "held"))
+                    )
+
+    def descend(self, branches: Columns, found: Finalists) -> None:
+        space, rows = self.space, self.spelt_out(branches)
+        rows = keep(rows, found.could_place(space, rows, rows["bound"]))
+        if not size_of(rows):
+            return
+        rows = self.sharded(rows)
+        rows, most = (
+            keep(rows, np.argsort(rows["bound"], kind="stable")),
+            max(_AT_ONCE // size_of(space.variants), 1),
+        )
+        while size_of(
+            rows := keep(rows, found.could_place(space, rows, rows["bound"], rows["least_fullness"]))
+        ):
+            self._finish(*self.varied(keep(rows, slice(most)), found), found)
+            rows = keep(rows, slice(most, None))
+
+    def leanest(self) -> Candidate | None:
+        """About the layout that needs least memory. Its score is its fullness."""
+        rows = self.spelt_out(self.branches) if size_of(self.branches) else None
+        for micro_batch in () if rows is None else np.unique(rows["micro_batch"]):
+            assert rows is not None
+            some = keep(rows, rows["micro_batch"] == micro_batch)
+            some = concatenated(
+                [self.sharded(keep(some, batch)) for batch in _batches(size_of(some), 4000, 4000)]
+            )
+            some = keep(some, np.argsort(some["least_fullness"], kind="stable"))
+            for batch in _batches(size_of(some), _FIRST_BATCH, _FIRST_BATCH):
+                varied, priced = self.varied(keep(some, batch), None)
+                for part in _batches(size_of(varied), _FIRST_BATCH, _FIRST_BATCH):
+                    whole, owners = self.scheduled(varied, np.arange(size_of(varied))[part])
+                    if owners.size:
+                        fullness = self.fullness(self.price(whole, priced, owners, "held"))
+                        if np.isfinite(fullness.min()):
+                            return Candidate.at(int(fullness.argmin()), fullness, self.space, whole)
+        return None
+
+    @property
+    def size(self) -> int:
+        """Its layouts, before the trainer's rules on sharding, variants and schedules."""
+        space, branches = self.space, self.branches
+        if not size_of(branches):
+            return 0
+        dense = self.meshes["dense"][branches["mesh"]]
+        group = space.sharding_group(
+            {"pp": branches["pp"], "tp": space.dense["tp"][dense], "cp": space.dense["cp"][dense]}
+        )
+        return int(space.shardings.spans(group)[1] @ space.schedules.spans(branches["pp"])[1]) * size_of(
+            space.variants
+        )
+
+    def with_space(self, space: Space) -> "Tree":
+        """For a recipe that differs only in its state, which leaves the branches as they are."""
+        tree = replace(self, space=space)
+        tree.__dict__.update(
+            {name: self.__dict__[name] for name in ("meshes", "branches") if name in self.__dict__}
+        )
+        return tree
 
 
 def _keep_heap() -> None:
@@ -22,91 +270,19 @@ def _keep_heap() -> None:
     np.empty(30 * 2**20, dtype=np.uint8)
 
 
-def priced_grids(space: Space, tuning: Tuning) -> Iterator[tuple[Grid, Jobs, Price]]:
-    if not space.grids:
-        return
+def finalists(trees: list[Tree], top: int, ceiling: float = np.inf) -> Finalists:
+    """All trees are walked together, in the order of their branches' bounds."""
     _keep_heap()
-    request, one = space.request, np.array(1)
-    k = tuning.constants_for([work_traits(request.model, request.cluster, request.workload, space.stack)])
-    used = np.zeros(len(space.meshes["tp"]), dtype=bool)
-    for grid in space.grids:
-        used[grid.rows["mesh"]] = True
-    unused = ("dp", "pp", "zero", "shard", "vpp", "schedule", "first_stage_less", "last_stage_less")
-    meshes = Layouts(
-        **keep(space.meshes, used), recompute=space.recomputes[:, None], **dict.fromkeys(unused, one)
-    )
-    table = Jobs.over(meshes, request.model, request.cluster, request.workload, space.stack, tuning.figures)
-    microbatch, places = microbatch_of(table, k), np.cumsum(used) - 1
-    for grid in space.grids:
-        jobs = replace(table, layout=grid.layouts())
-        yield grid, jobs, price(jobs, k, take(microbatch, places[grid.rows["mesh"]]))
-
-
-@dataclass(frozen=True)
-class Candidate:
-    score: float
-    space: Space
-    grid: Grid
-    place: int
-
-    def job(self) -> Job:
-        return self.space.job(self.grid.values(self.place))
-
-
-@dataclass
-class Finalists:
-    """`roomy` and `tight` hold the fastest layout for each trainer and set of degrees."""
-
-    roomy: dict[tuple[object, ...], Candidate] = field(default_factory=dict)
-    tight: dict[tuple[object, ...], Candidate] = field(default_factory=dict)
-    leanest: Candidate | None = None  # scored by fullness
-
-
-def _score_to_beat(best: dict[tuple[object, ...], Candidate], top: int) -> float:
-    return sorted(each.score for each in best.values())[top - 1] if len(best) >= top else np.inf
-
-
-def _keep_fastest(
-    best: dict[tuple[object, ...], Candidate],
-    space: Space,
-    grid: Grid,
-    layouts: Layouts,
-    scores: Array,
-    top: int,
-) -> None:
-    rows = scores.shape[-1]
-    scores = scores.reshape(-1, rows)
-    by_row = scores.min(axis=0)
-    bar = _score_to_beat(best, top)
-    for _ in range(top):
-        row = int(by_row.argmin())
-        if not by_row[row] < bar:
-            return
-        tp, cp, ep = (int(column[row]) for column in (layouts.tp, layouts.cp, layouts.ep))
-        key = space.trainer.name, tp, cp, int(layouts.pp), ep
-        if key not in best or by_row[row] < best[key].score:
-            best[key] = Candidate(float(by_row[row]), space, grid, int(scores[:, row].argmin()) * rows + row)
-        by_row[(layouts.tp == tp) & (layouts.cp == cp) & (layouts.ep == ep)] = np.inf
-
-
-def finalists(spaces: list[Space], tuning: Tuning, top: int, *, skip_slow: bool = False) -> Finalists:
-    """`skip_slow` spares the memory of layouts too slow to place, so `leanest` holds only if none fits."""
-    found = Finalists()
-    for space in spaces:
-        for grid, jobs, priced in priced_grids(space, tuning):
-            if skip_slow and np.all(priced.step.total > _score_to_beat(found.roomy, top)):
-                continue
-            fullness = np.where(grid.legal, priced.fullness, np.inf)
-            place = int(fullness.argmin())
-            least = float(fullness.flat[place])
-            if found.leanest is None or least < found.leanest.score:
-                found.leanest = Candidate(least, space, grid, place)
-            if least <= 1:
-                scores = priced.step.total * (1 + 1e-9 * fullness)  # of two as fast, the leaner
-                _keep_fastest(
-                    found.roomy, space, grid, jobs.layout, np.where(fullness <= TIGHT, scores, np.inf), top
-                )
-                _keep_fastest(
-                    found.tight, space, grid, jobs.layout, np.where(fullness <= 1, scores, np.inf), top
-                )
+    found, done = Finalists.wanting(top, ceiling), [0] * len(trees)
+    bounds = np.sort(np.concatenate([tree.branches["bound"] for tree in trees]))
+    for batch in _batches(len(bounds), _FIRST_BATCH, _AT_ONCE // 4):
+        if bounds[batch.start] > found.safe.bar:
+            break
+        for at, tree in enumerate(trees):
+            end = int(
+                np.searchsorted(tree.branches["bound"], min(bounds[batch][-1], found.safe.bar), side="right")
+            )
+            if end > done[at]:
+                tree.descend(keep(tree.branches, slice(done[at], end)), found)
+                done[at] = end
     return found

@@ -121,3 +121,17 @@ _FLAGS = {key for key, field in Recipe.model_fields.items() if field.annotation 
 def recipe_column(key: str, values: Sequence[Any]) -> Array:
     is_flag = key in _FLAGS or key == "lora_fp32_activations"
     return np.array([coded(key, value) for value in values], dtype=bool if is_flag else None)
+
+
+def decoded(key: str, number: Any) -> Any:
+    """The value that `coded` made a number of."""
+    if key not in _BITS:
+        return number if key in _FLAGS else number or None
+    names = tuple(name for name, bit in _BITS[key].items() if number & bit)
+    return (
+        names
+        if key == "offload"
+        else (names or None)
+        if key == "recompute_modules"
+        else next(iter(names), None)
+    )

@@ -21,7 +21,10 @@ class Runtime:
     fuses_accumulation: Any = False  # the weight-gradient matmul adds into the gradient in place
     spare_gradient_bytes: Any = 0.0  # per parameter, of a further whole gradient that it keeps
     master_gradient_bytes: Any = 0.0  # per parameter, of an fp32 gradient beside the master weights
-    update_workspace_bytes: Any = 0.0  # per parameter, of temporaries in the optimizer step
+    updates_all_at_once: Any = False  # torch's foreach AdamW makes a temporary as large as a moment
+    stores_master_remainders: Any = False  # with 16-bit moments, only the 16 bits that a bf16 weight lacks
+    sgd_has_momentum: Any = False
+    copies_adapter_input: Any = False  # each LoRA adapter casts, and so saves, its own copy of its input
     loads_on_device: Any = False  # each chip holds the whole model before it is sharded
 
     # Data parallelism.
@@ -58,4 +61,5 @@ class Runtime:
 
     # Recomputation.
     recomputes_every_other_matmul: Any = False  # what "selective" means, where no modules are named
+    recomputes_dense_activation: Any = True  # the module "activation" is not only that of the experts
     stops_recompute_early: Any = False  # a layer's last matmul is not redone, as nothing needs its output

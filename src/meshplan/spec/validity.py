@@ -146,7 +146,7 @@ def modules_of(model: Model) -> tuple[str, ...]:
         "attention",
         "norms",
         "activation",
-        *["mla_up"] * bool(model.mla),
+        *["mla_up"] * bool(model.mla or model.compressed),
         "mlp",
         *["moe"] * bool(model.moe),
     )

@@ -9,10 +9,11 @@ from typing import Any, Self
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.spec.hardware import Hardware
-from meshplan.spec.job import Job, Layout, Stack, Workload
+from meshplan.spec.job import AttentionKernel, Job, Layout, Stack, Workload
 from meshplan.spec.model import Model
 from meshplan.spec.precision import NUMBER_FORMATS
 from meshplan.spec.recipe import CHOICES, EXPERT_KEYS, QUANTISED_KEYS, Recipe
+from meshplan.spec.runtime import KERNELS, Runtime
 from meshplan.spec.validity import modules_of
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
@@ -113,6 +114,26 @@ def _recipe(items: tuple[tuple[str, Any], ...]) -> Recipe:
     return Recipe.parse(dict(items), at="recipe")
 
 
+def _best_kernel(stack: Stack, chip: Hardware) -> AttentionKernel:
+    if stack.year <= 2021 or (chip.bf16_flops is None and chip.vendor == "nvidia"):
+        return "naive"
+    if chip.fabric == "torus":
+        return "flash3"
+    if stack.year == 2022:
+        return "flash1"
+    hopper_or_later = chip.vendor == "nvidia" and (chip.bf16_flops or 0) > 5e14
+    return "flash3" if hopper_or_later and stack.year >= 2024 else "flash2"
+
+
+def runtime_of(situation: Situation, stated: Recipe) -> Runtime:
+    stack, values = situation.stack, dict(usual_values(situation, stated)["runtime"])
+    kernel = KERNELS.index(_best_kernel(stack, situation.chip))
+    if newest := values.pop("newest_attention", None):
+        kernel = min(kernel, KERNELS.index(newest))
+    values["attention_kernel"] = KERNELS.index(stack.attention) if stack.attention else kernel
+    return Runtime(**values | ({} if stack.dp_overlap else {"overlaps_dp": False}))
+
+
 def recipe_of(job: Job) -> Recipe:
     return resolved_recipe(Situation.of(job), job.recipe)
 
@@ -125,7 +146,7 @@ def with_recipe(job: Job) -> Job:
 def check_offered(recipe: Recipe, precision: str, framework: str, chip: Hardware) -> None:
     """Raise InputError for a value that this chip, or any release of this trainer, cannot have."""
     trainer = EXPORT_TARGETS.get(trainer_of_framework(framework))
-    limits = [(chip.name, _never_on(chip)), *([(trainer.title, dict(trainer.never))] if trainer else [])]
+    limits = [(chip.name, never_on(chip)), *([(trainer.title, dict(trainer.never))] if trainer else [])]
     for key, value in ({"precision": precision} | recipe.stated()).items():
         field = f"{'workload' if key == 'precision' else 'recipe'}.{key}"
         for owner, never in limits:
@@ -140,7 +161,7 @@ def check_offered(recipe: Recipe, precision: str, framework: str, chip: Hardware
                 )
 
 
-def _never_on(chip: Hardware) -> dict[str, tuple[Any, ...]]:
+def never_on(chip: Hardware) -> dict[str, tuple[Any, ...]]:
     never: dict[str, tuple[Any, ...]] = {
         "precision": tuple(name for name in NUMBER_FORMATS if not chip.peak_flops(name))
     }

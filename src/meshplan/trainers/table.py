@@ -1,10 +1,66 @@
 """From jobs to the cost model's table, with each recipe resolved by its trainer's presets."""
 
-from meshplan.catalog.hardware import chip_of
-from meshplan.spec.job import Job
-from meshplan.trainers.presets import check_offered
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from meshplan.catalog.hardware import chip_of, with_figures
+from meshplan.cost.dimensions import Dimensions, aligned, dimensions_of
+from meshplan.cost.machine import Machine, machine_of
+from meshplan.cost.table import Jobs
+from meshplan.cost.tree import stack, take
+from meshplan.spec.cluster import Cluster
+from meshplan.spec.columns import Array, Layouts, Recipes
+from meshplan.spec.job import Job, Workload
+from meshplan.spec.model import Model
+from meshplan.spec.recipe import Recipe
+from meshplan.trainers.presets import Situation, check_offered, resolved_recipe, runtime_of
+
+Key = TypeVar("Key", bound=Hashable)
+Figures = Mapping[str, float] | None  # measured figures of the chip, which replace the catalogue's
 
 
 def check_priceable(job: Job) -> None:
     """Raise InputError if the job asks for what its chip or its trainer cannot have."""
     check_offered(job.recipe, job.workload.precision, job.stack.framework, chip_of(job.cluster))
+    machine_for(job.cluster, job.workload.precision)
+
+
+def machine_for(cluster: Cluster, precision: str, figures: Figures = None) -> Machine:
+    return machine_of(cluster, with_figures(chip_of(cluster), dict(figures or {}), at="figures"), precision)
+
+
+def working_precision(workload: Workload, recipe: Recipe) -> str:
+    return "fp32" if recipe.lora and recipe.lora.fp32_activations else workload.precision
+
+
+def dimensions_for(model: Model, workload: Workload) -> Dimensions:
+    return dimensions_of(model, workload.document_len or workload.seq_len)
+
+
+def _distinct(jobs: Sequence[Job], key: Callable[[Job], Key]) -> tuple[list[Key], Array]:
+    """The different values of `key`, and which of them each job has."""
+    seen: dict[Key, int] = {}
+    index = np.array([seen.setdefault(key(job), len(seen)) for job in jobs])
+    return list(seen), index
+
+
+def table_of(jobs: Sequence[Job], figures: Figures = None) -> Jobs:
+    models, model_index = _distinct(
+        jobs, lambda job: (job.model, job.workload.document_len or job.workload.seq_len)
+    )
+    machines, machine_index = _distinct(
+        jobs, lambda job: (job.cluster, working_precision(job.workload, job.recipe))
+    )
+    runtimes, runtime_index = _distinct(jobs, lambda job: runtime_of(Situation.of(job), job.recipe))
+    recipes, recipe_index = _distinct(jobs, lambda job: resolved_recipe(Situation.of(job), job.recipe))
+    return Jobs(
+        stack(aligned([dimensions_of(*key) for key in models]), model_index),
+        stack([machine_for(*key, figures) for key in machines], machine_index),
+        stack(runtimes, runtime_index),
+        take(Recipes.of(recipes), recipe_index),
+        np.array([job.workload.seq_len for job in jobs], dtype=float),
+        np.array([job.workload.global_batch for job in jobs], dtype=float),
+        Layouts.of(jobs),
+    )

@@ -29,6 +29,7 @@ const ROWS = {
   recompute: ["Recomputation, to fit", "stages"],
   launch: ["Kernel launches", "capacity"],
   optimizer: ["The optimizer", "capacity"],
+  offload: ["Copies to and from the host", "capacity"],
   stragglers: ["Waiting for slow chips", "capacity"],
   traffic: ["Traffic as it really overlaps", "activations"],
 };

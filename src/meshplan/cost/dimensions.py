@@ -1,17 +1,22 @@
 """A model reduced to the few numbers that its cost follows from, so that models can share a table."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from meshplan.cost.tree import Column
-from meshplan.spec.model import Model
+from meshplan.spec.model import PASSES, Model
 from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor
+
+LAYER_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+_ATTENTION_TARGETS = {"q_down": "q", "q": "q", "kv_down": "k", "kv": "v", "out": "o"}
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Weight:
+    """A weight matrix. Tensor parallelism splits its outputs if `column`, and its inputs if `row`."""
+
     outputs: Column = 1.0
     inputs: Column = 1.0
     column: Column = False
@@ -22,11 +27,22 @@ class Matmul:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """What LoRA would add to the average part for one target. Widths are summed over its matrices."""
+
+    count: Column
+    inputs: Column
+    outputs: Column
+    routed_width: Column  # inputs and outputs of all the routed experts' matrices
+
+
+@dataclass(frozen=True)
 class PartShape:
     """The average part of one kind. Widths are elements per token."""
 
     per_layer: Column  # how many the average layer has
-    matmuls: tuple[Matmul, ...]
+    weights: tuple[Weight, ...]
+    adapters: tuple[Adapter, ...]  # one for each of LoRA's targets
     split_params: Column
     whole_params: Column
     routed_params: Column
@@ -53,7 +69,7 @@ class Mixing:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class Dimensions:
     layers: Column
     leading_dense: Column  # dense layers that come before the first with experts
     mtp_layers: Column
@@ -70,6 +86,7 @@ class Anatomy:
     routed_width: Column
     input_params: Column  # besides the embedding
     output_params: Column  # besides the head
+    matmul_flops: Column  # of a token's forward pass
     flops_per_token: Column
     unmasked_flops_per_token: Column
 
@@ -84,6 +101,35 @@ def _normed(part: Part) -> int:
     return (core.heads + core.kv_heads) * core.qk_dim if core and has_norms else 0
 
 
+def _matrices_by_target(part: Part) -> Iterator[tuple[str, Tensor, int]]:
+    """Each matrix that LoRA can adapt, with its outputs. A fused weight is several matrices to LoRA."""
+    tensors = {tensor.name: tensor for tensor in part.tensors if tensor.role == "matmul"}
+    for name, tensor in tensors.items():
+        outputs, role = tensor.shape[0], name.rpartition(".")[2]
+        if name == "qkv" and part.core:
+            key = part.core.kv_heads * part.core.qk_dim
+            shares_keys = outputs < part.core.heads * part.core.qk_dim + 2 * key
+            yield "q", tensor, outputs if shares_keys else outputs - 2 * key
+            yield from () if shares_keys else (("k", tensor, key), ("v", tensor, key))
+        elif role == "up":
+            width = tensors[name.removesuffix("up") + "down"].shape[-1]
+            yield from (("up", tensor, width), *[("gate", tensor, width)] * (outputs > width))
+        elif role == "down" or name in _ATTENTION_TARGETS:
+            yield _ATTENTION_TARGETS.get(name, role), tensor, outputs
+
+
+def _adapters(parts: Counter[Part]) -> tuple[Adapter, ...]:
+    sums = {target: [0.0] * 4 for target in LAYER_TARGETS}
+    for part, number in parts.items():
+        for target, tensor, outputs in _matrices_by_target(part):
+            inputs, plain = tensor.shape[-1], not tensor.experts
+            added = plain, plain * inputs, plain * outputs, tensor.experts * (inputs + outputs)
+            sums[target] = [
+                old + new * number / parts.total() for old, new in zip(sums[target], added, strict=True)
+            ]
+    return tuple(Adapter(*values) for values in sums.values())
+
+
 def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
     total = max(parts.total(), 1)
     tensors = [(tensor, number / total) for part, number in parts.items() for tensor in part.tensors]
@@ -95,16 +141,17 @@ def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
         wanted = ("matmul", split, routed)
         return mean(lambda t: t.shape[axis] * t.uses if (t.role, t.split, t.experts > 0) == wanted else 0)
 
-    counts: dict[Matmul, float] = {}
+    counts: dict[Weight, float] = {}
     for t, weight in tensors:
         if t.role == "matmul":
             rows, columns = float(t.shape[0]), t.flops / (2 * t.uses * t.shape[0])
-            shape = Matmul(rows, columns, t.split == "column", t.split == "row", t.experts > 0, float(t.uses))
+            shape = Weight(rows, columns, t.split == "column", t.split == "row", t.experts > 0, float(t.uses))
             counts[shape] = counts.get(shape, 0.0) + weight
     extra = sum(part.extra_saved * number for part, number in parts.items()) / total
     return PartShape(
         per_layer=parts.total() / model.layers,
-        matmuls=tuple(replace(shape, count=count) for shape, count in counts.items()),
+        adapters=_adapters(parts),
+        weights=tuple(replace(shape, count=count) for shape, count in counts.items()),
         split_params=mean(lambda t: t.params * (not t.experts and t.split != "replicated")),
         whole_params=mean(lambda t: t.params * (not t.experts and t.split == "replicated")),
         routed_params=mean(lambda t: t.params * (t.experts > 0)),
@@ -137,7 +184,8 @@ def _mixing(mixers: Counter[Part], seq_len: int) -> Mixing:
 
 
 @lru_cache(maxsize=4096)
-def anatomy_of(model: Model, seq_len: int) -> Anatomy:
+def dimensions_of(model: Model, seq_len: int) -> Dimensions:
+    """`seq_len` is how far attention reaches: a document's length, where documents are masked."""
     blocks = model.blocks
     mixers: Counter[Part] = Counter()
     forwards: Counter[Part] = Counter()
@@ -149,7 +197,7 @@ def anatomy_of(model: Model, seq_len: int) -> Anatomy:
     routing = next((part.routing for part in sparse), None) or Routing(1, 0, 0)
     first_sparse = next((i for i, block in enumerate(blocks) if block.feed_forward in sparse), 0)
     table = model.vocab * model.hidden
-    return Anatomy(
+    return Dimensions(
         layers=float(model.layers),
         leading_dense=float(
             first_sparse if all(block.feed_forward for block in blocks[:first_sparse]) else 0
@@ -168,20 +216,22 @@ def anatomy_of(model: Model, seq_len: int) -> Anatomy:
         routed_width=float(routing.width),
         input_params=float(sum(tensor.params for tensor in model.input_tensors) - table),
         output_params=float(sum(t.params for t in (*model.output_tensors, *model.mtp_tensors)) - table),
+        matmul_flops=model.flops_per_token(seq_len) / PASSES
+        - sum(n * b.mixing_flops(seq_len) for b, n in model.block_counts),
         flops_per_token=float(model.flops_per_token(seq_len)),
         unmasked_flops_per_token=float(model.flops_per_token(seq_len, causal=False)),
     )
 
 
-def aligned(models: list[Anatomy]) -> list[Anatomy]:
-    """Pad the lists of matmuls with absent ones, so that all models have one structure."""
+def aligned(models: list[Dimensions]) -> list[Dimensions]:
+    """Pad the lists of weights with absent ones, so that all models have one structure."""
     if len(models) == 1:
         return models
-    longest = [max(len(model.parts[kind].matmuls) for model in models) for kind in range(3)]
+    longest = [max(len(model.parts[kind].weights) for model in models) for kind in range(3)]
 
-    def padded(model: Anatomy) -> Anatomy:
+    def padded(model: Dimensions) -> Dimensions:
         mixer, dense, sparse = (
-            replace(part, matmuls=part.matmuls + (Matmul(),) * (length - len(part.matmuls)))
+            replace(part, weights=part.weights + (Weight(),) * (length - len(part.weights)))
             for part, length in zip(model.parts, longest, strict=True)
         )
         return replace(model, mixer=mixer, dense=dense, sparse=sparse)

@@ -1,0 +1,128 @@
+"""Mixtures of experts: the load on the fullest rank, the four dispatchers, and overlapping their traffic."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from meshplan.cost.collectives import exchange_route, exposed, forwarding_route, gather_route, span_of
+from meshplan.cost.operations import Collective, Launches, MemoryPass, Operation, Passes
+from meshplan.cost.recompute import Recomputed
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tensor_parallel import tp_route
+from meshplan.cost.tree import Column, some
+
+_DEEPEP_NODE = 8  # DeepEP uses NVLink among this many ranks, even in a larger NVLink domain
+
+
+def expert_load(jobs: Jobs, k: Constants) -> Column:
+    """Tokens on the fullest rank, against the mean. All wait for that rank, and it is the first to run out.
+
+    A rank's load is the sum of its experts', so it evens out as it holds more of them. The fullest of n ranks
+    lies about √(2 ln n) standard deviations above the mean.
+    """
+    model, recipe, ep = jobs.model, jobs.recipe, jobs.layout.ep
+    spread = k["expert_load_spread"] * np.sqrt((ep - 1) / model.experts)
+    fullest = np.minimum(1 + spread * np.sqrt(2 * np.log(ep)), model.experts / np.maximum(model.top_k, 1))
+    dropless = np.where(recipe.has("routing", "learned"), fullest, 1.0)
+    return np.where(recipe.capacity_factor > 0, recipe.capacity_factor, dropless)
+
+
+def routed_tokens(jobs: Jobs, k: Constants) -> Column:
+    """Those that a rank's experts receive, each counted once however many experts it visits."""
+    return jobs.tokens * jobs.layout.etp / jobs.layout.tp * expert_load(jobs, k)
+
+
+def routed_elements(jobs: Jobs, k: Constants) -> Column:
+    return routed_tokens(jobs, k) * jobs.model.top_k * jobs.model.routed_width
+
+
+def gathered_token_bytes(jobs: Jobs) -> Column:
+    """The allgather dispatcher gives every rank the tokens of its whole group."""
+    layout, gathers = jobs.layout, jobs.recipe.has("dispatcher", "allgather")
+    own = jobs.tokens / layout.tp * jobs.model.routed_width * jobs.machine.element_bytes
+    return gathers * own * layout.ep * layout.etp
+
+
+def _redoes_output(jobs: Jobs) -> Column:
+    """Recomputation that stops early goes past the routed experts only to reach shared ones."""
+    return np.logical_not(jobs.runtime.stops_recompute_early) | (jobs.model.sparse.split_params > 0)
+
+
+def _dispatch(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
+    """Tokens go to their experts and come back, in 16 bits whatever the precision."""
+    machine, layout, recipe = jobs.machine, jobs.layout, jobs.recipe
+    received = routed_elements(jobs, k) * machine.element_bytes
+    there_and_back, spread = Passes(2.0, 2.0, redone=2 * redone.moe), layout.ep > 1
+    gathers, scatters = (
+        Passes(1.0, 1.0, redone=redone.moe + redone.alternate),
+        Passes(1.0, 1.0, redone=redone.moe * _redoes_output(jobs)),
+    )
+    if some(plain := recipe.has("dispatcher", "alltoall")):
+        # Under expert tensor parallelism, torch pools the tokens first; others pool the copies afterwards.
+        sent = np.where(jobs.runtime.fsdp2, received, received / layout.etp)
+        route = exchange_route(machine, k, span_of(machine, layout.ep, layout.etp))
+        yield Collective(there_and_back * (plain & spread), "ep", "all_to_all", sent, route)
+        if some(pools := plain & (layout.etp > 1)):
+            pooled = np.where(jobs.runtime.fsdp2, jobs.residual_bytes / layout.tp * layout.etp, received)
+            route = gather_route(machine, k, span_of(machine, layout.etp, 1))
+            yield Collective(gathers * pools, "ep", "all_gather", pooled, route)
+            yield Collective(scatters * pools, "ep", "reduce_scatter", pooled, route)
+    group = layout.ep * layout.etp
+    if some(fused := recipe.has("dispatcher", "deepep", "hybridep") & (group > 1)):
+        node = np.where(
+            recipe.has("dispatcher", "deepep"), np.minimum(machine.domain, _DEEPEP_NODE), machine.domain
+        )
+        span = span_of(replace(machine, domain=node), group, 1)
+        route = forwarding_route(machine, k, span, jobs.model.top_k * layout.etp)
+        yield Collective(there_and_back * fused, "ep", "all_to_all", received, route)
+    if some(to_all := recipe.has("dispatcher", "allgather") & (group > 1)):
+        size, route = gathered_token_bytes(jobs), gather_route(machine, k, span_of(machine, group, 1))
+        yield Collective(gathers * to_all, "ep", "all_gather", size, route)
+        yield Collective(scatters * to_all, "ep", "reduce_scatter", size, route)
+
+
+def _routing(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
+    """Scoring tokens, sorting them by expert and back, and launching the experts."""
+    recipe, runtime, size = jobs.recipe, jobs.runtime, jobs.machine.element_bytes
+    stock, again = np.where(runtime.fuses_routing, 1.0, k["stock_routing"]), redone.moe + redone.alternate
+    # The fused dispatchers sort as they send, where the others sort before and after.
+    sorts = np.where(
+        recipe.has("dispatcher", "deepep", "hybridep"), k["fused_permute_passes"], k["permute_passes"]
+    )
+    moved = routed_elements(jobs, k) * size * sorts * stock + gathered_token_bytes(jobs)
+    yield MemoryPass(Passes(1.0, 1.5, redone=again), moved)
+    runs, experts = Passes(1 / 3, 2 / 3, redone=again / 3), jobs.model.experts / jobs.layout.ep
+    each = np.where(
+        recipe.has("expert_kernels", "looped"),
+        k["looped_kernels"],
+        runtime.launches_each_expert * k["expert_kernels"],
+    )
+    yield Launches(runs, k["moe_kernels"] * stock / 2)
+    yield Launches(runs, k["moe_kernels"] * stock / 2 + each * experts, dynamic=True)
+
+
+def expert_operations(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
+    yield from _dispatch(jobs, k, redone)
+    yield from _routing(jobs, k, redone)
+    # Without sequence parallelism each rank still routes only its share of the tokens, and gathers the
+    # results.
+    if some(shares := (jobs.layout.tp > 1) & ~jobs.layout.sp):
+        route, again = tp_route(jobs, k), (redone.moe + redone.alternate) * _redoes_output(jobs)
+        yield Collective(
+            Passes(1.0, 1.0, redone=again) * shares, "tp", "all_gather", jobs.residual_bytes, route
+        )
+        weights = jobs.tokens * jobs.model.top_k * jobs.machine.element_bytes
+        yield Collective(Passes(backward=shares), "tp", "all_gather", weights, route)
+
+
+def exposed_ep(jobs: Jobs, k: Constants, traffic: Passes, arithmetic: Column) -> Passes:
+    """With ep_overlap, one microbatch's forward pass runs beside another's backward pass.
+
+    That leaves out the step's first forward pass and last backward pass, which have no partner.
+    """
+    if not some(jobs.recipe.ep_overlap):
+        return traffic
+    share, total = jobs.recipe.ep_overlap * k["ep_overlap"] * (1 - 1 / jobs.microbatches), traffic.total
+    left: Passes = traffic * (exposed(total, arithmetic, share) / np.maximum(total, 1e-30))
+    return left

@@ -1,0 +1,90 @@
+"""LoRA: small trained adapters beside frozen weights, which may be quantised."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from meshplan.cost.dimensions import LAYER_TARGETS, Adapter, PartShape
+from meshplan.cost.operations import Gemm, Launches, MemoryPass, Operation, Passes
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tree import Column, most
+
+# Bytes per frozen weight. NF4 has a byte of scale for 64 weights (Dettmers et al. 2023, arXiv 2305.14314).
+_BASE_BYTES = {"16bit": 2.0, "8bit": 1.0, "4bit": 0.5 + 0.127 / 8, "fp32": 4.0}
+OUTPUT_TARGETS = ("o", "down")  # the others read the part's normed input
+
+
+def adapters_of(jobs: Jobs, part: PartShape, targets: tuple[str, ...] = LAYER_TARGETS) -> Adapter:
+    """The sum over those of `targets` that the job adapts."""
+    chosen = [
+        (jobs.recipe.has("lora_targets", name), adapter)
+        for name, adapter in zip(LAYER_TARGETS, part.adapters, strict=True)
+        if name in targets
+    ]
+    return Adapter(
+        *(sum(used * getattr(each, key) for used, each in chosen) for key in vars(part.adapters[0]))
+    )
+
+
+def adapter_params(jobs: Jobs, part: PartShape) -> Column:
+    adapters, layout = adapters_of(jobs, part), jobs.layout
+    widths = (adapters.inputs + adapters.outputs) / layout.tp + adapters.routed_width / (
+        layout.ep * layout.etp
+    )
+    return jobs.recipe.lora_rank * widths
+
+
+def head_adapter_params(jobs: Jobs) -> Column:
+    model = jobs.model
+    return (
+        jobs.recipe.has("lora_targets", "head")
+        * jobs.recipe.lora_rank
+        * (model.hidden + model.vocab)
+        / jobs.layout.tp
+    )
+
+
+def frozen_bytes(jobs: Jobs) -> tuple[Column, Column]:
+    """Per weight of a layer, and of the embedding and the head, which are never quantised."""
+    base = jobs.recipe.pick("lora_base", _BASE_BYTES)
+    return base, np.maximum(base, jobs.machine.element_bytes)
+
+
+def is_quantised(jobs: Jobs) -> Column:
+    return jobs.recipe.has("lora_base", "8bit", "4bit")
+
+
+def dequantised_bytes(jobs: Jobs) -> Column:
+    """A quantised weight is expanded for each matmul, one at a time. Gate and up are separate matrices."""
+    model = jobs.model
+    widest = most(model.dense.activated, model.sparse.activated, model.mixer.activated)
+    return is_quantised(jobs) * widest * model.hidden / jobs.layout.tp * jobs.machine.element_bytes
+
+
+def _active_width(jobs: Jobs, adapters: Adapter) -> Column:
+    """Inputs and outputs of the adapters that one token passes through."""
+    return adapters.inputs + adapters.outputs + adapters.routed_width * jobs.model.top_k / jobs.model.experts
+
+
+def lora_operations(
+    jobs: Jobs, k: Constants, part: PartShape, params: Column, redone: Column
+) -> Iterator[Operation]:
+    """For a part with `params` frozen weights. An adapter's two matmuls are so thin that memory binds
+    them."""
+    adapters, size, rank = adapters_of(jobs, part), jobs.machine.element_bytes, jobs.recipe.lora_rank
+    width, lora = _active_width(jobs, adapters) / jobs.layout.tp, rank > 0
+    yield Gemm(Passes(1.0, 1.0, 1.0, redone) * lora, jobs.tokens, rank, width)
+    passes = np.where(jobs.recipe.fused_kernels, k["fused_lora_passes"], k["lora_passes"])
+    yield MemoryPass(Passes(1.0, 1.5, redone=redone), jobs.tokens * width * size * passes)
+    yield Launches(Passes(1 / 3, 2 / 3, redone=redone / 3), adapters.count * k["lora_kernels"])
+    expanded = is_quantised(jobs) * params * (frozen_bytes(jobs)[0] + size) * k["dequantise_passes"]
+    yield MemoryPass(Passes(1.0, 1.0, redone=redone), expanded)
+    yield Launches(Passes(0.5, 0.5, redone=redone / 2), is_quantised(jobs) * k["dequantise_kernels"])
+
+
+def needed_flops_saved(jobs: Jobs) -> Column:
+    """FLOPs per token that LoRA spares: the frozen weights' gradients, less the adapters' own passes."""
+    model = jobs.model
+    widths = sum(part.per_layer * _active_width(jobs, adapters_of(jobs, part)) for part in model.parts)
+    adapted = model.layers * jobs.recipe.lora_rank * widths + head_adapter_params(jobs) * jobs.layout.tp
+    return np.where(jobs.trains_weights, 0.0, model.matmul_flops - 6 * adapted)

@@ -1,0 +1,51 @@
+"""The output head and the loss, whose logits are often the largest tensor of a step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from meshplan.cost.dimensions import Weight
+from meshplan.cost.matmuls import matmul_operations
+from meshplan.cost.operations import Collective, MemoryPass, Operation, Passes
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tensor_parallel import entering, tp_route
+from meshplan.cost.tree import Column, some
+
+
+def _chunks(jobs: Jobs) -> Column:
+    return np.where(jobs.recipe.has("loss", "chunked"), jobs.runtime.loss_chunks, 1.0)
+
+
+def _logits(jobs: Jobs) -> Column:
+    """Those that the loss works on, for one microbatch."""
+    return jobs.tokens * jobs.model.vocab / np.where(jobs.recipe.loss_parallel, jobs.layout.tp, 1)
+
+
+def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
+    """They run once more for each multi-token prediction layer."""
+    model, recipe, heads = jobs.model, jobs.recipe, 1 + jobs.model.mtp_layers
+    # A chunk's matmul is smaller, and adds to the head's gradient each time.
+    head = Weight(model.vocab, model.hidden, column=True, uses=1 / _chunks(jobs), count=heads * _chunks(jobs))
+    yield from matmul_operations(jobs, k, head, redone=0.0, quantised=False)
+    per_logit = np.where(recipe.has("loss", "plain"), k["plain_loss_traffic"], k["loss_traffic"])
+    yield MemoryPass(Passes(0.5, 0.5), heads * _logits(jobs) * per_logit)
+    if some(split := jobs.layout.tp > 1):
+        route = tp_route(jobs, k)
+        yield from entering(jobs, route, heads)
+        # A split loss shares each token's largest logit, its sum and its target's logit, in fp32.
+        yield Collective(
+            Passes(heads * (split & recipe.loss_parallel)), "tp", "all_reduce", 12 * jobs.tokens, route
+        )
+        whole = _logits(jobs) * jobs.machine.element_bytes
+        yield Collective(Passes(heads * (split & ~recipe.loss_parallel)), "tp", "all_gather", whole, route)
+
+
+def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
+    """At the loss's peak, and of the logits alone."""
+    recipe, in_place = jobs.recipe, jobs.runtime.loss_in_place
+    logits, is_split = _logits(jobs) / _chunks(jobs), recipe.loss_parallel & (jobs.layout.tp > 1)
+    fused = np.where(in_place, k["in_place_logit_bytes"], k["fused_logit_bytes"])
+    # In place, one fp32 copy joins the 16-bit logits. Torch's own loss has three copies, and four when split.
+    copied = np.where(in_place, 6.0, 12.0 + 4.0 * (is_split & recipe.has("loss", "plain")))
+    each = np.where(recipe.has("loss", "fused"), fused, copied)
+    return logits * each * (1 + jobs.model.mtp_layers / 2), logits * jobs.machine.element_bytes

@@ -1,0 +1,157 @@
+"""Bytes that a part of a layer keeps for its backward pass, for one microbatch on one chip."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from meshplan.cost.context_parallel import cp_saved_bytes
+from meshplan.cost.dimensions import LAYER_TARGETS, PartShape
+from meshplan.cost.experts import gathered_token_bytes, routed_elements, routed_tokens
+from meshplan.cost.lora import OUTPUT_TARGETS, adapters_of
+from meshplan.cost.precision import saved_operand_bytes
+from meshplan.cost.recompute import Recomputed
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tree import Column, plus, some
+from meshplan.spec.runtime import NAIVE
+
+SCORE_BYTES = 5  # softmax output, dropout mask and dropout output (Korthikanti et al. 2022)
+_INPUT_TARGETS = tuple(name for name in LAYER_TARGETS if name not in OUTPUT_TARGETS)
+
+Saved = list[tuple[Column, Column]]  # each tensor's bytes, and the share of layers that recompute it
+
+
+@dataclass(frozen=True)
+class _Elements:
+    """A part's activations, in elements."""
+
+    part: PartShape
+    is_mixer: bool
+    split: Column  # for each unit of a width that tensor parallelism splits
+    residual: Column  # the chip's share of the residual stream
+    whole: Column  # the residual stream, gathered
+    normed: Column  # the input of the first matmuls
+    projected: Column  # their outputs
+    activated: Column  # the input of the last matmul
+    dispatched: Column  # the same three for the routed experts
+    routed_projected: Column
+    routed_activated: Column
+
+    @classmethod
+    def of(cls, jobs: Jobs, k: Constants, part: PartShape) -> Self:
+        split, routed = jobs.tokens / jobs.layout.tp, some(part.routed_params)
+        residual, whole = jobs.residual_tokens * jobs.model.hidden, jobs.tokens * jobs.model.hidden
+        routed_split = routed_tokens(jobs, k) / jobs.layout.etp if routed else 0.0
+        return cls(
+            part=part,
+            is_mixer=part is jobs.model.mixer,
+            split=split,
+            residual=residual,
+            whole=whole,
+            normed=np.where(jobs.runtime.keeps_gathered_input & (part.split_params > 0), whole, residual),
+            projected=split * part.projected,
+            activated=split * part.activated,
+            dispatched=routed_elements(jobs, k) * (part.routed_params > 0) if routed else 0.0,
+            routed_projected=routed_split * part.routed_projected,
+            routed_activated=routed_split * part.routed_activated,
+        )
+
+
+def _input_copies(jobs: Jobs, part: PartShape, targets: tuple[str, ...]) -> Column:
+    """A matmul's input is saved only for a weight gradient: that of the weight itself, or of its adapters."""
+    if not some(jobs.recipe.lora_rank):
+        return 1.0
+    adapters = adapters_of(jobs, part, targets).count
+    return np.where(
+        jobs.trains_weights,
+        1.0,
+        np.where(jobs.runtime.copies_adapter_input, adapters, np.minimum(adapters, 1)),
+    )
+
+
+def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, redone: Recomputed) -> Saved:
+    part, runtime, size, operand = t.part, jobs.runtime, jobs.machine.element_bytes, saved_operand_bytes(jobs)
+    # Eager mode also keeps what lies between its kernels: the gate's activation, and fp32 inside norms.
+    eager = np.logical_not(jobs.recipe.fused_kernels) & jobs.model.gated
+    in_norms = k["eager_norm_bytes"] * (eager & np.logical_not(runtime.fuses_norms))
+    normed = t.normed * operand * _input_copies(jobs, part, _INPUT_TARGETS)
+    saved: Saved = [
+        (t.residual * part.norms * size + 2 * jobs.residual_tokens * part.latent * size, redone.layers),
+        (normed + t.residual * part.norms * in_norms, redone.norms),
+    ]
+    if t.is_mixer:
+        mixing = jobs.model.mixing
+        scores = t.split * mixing.heads * jobs.seq_len * mixing.softmax_share * SCORE_BYTES
+        projected = t.projected * np.where(jobs.recipe.fp8_attention, 1.0, size)
+        return [
+            *saved,
+            (projected, np.where(part.latent > 0, redone.mla_up, redone.layers)),
+            (t.split * part.normed * size * eager, redone.norms),
+            (scores * (runtime.attention_kernel == NAIVE) + cp_saved_bytes(jobs), redone.attention),
+            # The output projection needs attention's output, unless a compiler redoes attention for it too.
+            (t.activated * size, np.where(runtime.whole_graph, redone.attention, redone.layers)),
+        ]
+    whole, activated = (
+        redone.whole(jobs, part),
+        operand * _input_copies(jobs, part, OUTPUT_TARGETS) + size * eager,
+    )
+    saved += [(t.projected * size, whole), (t.activated * activated, np.maximum(redone.activation, whole))]
+    if some(part.routed_params):
+        inputs = operand * jobs.trains_weights
+        outputs = size * np.logical_not(runtime.scales_inside_experts)
+        saved += [
+            (t.dispatched * (inputs + outputs) + t.routed_projected * size, whole),
+            (t.routed_activated * (inputs + size * eager), redone.expert_activation),
+        ]
+    return saved
+
+
+def _every_other_matmul(jobs: Jobs, t: _Elements) -> Column:
+    """Elements of their outputs, and of whatever has been exchanged. Quantised matmuls are all kept."""
+    model, layout, part, keeps_all = jobs.model, jobs.layout, t.part, jobs.machine.quantised
+    scattered = t.residual * (layout.sp & (layout.tp > 1))
+    if t.is_mixer:
+        keys = t.split * np.minimum(model.mixing.kv_heads * model.mixing.qk_dim, part.projected / 2)
+        return t.residual + t.projected + t.activated + scattered + np.where(keeps_all, t.whole, -keys)
+    first = t.projected * np.where(model.gated & np.logical_not(keeps_all), 0.5, 1.0)
+    # Nothing needs the last matmul's output, so a compiler drops it.
+    last = (
+        (t.whole * model.gated + scattered)
+        * (part.split_params > 0)
+        * np.logical_not(jobs.recipe.fused_kernels)
+    )
+    returned = t.split * model.hidden * (layout.etp > 1) * (part.routed_params > 0)
+    return first + last + 2 * t.dispatched * (layout.ep > 1) + returned
+
+
+def saved_bytes(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) -> tuple[Column, Column]:
+    """Without recomputation, and with the job's. The second leaves out the input of a recomputed layer."""
+    elements = _Elements.of(jobs, k, part)
+    everything: Column = 0.0
+    kept: Column = 0.0
+    for size, share in _saved_tensors(jobs, k, elements, redone):
+        everything, kept = plus(everything, size), plus(kept, size * (1 - share))
+    if some(redone.alternate):
+        outputs = _every_other_matmul(jobs, elements) * jobs.machine.element_bytes
+        kept = np.where(redone.alternate > 0, np.minimum(outputs, everything), kept)
+    return everything * k["measured_activations"], kept * k["measured_activations"]
+
+
+def deferred_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
+    """Gradients of the matmuls' outputs, which stay while the weight gradients wait."""
+    t = _Elements.of(jobs, k, part)
+    inner = t.projected + t.routed_projected + t.split * part.normed + t.dispatched
+    return (inner + t.whole * (part.split_params > 0) + t.residual * part.norms) * jobs.machine.element_bytes
+
+
+def backward_workspace(jobs: Jobs, k: Constants, layer_bytes: Column) -> Column:
+    """The most that gradients of activations add to the `layer_bytes` that a layer has saved."""
+    model, workspace = jobs.model, layer_bytes * k["backward_workspace"] + jobs.residual_bytes
+    if some(stepwise := jobs.runtime.frees_gradients & np.logical_not(jobs.recipe.fused_kernels)):
+        # Where each operator runs alone, the tensors can be counted.
+        t = _Elements.of(jobs, k, model.sparse)
+        inner = t.split * np.maximum(model.dense.activated, model.sparse.activated)
+        routed = np.maximum(2 * t.dispatched, 2 * t.routed_activated - t.dispatched)
+        largest = np.maximum(inner + np.maximum(inner, t.whole * jobs.layout.sp * (inner > 0)), routed)
+        workspace = np.where(stepwise, (t.residual + largest) * jobs.machine.element_bytes, workspace)
+    return workspace + 2 * gathered_token_bytes(jobs) if some(model.top_k) else workspace

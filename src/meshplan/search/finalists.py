@@ -1,0 +1,93 @@
+"""The few layouts that could be shown, and the bar that they set for the rest."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from meshplan.search.columns import Columns
+from meshplan.search.space import Space
+from meshplan.spec.columns import Array
+from meshplan.spec.job import Job
+from meshplan.trainers.registry import EXPORT_TARGETS
+
+
+@dataclass(frozen=True)
+class Candidate:
+    score: float
+    space: Space
+    row: dict[str, Any]
+
+    @classmethod
+    def at(cls, place: int, scores: Array, space: Space, rows: Columns) -> "Candidate":
+        return cls(float(scores[place]), space, {key: column[place].item() for key, column in rows.items()})
+
+    def job(self) -> Job:
+        return self.space.job(self.row)
+
+
+def families(space: Space, rows: Columns) -> Array:
+    """A number for each trainer and set of degrees. A ranking shows only the best of each."""
+    number = np.array(list(EXPORT_TARGETS).index(space.trainer.name))
+    for key, bits in (("tp", 11), ("cp", 21), ("pp", 11), ("ep", 17)):
+        number = (number << bits) + rows[key]
+    return np.asarray(number)
+
+
+@dataclass
+class Leaders:
+    """The fastest layout of each family, among those that take at most some share of the memory."""
+
+    top: int
+    ceiling: float = np.inf  # slower layouts are of no interest
+    best: dict[int, Candidate] = field(default_factory=dict)
+
+    def ranked(self) -> list[Candidate]:
+        return sorted(self.best.values(), key=lambda each: each.score)[: self.top]
+
+    @property
+    def bar(self) -> float:
+        """What a layout of a new family must beat."""
+        return self.ranked()[-1].score if len(self.best) >= self.top else self.ceiling
+
+    def bars(self, family: Array) -> Array:
+        bars = np.full(family.shape, self.bar)
+        for number, leader in self.best.items():
+            bars[family == number] = leader.score
+        return bars
+
+    def offer(self, space: Space, rows: Columns, scores: Array) -> None:
+        family = families(space, rows)
+        scores = np.where(scores < self.bars(family), scores, np.inf)
+        while scores.size and scores[place := int(scores.argmin())] < self.bar:
+            self.best[int(family[place])] = Candidate.at(place, scores, space, rows)
+            self.best = {number: each for number, each in self.best.items() if each.score <= self.bar}
+            scores[family == family[place]] = np.inf
+
+
+@dataclass
+class Finalists:
+    safe: Leaders
+    possible: Leaders  # tight fits too
+    searched: int = 0  # layouts that were priced in full
+
+    @classmethod
+    def wanting(cls, top: int, ceiling: float = np.inf) -> "Finalists":
+        return cls(Leaders(top, ceiling), Leaders(top, ceiling))
+
+    def ranked(self) -> list[Candidate]:
+        """A tight fit is offered only when nothing fits with a margin."""
+        return self.safe.ranked() or self.possible.ranked()
+
+    def could_place(
+        self, space: Space, rows: Columns, seconds: Array, fullness: Array | float = 0.0
+    ) -> Array:
+        """Where a layout that takes at least this time and this share of the memory could still be shown."""
+        family = families(space, rows)
+        safe = (fullness <= space.safe_fullness) & (seconds <= self.safe.bars(family))
+        return np.asarray(safe | ((fullness <= 1) & (seconds <= self.possible.bars(family))))
+
+    def offer(self, space: Space, rows: Columns, seconds: Array, fullness: Array) -> None:
+        scores = seconds * (1 + 1e-9 * fullness)  # of two as fast, the leaner
+        self.safe.offer(space, rows, np.where(fullness <= space.safe_fullness, scores, np.inf))
+        self.possible.offer(space, rows, np.where(fullness <= 1, scores, np.inf))

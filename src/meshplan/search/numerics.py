@@ -1,0 +1,87 @@
+"""What a change of the numerics would bring. A search never makes one: it is the user's choice."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_jobs
+from meshplan.search.request import Alternative, Plan, PlanRequest
+from meshplan.search.sweep import Tree, finalists
+from meshplan.search.winner import plans_of
+from meshplan.spec.columns import coded
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+from meshplan.trainers.table import check_priceable
+
+WORTHWHILE = 1.05
+# These free memory, which another layout may turn into speed.
+SMALLER_STATE: dict[str, dict[str, Any]] = {
+    "Keep gradients in 16 bits (gradients bf16).": {"gradients": "bf16"},
+    "Keep the optimizer's moments in 16 bits (optimizer_state bf16).": {"optimizer_state": "bf16"},
+}
+# These speed up the winner as it is.
+_FASTER_ARITHMETIC = (
+    ("Run the matmuls in fp8 (precision fp8).", "workload", "precision", "fp8"),
+    ("Run attention in fp8 (fp8_attention).", "recipe", "fp8_attention", True),
+    ("Drop the tokens that overfill an expert (capacity_factor 1).", "recipe", "capacity_factor", 1.0),
+)
+
+
+def _with_state(tree: Tree, keys: dict[str, Any]) -> Tree:
+    space = tree.space
+    if "gradients" in keys and not space.request.recipe.gradient_traffic:
+        keys = keys | {"gradient_traffic": keys["gradients"]}
+    recipe = replace(space.table.recipe, **{key: np.array(coded(key, value)) for key, value in keys.items()})
+    changed = replace(
+        space, usual=space.usual.model_copy(update=keys), table=replace(space.table, recipe=recipe), unmet=[]
+    )
+    changed.__dict__.update({name: value for name, value in vars(space).items() if name not in vars(changed)})
+    return tree.with_space(changed)
+
+
+def _smaller_state(
+    request: PlanRequest, profile: Profile | None, trees: list[Tree], winner: Plan
+) -> Iterator[Alternative]:
+    own = [tree for tree in trees if tree.space.stack.framework == winner.job.stack.framework]
+    is_tight = winner.estimate.memory.verdict != "fits"
+    ceiling = np.inf if is_tight else winner.estimate.step_time_s / WORTHWHILE
+    for change, keys in SMALLER_STATE.items():
+        if all(
+            winner.estimate.recipe[key] == "fp32" and getattr(request.recipe, key) is None for key in keys
+        ):
+            better = finalists([_with_state(tree, keys) for tree in own], 1, ceiling).safe.ranked()
+            with suppress(InputError):  # the trainer has no such switch
+                yield from (
+                    Alternative(change, plan.job, plan.estimate) for plan in plans_of(better, profile)
+                )
+
+
+def _faster_arithmetic(request: PlanRequest, profile: Profile | None, winner: Plan) -> Iterator[Alternative]:
+    job, trials = winner.job, {}
+    for change, part, key, value in _FASTER_ARITHMETIC:
+        is_open = (
+            job.workload.precision == "bf16" if key == "precision" else getattr(request.recipe, key) is None
+        )
+        if is_open and not request.recipe.lora:
+            with suppress(InputError):  # the model, the chip or the trainer cannot have it
+                trial = Job.parse(dict(job) | {part: dict(getattr(job, part)) | {key: value}})
+                check_priceable(trial)
+                trials[change] = trial
+    for (change, trial), estimate in zip(
+        trials.items(), estimate_jobs(list(trials.values()), profile), strict=True
+    ):
+        gains = winner.estimate.step_time_s > WORTHWHILE * estimate.step_time_s
+        if gains and estimate.fits and not estimate.refusal:
+            yield Alternative(change, trial, estimate)
+
+
+def numerics_advice(
+    request: PlanRequest, profile: Profile | None, trees: list[Tree], winner: Plan
+) -> Iterator[Alternative]:
+    """The changes that gain over 5%, or make a tight fit a safe one."""
+    yield from _smaller_state(request, profile, trees, winner)
+    yield from _faster_arithmetic(request, profile, winner)

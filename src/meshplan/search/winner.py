@@ -1,0 +1,29 @@
+"""The best layout alone, for callers that try many requests."""
+
+from meshplan.estimator.estimate import estimate_jobs
+from meshplan.search.finalists import Candidate
+from meshplan.search.request import Plan, PlanRequest
+from meshplan.search.sweep import Tree, finalists
+from meshplan.search.trees import trees_of
+from meshplan.spec.profile import Profile
+
+
+def plans_of(candidates: list[Candidate], profile: Profile | None) -> list[Plan]:
+    jobs = [candidate.job() for candidate in candidates]
+    return list(map(Plan, jobs, estimate_jobs(jobs, profile)))
+
+
+def leanest(trees: list[Tree]) -> Candidate | None:
+    return min(filter(None, map(Tree.leanest, trees)), key=lambda each: each.score, default=None)
+
+
+def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Plan | None:
+    """None if nothing is legal or fits."""
+    return next(iter(plans_of(finalists(trees_of(request, profile, limit)[0], 1).ranked(), profile)), None)
+
+
+def winner_or_miss(request: PlanRequest, profile: Profile | None) -> Plan | None:
+    """The fastest layout that fits, or else the nearest miss. None if nothing is legal."""
+    trees = trees_of(request, profile)[0]
+    best = finalists(trees, 1).ranked() or list(filter(None, [leanest(trees)]))
+    return next(iter(plans_of(best, profile)), None)
