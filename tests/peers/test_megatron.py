@@ -5,9 +5,11 @@ Build its environment with scripts/trainer_envs/build.py. MESHPLAN_PEER_SAMPLES 
 
 import json
 import os
+import re
 import runpy
 import subprocess
 from pathlib import Path
+from statistics import median
 
 import pytest
 from jobs import job, request
@@ -19,6 +21,7 @@ from meshplan.estimator.estimate import estimate_job
 from meshplan.formatting import GIB
 from meshplan.handoff.export import export_files, unexportable, write_export
 from meshplan.launch_files.splits import split_of
+from meshplan.readers.logs import read_log
 from meshplan.search.rank import search
 from meshplan.spec.model import Model
 
@@ -141,3 +144,15 @@ def test_weights_gradients_and_optimizer_state_agree_with_megatron(presets):
         stage = estimate_job(each).memory.stages[0]
         ours = (stage.weights_gib + stage.gradients_gib + stage.optimizer_gib) * GIB
         assert ours == pytest.approx(answer["state_bytes"], rel=0.01), each.model.name
+
+
+def test_calibrate_reads_the_log_of_twenty_steps(tmp_path):
+    """The log is that of a narrow copy, which the job describes in full."""
+    shape = {"layers": 2, "hidden": 4, "ffn": 4, "heads": 1, "vocab": 4}
+    [(each, answer)] = ask([job(shape, chips=1, seq_len=4, batch=1)], tmp_path, STEPS=20)
+    logged = [float(ms) / 1000 for ms in re.findall(r"per iteration \(ms\): ([\d.]+)", answer["log"])]
+    (tmp_path / "train.log").write_text(answer["log"])
+    reading = read_log(tmp_path / "train.log", each)
+    assert len(logged) == 20
+    assert reading.steps >= 10
+    assert reading.step_time_s == pytest.approx(median(logged[-reading.steps :]), rel=0.2)

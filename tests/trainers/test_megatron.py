@@ -1,12 +1,15 @@
 """Megatron's exports. Expected flags and refusals are from megatron-core 0.19.2 and Transformer Engine."""
 
+import re
 from itertools import accumulate, product
 
 import pytest
 from jobs import job
 from megatron_jobs import random_jobs
 
+from meshplan.catalog.hardware import chip_of
 from meshplan.catalog.models import model_named, model_names
+from meshplan.errors import InputError
 from meshplan.handoff.export import export_files, unexportable
 from meshplan.handoff.launch import parse_launch
 from meshplan.handoff.meaning import differences
@@ -130,3 +133,14 @@ def test_a_chunk_may_not_start_with_a_layer_that_reuses_a_choice_of_keys():
 def test_most_presets_can_be_built():
     built = [name for name in model_names() if not unexportable(model_named(name), "megatron", 1024)]
     assert len(built) >= 0.85 * len(model_names())
+
+
+def test_an_mi250x_is_launched_as_its_two_dies():
+    with pytest.raises(InputError, match="two GPUs of 64 GiB") as refused:
+        script(hardware="mi250x", chips=8)
+    overrides = {name: float(figure) for name, figure in re.findall(r"(\w+)=(\d+)", str(refused.value))}
+    text = script(hardware="mi250x", chips=16, cluster={"overrides": overrides})
+    assert "--nnodes 2 --nproc_per_node 8" in text
+    bare = re.sub(r"# meshplan: .*", "", text)
+    read = parse_launch(bare, "launch.sh", Given(cluster={"hardware": "mi250x"})).job
+    assert (read.cluster.chips, chip_of(read.cluster).hbm_bytes) == (16, 64 * 2**30)

@@ -1,10 +1,12 @@
 """Files of Megatron-LM, its forks and its wrappers. The right values follow from each one's own parser."""
 
 import json
+import re
 
 import pytest
 
 from meshplan.errors import InputError
+from meshplan.handoff.check import check_and_fix
 from meshplan.handoff.launch import parse_launch
 from meshplan.launch_files.config_format import Given
 from meshplan.trainers.megatron import classes
@@ -211,3 +213,21 @@ def test_what_is_not_priced_is_listed_with_its_direction(option, kind):
         option,
     )
     assert kind.search(option.split()[0][2:])
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (f"{SWIFT} --model Qwen/Qwen3-8B --micro_batch_size 16 --global_batch_size 128", r"--[a-z_]+"),
+        (
+            f"{RUN} {SHAPE} --fp16 --merge-file m.txt --data-impl mmap --global-batch-size 64",
+            r"--((tensor|pipeline)-model-parallel-size|micro-batch-size|checkpoint-act.*|num-layers-per.*)",
+        ),
+    ],
+    ids=["ms-swift", "2021"],
+)
+def test_advice_is_in_the_words_of_the_files_own_release(text, options):
+    check, _ = check_and_fix(launch(text))
+    assert check.estimate.memory.verdict == "out of memory"
+    assert check.better.estimate.fits
+    assert all(re.fullmatch(options, change.option) for change in check.better.changes)

@@ -71,6 +71,10 @@ class Row(tensor_parallel.RowParallelLinear):
     def __init__(self, *sizes, **keywords):
         super().__init__(*sizes, **_known(tensor_parallel.RowParallelLinear.__init__, keywords))
 
+    def forward(self, inputs):
+        outputs, bias = super().forward(inputs)
+        return outputs.clone(), bias
+
 
 class NormedColumn(Column):
     def __init__(self, input_size, output_size, **keywords):
@@ -166,7 +170,12 @@ def _answer_with_zeros():
     def exchange(operations):
         return [received(*[each.tensor] * (each.op is distributed.irecv)) for each in operations]
 
-    distributed.all_gather = lambda pieces, *_, **__: done
+    def gather(pieces, own, *_, **__):
+        for piece in pieces:
+            piece.detach().copy_(own.detach() if piece.shape == own.shape else torch.zeros(()))
+        return done
+
+    distributed.all_gather = gather
     distributed.all_to_all_single = lambda output, *_, **__: received(output)
     distributed.batch_isend_irecv = exchange
     distributed.irecv = lambda tensor, *_, **__: received(tensor)
@@ -194,6 +203,7 @@ _REPLACED = {
     "get_cuda_rng_tracker": lambda *_, **__: MagicMock(fork=lambda *_: contextlib.nullcontext()),
     "_get_cuda_rng_state": lambda *_, **__: None,
     "_set_cuda_rng_state": lambda *_, **__: None,
+    "validate_uneven_dtensor": lambda *_: None,  # it asks the other ranks for their pieces
     "get_device_arch_version": lambda: 9,
     **dict.fromkeys(("HAVE_MAMBA_SSM", "HAVE_FLA", "HAVE_EMERGING_OPTIMIZERS"), True),
 }
@@ -216,6 +226,7 @@ def install():
                 module.is_te_min_version = lambda *_, **__: True
     tensor_parallel.random.FP8GlobalStateManager = MagicMock(is_fp8_enabled=lambda: False)
     tensor_parallel.random.activation_recompute_forward = lambda **_: contextlib.nullcontext()
+    tensor_parallel.random.fp8_autocast = lambda **_: contextlib.nullcontext()
     _answer_with_zeros()
     importlib.reload(hybrid_layer_specs)
     mamba_mixer.MAMBA_HAS_STATE_DTYPE = False

@@ -4,6 +4,11 @@ from meshplan.spec.hardware import Hardware
 
 VOLTA, AMPERE, ADA, HOPPER, BLACKWELL, BLACKWELL_RTX = 70, 80, 89, 90, 100, 120
 _HBM_BANDWIDTH = 1.5e12  # Hopper's cards have more, and Ada's less
+_MI250_DIE_BYTES = 64 * 2**30
+_SHARED_BY_DIES = (
+    *("bf16_flops", "cores", "hbm_bytes", "hbm_bandwidth"),
+    *("scale_up_bandwidth", "scale_out_bandwidth", "host_bytes"),
+)
 
 
 def capability(chip: Hardware) -> int:
@@ -24,3 +29,11 @@ def has_nvlink(chip: Hardware) -> bool:
 def has_multicast(chip: Hardware) -> bool:
     """It takes an NVSwitch of the third generation, which boards of four GPUs do without."""
     return has_nvlink(chip) and capability(chip) >= HOPPER and chip.scale_up_domain >= 8
+
+
+def figures_of_a_die(chip: Hardware) -> dict[str, float]:
+    """An MI250X is two dies, and software sees each as a GPU of its own. Empty for any other chip."""
+    if not chip.name.startswith("mi250") or chip.hbm_bytes <= _MI250_DIE_BYTES:
+        return {}
+    halves = {name: figure / 2 for name in _SHARED_BY_DIES if (figure := getattr(chip, name))}
+    return halves | {"scale_up_domain": 2 * chip.scale_up_domain}

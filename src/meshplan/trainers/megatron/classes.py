@@ -14,7 +14,7 @@ def _any_of(*groups: str) -> re.Pattern[str]:
 
 _DATA = """
 *data-path *data-args-path data-cache-path data-impl split *-weighted-split-paths* mock-data *mmap*
-num-workers num-dataset-builder-threads dataloader-type dataloader-fast-* per-dataset-sequences-path
+*num-workers num-dataset-builder-threads dataloader-type dataloader-fast-* per-dataset-sequences-path
 *-cache-path eod-mask-loss mid-level-dataset-surplus allow-ambiguous-pad-tokens fim-* reset-position-ids
 reset-attention-mask no-data-sharding phase-transition-iterations mask-prob short-seq-prob sample-rate
 enable-msc disable-msc train-data valid-data dataset train-mode max-padding-length data-parallel-random-init

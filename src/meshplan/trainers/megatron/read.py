@@ -8,6 +8,7 @@ from meshplan.launch_files.options import Options, Settings
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.trainers.megatron import activations, experts, kernels, numerics
+from meshplan.trainers.megatron.chips import figures_of_a_die
 from meshplan.trainers.megatron.layout import (
     CONNECTIONS,
     COPIES,
@@ -90,7 +91,11 @@ def read_flags(call: Invocation, flags: Translated, notes: list[str], chips: int
         "dp_overlap": flags.present("--overlap-grad-reduce"),
     }
     _note_assumptions(flags, model, workload["seq_len"], notes)
-    return Reading(stated, {"chips": chips}, workload, layout, stack, flags.source, notes, recipe)
+    cluster: dict[str, Any] = {"chips": chips}
+    if die := figures_of_a_die(call.chip):
+        cluster["overrides"] = (given.cluster.get("overrides") or {}) | die
+        notes.append(f"Each process has one die of an MI250X, so it is priced on {chips} GPUs of 64 GiB.")
+    return Reading(stated, cluster, workload, layout, stack, flags.source, notes, recipe)
 
 
 def _read_workload(call: Invocation, flags: Options, one_pass: int, notes: list[str]) -> dict[str, Any]:
@@ -148,7 +153,8 @@ def todays_settings(job: Job, flags: Options) -> Settings:
     idle = {"cp_exchange"} if job.layout.cp == 1 else set()
     changed = [key for key in SWITCH_SETTINGS if key not in idle and now.get(key) != getattr(job.recipe, key)]
     parts = [part for key in changed for part in SWITCH_SETTINGS[key]]
-    return merged(job, layout_settings, activations.recompute_settings, *parts)
+    settings = merged(job, layout_settings, activations.recompute_settings, *parts)
+    return settings | ({} if flags.has(ETP) or job.layout.etp != job.layout.tp else {ETP: None})
 
 
 def settings_of_2022(job: Job, options: Options) -> Settings:

@@ -126,7 +126,9 @@ def read(call: Invocation) -> Reading:
             "further models or samples. For the trained model alone, check it as megatron sft."
         )
     flags, notes = _translate(options), list[str]()
-    reading = read_flags(replace(call, words=[]), flags, notes, _chips(environment) if at else None)
+    reading = read_flags(
+        replace(call, words=[]), flags, notes, _chips(environment) if at or environment else None
+    )
     model = reading.model
     if model and not flags.has(
         "--hidden-size"

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
+from meshplan.catalog.hardware import chip_of
+from meshplan.errors import InputError
 from meshplan.launch_files import scripts
 from meshplan.launch_files.config_format import Draft
 from meshplan.launch_files.options import Settings
 from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
-from meshplan.trainers.megatron import activations, experts, kernels, numerics
+from meshplan.trainers.megatron import activations, chips, experts, kernels, numerics
 from meshplan.trainers.megatron.layout import layout_settings
 from meshplan.trainers.megatron.shape import LAYERS_MODULE, has_idle_chunks, own_layer, shape_settings
 
@@ -68,6 +70,13 @@ def _own_module(job: Job) -> dict[str, str]:
 
 
 def write(job: Job) -> Draft:
+    if figures := chips.figures_of_a_die(chip_of(job.cluster)):
+        overrides = " ".join(f"--override {name}={figure:.0f}" for name, figure in figures.items())
+        raise InputError(
+            "Megatron sees each MI250X as two GPUs of 64 GiB, so a layout of whole chips cannot be launched. "
+            f"Plan for those GPUs: --chips {2 * job.cluster.chips} {overrides}.",
+            field="cluster.hardware",
+        )
     settings = _settings(job)
     supply, meeting = scripts.meeting_place(job)
     model, module = job.model, _own_module(job)
