@@ -102,7 +102,8 @@ def forwarding_route(machine: Machine, k: Constants, span: Span, copies: Column)
         reached = places * (1 - (1 - 1 / places) ** copies)
         return reached * (places - 1) / places / np.maximum(copies, 1)
 
-    fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
+    links = inside_rate(machine, k, span) / k["scale_up_efficiency"]
+    fast = np.minimum(links * k["forwarding_inside"] * k["measured_inside_exchange"], machine.up_bandwidth)
     slow = outside_rate(machine, k, span) * k["forwarding_outside"] * k["measured_outside_exchange"]
     inside, outside = sent(span.size) * (span.inside > 1) / fast, sent(span.domains) / slow
     return Route(np.hypot(inside, outside), _exchange_latency(k, span))

@@ -18,12 +18,11 @@ _DEEPEP_NODE = 8  # DeepEP uses NVLink among this many ranks, even in a larger N
 def expert_load(jobs: Jobs, k: Constants) -> Column:
     """Tokens on the fullest rank, against the mean. All wait for that rank, and it is the first to run out.
 
-    A rank's load is the sum of its experts', so it evens out as it holds more of them. The fullest of n ranks
-    lies about √(2 ln n) standard deviations above the mean.
+    The fullest of n ranks lies about √(2 ln n) standard deviations above the mean.
     """
-    model, recipe, ep = jobs.model, jobs.recipe, jobs.layout.ep
-    spread = k["expert_load_spread"] * np.sqrt((ep - 1) / model.experts)
-    fullest = np.minimum(1 + spread * np.sqrt(2 * np.log(ep)), model.experts / np.maximum(model.top_k, 1))
+    model, recipe = jobs.model, jobs.recipe
+    spread = k["rank_load_spread"] * np.sqrt(2 * np.log(jobs.layout.ep))
+    fullest = np.minimum(1 + spread, model.experts / np.maximum(model.top_k, 1))
     dropless = np.where(recipe.has("routing", "learned"), fullest, 1.0)
     return np.where(recipe.capacity_factor > 0, recipe.capacity_factor, dropless)
 

@@ -8,7 +8,7 @@ from meshplan.cost.dimensions import PartShape
 from meshplan.cost.layer import part_counts
 from meshplan.cost.lora import adapter_params, dequantised_bytes, head_adapter_params
 from meshplan.cost.loss import loss_bytes
-from meshplan.cost.offload import LAYERS_IN_TRANSIT, offloads
+from meshplan.cost.offload import LAYERS_IN_TRANSIT, offloaded_share
 from meshplan.cost.recompute import recomputed
 from meshplan.cost.saved_activations import backward_workspace, deferred_bytes, saved_bytes
 from meshplan.cost.stages import Stage
@@ -90,7 +90,7 @@ def layer_params(jobs: Jobs) -> tuple[Params, Params]:
 
 
 def footprint(jobs: Jobs, k: Constants) -> Footprint:
-    model, redone, offloaded = jobs.model, recomputed(jobs), offloads(jobs, "activations")
+    model, redone, offloaded = jobs.model, recomputed(jobs), offloaded_share(jobs)
     boundary = jobs.residual_tokens * model.hidden * jobs.machine.element_bytes
     saved = [
         saved_bytes(jobs, k, part, redone) if some(part.per_layer) else (0.0, 0.0) for part in model.parts
@@ -102,7 +102,7 @@ def footprint(jobs: Jobs, k: Constants) -> Footprint:
         return everything, np.maximum(kept + redone.layers * boundary, boundary)
 
     (everything, kept), (leading, body) = layer_bytes(0.0), layer_params(jobs)
-    on_chip = np.logical_not(offloaded)
+    on_chip = 1 - offloaded
     working = (
         everything - kept + backward_workspace(jobs, k, everything) + LAYERS_IN_TRANSIT * offloaded * kept
     )

@@ -24,16 +24,17 @@ def launch_seconds(
         static, dynamic = (
             (static, plus(dynamic, kernels)) if each.dynamic else (plus(static, kernels), dynamic)
         )
-    casts = np.where(jobs.machine.quantised, k["fp8_kernels"], 1.0)
+    # With a capacity factor every shape is fixed, so the host need not read the token counts.
+    dropless = dynamic * (recipe.capacity_factor == 0)
+    static, casts = static + dynamic - dropless, np.where(jobs.machine.quantised, k["fp8_kernels"], 1.0)
     eager_dtensor = runtime.fsdp2 & np.logical_not(recipe.fused_kernels) & (jobs.layout.tp > 1)
     replayed = recipe.has("cuda_graphs", "full") | runtime.whole_graph
     host = k["host_time"] * casts * np.where(eager_dtensor, k["dtensor_host"], 1.0) * np.logical_not(replayed)
     queued = host * (
-        static * np.where(recipe.has("cuda_graphs", "partial"), k["ungraphed_share"], 1.0) + dynamic
+        static * np.where(recipe.has("cuda_graphs", "partial"), k["ungraphed_share"], 1.0) + dropless
     )
-    # Dropless routing makes the host wait for the token counts, which empties the chip's queue of kernels.
-    stalled = host * dynamic * (k["stalled_share"] * (recipe.capacity_factor == 0))
-    gaps = (static + dynamic) * (k["kernel_gaps"] * casts)
+    stalled = host * dropless * k["stalled_share"]  # while the host reads them, the chip's queue runs empty
+    gaps = (static + dropless) * (k["kernel_gaps"] * casts)
     ready = busy + gaps + stalled
     ready, queued = ready * ready, queued * queued
     return np.sqrt(np.sqrt(ready * ready + queued * queued)) - busy  # the slower of the two sets the pace

@@ -46,9 +46,11 @@ def _elementwise(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) 
         params = params + part.routed_params / (layout.ep * layout.etp)
     if some(adds := np.logical_not(runtime.fuses_accumulation | runtime.whole_graph) & jobs.trains_weights):
         yield MemoryPass(Passes(weight=adds), params * k["accumulation_bytes"])
-    kernels = np.where(is_eager, k["eager_kernels"], 1.0) + k["parallel_kernels"] * (
-        (layout.tp > 1) + np.log2(layout.cp)
-    )
+    # A gated block has about twice the operators of a plain one, which tells once each is a kernel of its
+    # own.
+    stepwise = np.logical_not(jobs.recipe.fused_kernels) | runtime.calls_each_operator
+    kernels = np.where(stepwise, np.where(model.gated, k["eager_kernels"], k["ungated_eager_kernels"]), 1.0)
+    kernels = kernels + k["parallel_kernels"] * ((layout.tp > 1) + np.log2(layout.cp))
     yield Launches(Passes(1 / 3, 2 / 3, redone=again / 3), kernels / 2)
     if some(jobs.machine.quantised):
         yield from cast_operations(jobs, k, elements, params, again)

@@ -27,7 +27,11 @@ def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
     # A chunk's matmul is smaller, and adds to the head's gradient each time.
     head = Weight(model.vocab, model.hidden, column=True, uses=1 / _chunks(jobs), count=heads * _chunks(jobs))
     yield from matmul_operations(jobs, k, head, redone=0.0, quantised=False)
-    per_logit = np.where(recipe.has("loss", "plain"), k["plain_loss_traffic"], k["loss_traffic"])
+    per_logit = np.where(
+        recipe.has("loss", "plain") & np.logical_not(jobs.runtime.whole_graph),
+        k["plain_loss_traffic"],
+        k["loss_traffic"],
+    )
     yield MemoryPass(Passes(0.5, 0.5), heads * _logits(jobs) * per_logit)
     if some(split := jobs.layout.tp > 1):
         route = tp_route(jobs, k)
@@ -47,5 +51,5 @@ def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     fused = np.where(in_place, k["in_place_logit_bytes"], k["fused_logit_bytes"])
     # In place, one fp32 copy joins the 16-bit logits. Torch's own loss has three copies, and four when split.
     copied = np.where(in_place, 6.0, 12.0 + 4.0 * (is_split & recipe.has("loss", "plain")))
-    each = np.where(recipe.has("loss", "fused"), fused, copied)
+    each = np.where(recipe.has("loss", "fused") | jobs.runtime.whole_graph, fused, copied)
     return logits * each * (1 + jobs.model.mtp_layers / 2), logits * jobs.machine.element_bytes

@@ -39,3 +39,10 @@ def host_update_seconds(jobs: Jobs, k: Constants, params: Column) -> Column:
     """
     on_host = offloads(jobs, "optimizer") & np.logical_not(jobs.runtime.whole_graph)
     return on_host * params * jobs.machine.host_chips / k["host_update_rate"]
+
+
+def offloaded_share(jobs: Jobs) -> Column:
+    """Of the saved activations."""
+    return offloads(jobs, "activations") * np.where(
+        jobs.recipe.offload_share > 0, jobs.recipe.offload_share, 1.0
+    )

@@ -13,8 +13,8 @@ from meshplan.evidence.solver import Problem, solve
 from meshplan.spec.job import Job
 
 # Standard deviations of the logarithm of a measurement: within a source, and of a source as a whole.
-TIME_NOISE, MOE_TIME_NOISE, MEMORY_NOISE = 0.04, 0.18, 0.04
-SOURCE_NOISE, MOE_SOURCE_NOISE = 0.06, 0.12
+TIME_NOISE, MOE_TIME_NOISE, MEMORY_NOISE = 0.04, 0.1, 0.04
+SOURCE_NOISE, MOE_SOURCE_NOISE = 0.06, 0.06
 _INDEPENDENT_RUNS = 3  # a source's runs share their faults, so together they count as at most this many
 
 

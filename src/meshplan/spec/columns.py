@@ -90,6 +90,7 @@ class Recipes:
     cuda_graphs: Array
     cp_exchange: Array
     offload: Array
+    offload_share: Array
     recompute_layers: Array
     recompute_modules: Array
     lora_rank: Array

@@ -101,6 +101,9 @@ class Recipe(Value):
     offload: Annotated[tuple[Offloaded, ...], _NAMES, _in_order(Offloaded)] | None = _key(
         "What waits in the host's memory."
     )
+    offload_share: Annotated[Amount, Field(le=1)] | None = _key(
+        "The share of the saved activations that is offloaded, if not all."
+    )
     recompute_layers: Annotated[Count, Field(le=2048)] | None = _key(
         "Under full recomputation, how many of a stage's layers."
     )

@@ -47,6 +47,7 @@ class Runtime:
 
     # Kernels.
     whole_graph: Any = False  # one compiled program: no kernel launches, and memory that is planned ahead
+    calls_each_operator: Any = False  # from Python, even those that are fused
     fuses_norms: Any = False  # even without fused_kernels
     fuses_casts: Any = False  # to a low precision, into the kernels around a matmul
     caches_quantised_weights: Any = False  # between microbatches, unless they are stored quantised

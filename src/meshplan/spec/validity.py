@@ -184,5 +184,9 @@ def check_recipe(recipe: Recipe, model: Model, workload: Workload, layout: Layou
         raise refuse(
             "recompute_layers", f"a stage has at most {most} layers. Lower it, or leave it out for all."
         )
+    if recipe.offload_share and "activations" not in (recipe.offload or ()):
+        raise refuse(
+            "offload_share", "no activations are offloaded. Add offload activations, or leave it out."
+        )
     if stack.bf16_gradients and recipe.gradients == "fp32":
         raise refuse("gradients", "stack.bf16_gradients is true. Give only one of them.")
