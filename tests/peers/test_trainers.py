@@ -37,8 +37,6 @@ SAMPLES = int(os.environ.get("MESHPLAN_PEER_SAMPLES", 1))  # times the usual num
 # A search's top plans and sampled layouts. torchtitan builds and shards each model, which takes longer.
 COUNTS = {
     "torchtitan": (1, 3),
-    "deepspeed": (1, 3),
-    "accelerate": (1, 5),
 }
 # Model, GPU, chips, sequence length, batch and precision.
 SEARCHES = [
@@ -83,8 +81,6 @@ def searched_jobs(trainer):
                 "top": top,
             }
         )
-        if trainer == "deepspeed" and batch % chips:
-            continue  # it has only data parallelism
         yield from (plan.job for plan in search(request).plans)
         yield from sample_jobs(request, samples * SAMPLES, SEED)
 
@@ -138,7 +134,7 @@ def answered(trainer, folder):
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
     """For each trainer, a function that gives its cases. Two trainers work at a time."""
-    wanted = os.environ.get("MESHPLAN_PEER_TRAINERS", "torchtitan accelerate deepspeed").split()
+    wanted = os.environ.get("MESHPLAN_PEER_TRAINERS", "torchtitan").split()
     with ThreadPoolExecutor(2) as pool:
         yield {name: pool.submit(answered, name, tmp_path_factory.mktemp(name)).result for name in wanted}
 

@@ -45,14 +45,3 @@ def fake_world(size, rank=0):
         yield
     finally:
         dist.destroy_process_group()
-
-
-def script_arguments(arguments):
-    """By the parser of transformers' TrainingArguments, with the few options that run_clm.py adds."""
-    from transformers import HfArgumentParser, TrainingArguments
-
-    parser = HfArgumentParser(TrainingArguments)
-    for name in ("--config_name", "--tokenizer_name", "--train_file"):
-        parser.add_argument(name)
-    parser.add_argument("--block_size", type=int)
-    return parser.parse_args(arguments)

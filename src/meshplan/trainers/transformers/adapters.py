@@ -61,7 +61,7 @@ def modules_of(model: Model) -> Modules:
 def module_names(model: Model, targets: Iterable[str]) -> tuple[str, ...]:
     """What to give PEFT as `target_modules`."""
     wanted = set(targets)
-    if wanted >= set(EVERY_TARGET):
+    if wanted >= set(EVERY_TARGET) and not model.moe:  # that would take the router too
         return (ALL_LINEAR,)
     return tuple(name for name, held in modules_of(model).items() if wanted.issuperset(held))
 

@@ -16,6 +16,7 @@ _HARMLESS = (
     r"ignore-(data-skip|bias-buffers)|restore-callback-.*|label-names|remove-unused-columns|local-rank|debug",
     r"prediction-loss-only|(bf16|fp16)-full-eval|average-tokens-across-devices|neftune-noise-alpha|use-cache",
     r"skip-memory-metrics|enable-jit-checkpoint|batch-eval-metrics|ddp-(timeout|backend|broadcast-buffers)",
+    r"ddp-find-unused-parameters",
     r"(gradient|activation)-checkpointing-kwargs\.use-reentrant|use-reentrant|tf32|half-precision-backend",
     # The data and the tokenizer
     r"datasets?([-.].*)?|data-(path|dir|files?|name)|dataloader-.*|(train|validation|test)-(file|data|path|split).*",
@@ -43,7 +44,7 @@ _HARMLESS = (
     r"zero-optimization\.(stage3-)?(gather-.*|prefetch-bucket-size|param-persistence-threshold|max-(live|reuse)-.*)",
 )
 _SPEED_ONLY = (
-    r"torch-compile-(mode|backend)|torch-empty-cache-steps|full-determinism|ddp-(find-unused-parameters|static-graph)",
+    r"torch-compile-(mode|backend)|torch-empty-cache-steps|full-determinism|ddp-static-graph",
     r"ddp-bucket-cap-mb|aio\..*|zero-optimization\.(offload-\w+\.(nvme-path|buffer-.*|fast-init|max-in-cpu|pipeline.*))",
     r"zero-optimization\.zero-quantized-(weights|gradients)|lora-dropout",
 )

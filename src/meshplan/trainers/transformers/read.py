@@ -43,13 +43,15 @@ from meshplan.trainers.transformers.arguments import (
 )
 from meshplan.trainers.transformers.gather import base_names, gather, program_of
 from meshplan.trainers.transformers.other_training import refuse_other_training
+from meshplan.trainers.transformers.script_rules import NAIVE_FAMILIES
 from meshplan.trainers.transformers.spread import Spread
 
 _REPLICA_BYTES = 16  # a parameter, for AdamW in mixed precision
 
 
 def read(call: Invocation) -> Reading:
-    return reading_of(gather(call), call, program_of(call)[0])
+    refuse_other_training(Arguments(), program_of(call)[0], model_given=True)  # before any file is looked for
+    return reading_of(gather(call), call)
 
 
 def reading_of(arguments: Arguments, call: Invocation, program: str = "") -> Reading:
@@ -67,6 +69,8 @@ def reading_of(arguments: Arguments, call: Invocation, program: str = "") -> Rea
     compiled = arguments.is_on("torch_compile") | accelerate.is_compiled(arguments)
     recompute, recipe = _recompute(arguments, call, spread, model)
     recipe |= read_recipe.numerics(arguments, lora, precision, mixed=mixed, pretrained=pretrained)
+    if arguments.sharded_by == "fsdp" and spread.layout["tp"] > 1:
+        recipe["gradient_traffic"] = recipe["gradients"]  # transformers/distributed/fsdp.py
     read_recipe.class_dropout(arguments, saved=bool(lora) and recompute != "full")
     optimizer = read_recipe.optimizer(arguments)
     recipe |= optimizer | spread.recipe | ({} if "optimizer" in spread.recipe else optimizer)
@@ -81,7 +85,7 @@ def reading_of(arguments: Arguments, call: Invocation, program: str = "") -> Rea
         recipe["sharded_by"] = arguments.sharded_by
     micro_batch, workload = _batches(arguments, call, spread)
     stack: dict[str, Any] = {"framework": framework, "compile": compiled, "dp_overlap": spread.dp_overlap}
-    if arguments.word("attn_implementation") == "eager":
+    if arguments.word("attn_implementation") == "eager" or (model and model.family in NAIVE_FAMILIES):
         stack["attention"] = "naive"
     return Reading(
         stated_model,

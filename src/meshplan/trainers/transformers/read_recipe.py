@@ -143,7 +143,8 @@ def kernels(arguments: Arguments, model: Model | None, *, compiled: bool) -> dic
     if liger and model and model.family and not has_liger_kernels(model):
         arguments.notes.append(f"Liger Kernel has nothing for {model.family} models, so it has no effect.")
         liger = False
-    chunked = arguments.is_on("chunked_loss") | (arguments.is_on(LIGER_LOSS) & liger)
+    by_liger = arguments.is_on(LIGER_LOSS) and liger and not arguments.states("chunked_loss")
+    chunked = arguments.is_on("chunked_loss") or by_liger
     if chunked and not liger and not arguments.states("chunked_loss"):
         arguments.notes.append(
             f"The loss is priced as chunked, as {arguments.script.title} computes it. Earlier releases keep "

@@ -21,6 +21,7 @@ _LIGER_FAMILIES = frozenset(
         *("qwen3_next", "qwen3_vl_moe_text", "qwen3_vl_text", "smollm3"),
     }
 )
+NAIVE_FAMILIES = ("bloom", "deepseek_v4", "mpt")  # their modeling files support no other attention
 
 
 @lru_cache(maxsize=64)
@@ -34,6 +35,11 @@ def rules(jobs: Candidates) -> Iterator[Rule]:
     model, recipe = jobs.model, jobs.recipe
     yield jobs.layout.recompute != SELECTIVE, "recompute none or full"
     yield np.asarray(jobs.stack.attention != "flash1"), "an attention kernel other than flash1"
+    is_naive = jobs.stack.attention == "naive"
+    yield (
+        np.asarray(is_naive or model.family not in NAIVE_FAMILIES),
+        "attention naive: this family has no other",
+    )
     yield no(recipe.fp8_attention), "fp8_attention off"
     yield recipe.has("cuda_graphs", "none"), "cuda_graphs none"
     yield from _kernels(jobs)

@@ -74,7 +74,7 @@ def _switches(job: Job, arguments: Arguments, *, by_fsdp: bool) -> dict[str, Any
     fused = bool(recipe.fused_kernels) and not job.stack.compile
     liger_loss = chunked and not switches.get("chunked_loss", arguments.is_on("chunked_loss"))
     switches[LIGER] = fused or liger_loss
-    if switches[LIGER]:
+    if switches[LIGER] and not arguments.as_flags:  # no flag takes Liger's table
         switches |= {LIGER_LAYERS: fused} | ({LIGER_LOSS: liger_loss} if liger_loss or not chunked else {})
     if library_of(job) == "fsdp" and job.microbatches > 1:
         switches[SYNC_EACH_BATCH] = bool(recipe.reduce_each_microbatch)

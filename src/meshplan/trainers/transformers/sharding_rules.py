@@ -9,6 +9,8 @@ from meshplan.spec.columns import Array
 from meshplan.trainers import base
 from meshplan.trainers.base import Candidates, Rule
 
+_WITHOUT_TP_PLAN = ("bloom", "falcon", "gpt2", "gpt_bigcode", "gptj", "mpt", "nemotron_h", "opt")
+
 
 def where(applies: Array, rules: Iterable[Rule]) -> Iterator[Rule]:
     for holds, need in rules:
@@ -85,6 +87,15 @@ def _tensor_parallel(jobs: Candidates) -> Iterator[Rule]:
         yield layouts.etp == layouts.tp, "etp = tp"
     yield whole | no(recipe.loss_parallel), "loss_parallel off: its tensor parallelism gathers the logits"
     yield whole | (recipe.lora_rank == 0), "tp 1 for LoRA"
+    yield whole | (model.family not in _WITHOUT_TP_PLAN), "tp 1: this family of models has no tp_plan"
+    # distributed/fsdp.py shards a model that was split as it loaded, and has none of Accelerate's options.
+    yield whole | ((layouts.zero == 3) & (layouts.cp == 1)), "zero 3 and cp 1 beside tp"
+    yield whole | no(offloads_state(jobs)), "tp 1 to offload the optimizer and the weights"
+    yield whole | (jobs.workload.precision in ("bf16", "fp32")), "bf16 or fp32 beside tp"
+    yield (
+        whole | (recipe.gradient_traffic == recipe.gradients),
+        "gradient_traffic the same as gradients beside tp",
+    )
 
 
 def _context_parallel(jobs: Candidates) -> Iterator[Rule]:

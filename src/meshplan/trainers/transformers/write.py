@@ -16,8 +16,6 @@ from meshplan.trainers.presets import with_recipe
 from meshplan.trainers.transformers import adapters
 from meshplan.trainers.transformers.arguments import (
     ACCUMULATION,
-    CHECKPOINTING,
-    EVERY_N_LAYERS,
     EXPERTS,
     LIGER,
     MICRO_BATCH,
@@ -47,13 +45,14 @@ def _loaded_dtype(job: Job) -> str:
 
 
 def _attention(job: Job) -> str:
-    """SDPA has no sinks, and computes every masked score of a window or of packed documents."""
+    """SDPA has no sinks or soft cap, and computes the masked scores of windows and packed documents."""
     model, workload = job.model, job.workload
     if job.stack.attention == "naive":
         return "eager"
-    if "sinks" in model.traits:
+    if "sinks" in model.traits or (model.family == "gemma2" and workload.precision == "fp32"):
         return "flex_attention"
     masked = workload.document_len or ("W" in model.mixer_pattern and (model.window or 0) < workload.seq_len)
+    masked = masked or model.family == "gemma2"
     return "flash_attention_2" if masked and workload.precision != "fp32" else "sdpa"
 
 
@@ -81,15 +80,14 @@ def _adapter_settings(job: Job) -> Settings:
 def script_settings(job: Job) -> Settings:
     recipe, workload, library = job.recipe, job.workload, library_of(job)
     fsdp, liger = library == "fsdp", bool(recipe.fused_kernels) and not job.stack.compile
-    pre_training = job.stack.framework != "transformers"
+    # Pre-training fills every sequence. TRL refuses that beside context parallelism.
+    wrapped = job.stack.framework != "transformers" and job.layout.cp == 1 and not workload.document_len
     return {
         "max_length": workload.seq_len,
         MICRO_BATCH: job.layout.micro_batch,
         ACCUMULATION: job.microbatches,
-        "packing": bool(workload.document_len or pre_training or job.layout.cp > 1) or None,
-        "packing_strategy": "wrapped"
-        if (pre_training or job.layout.cp > 1) and not workload.document_len
-        else None,
+        "packing": bool(workload.document_len) or wrapped or None,
+        "packing_strategy": "wrapped" if wrapped else None,
         "document_len": workload.document_len,
         "dtype": _loaded_dtype(job),
         "bf16": _mixed_precision(job) == "bf16",
@@ -98,15 +96,20 @@ def script_settings(job: Job) -> Settings:
         **_adapter_settings(job),
         "attn_implementation": _attention(job),
         EXPERTS: job.model.moe and ("eager" if recipe.expert_kernels == "looped" else "grouped_mm"),
-        CHECKPOINTING: job.layout.recompute == "full" and not recomputes_by_fsdp(job),
-        EVERY_N_LAYERS: every_n_layers(job) if every_n_layers(job) > 1 else None,
+        "activation_checkpointing": job.layout.recompute == "full" and not recomputes_by_fsdp(job),
+        "activation_checkpointing_kwargs.every_n_layers": every_n_layers(job)
+        if every_n_layers(job) > 1
+        else None,
         "activation_offloading": "activations" in (recipe.offload or ()) or None,
         "chunked_loss": recipe.loss == "chunked",
         LIGER: liger or None,
-        "liger_kernel_config.cross_entropy": False if liger else None,
-        "liger_kernel_config.fused_linear_cross_entropy": False if liger else None,
         "torch_compile": job.stack.compile or None,
         "reduce_dtype": "float32" if fsdp and recipe.gradient_traffic == "fp32" else None,
+        # Looking for them copies the logits. Only a tower's weights go unused.
+        "ddp_find_unused_parameters": bool(job.model.towers)
+        if library is None and job.cluster.chips > 1
+        else None,
+        "save_only_model": job.layout.tp > 1 or None,  # the Trainer cannot save such an optimizer
         SYNC_EACH_BATCH: bool(recipe.reduce_each_microbatch) if fsdp else None,
     }
 
