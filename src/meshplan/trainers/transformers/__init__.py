@@ -17,7 +17,7 @@ TRAINER = Trainer(
     tp_overlap=False,
     stack={},
     switches={
-        "sharded_by": (None, "fsdp", "deepspeed"),  # None goes with zero 0
+        "sharded_by": ("fsdp", "deepspeed"),
         "reduce_each_microbatch": (True, False),
         "loss": ("chunked", "plain"),
         "loss_parallel": (False,),

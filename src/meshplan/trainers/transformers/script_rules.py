@@ -40,6 +40,7 @@ def rules(jobs: Candidates) -> Iterator[Rule]:
         np.asarray(is_naive or model.family not in NAIVE_FAMILIES),
         "attention naive: this family has no other",
     )
+    yield np.isin(recipe.offload_share, (0, 1)), "no offload_share: it offloads all activations or none"
     yield no(recipe.fp8_attention), "fp8_attention off"
     yield recipe.has("cuda_graphs", "none"), "cuda_graphs none"
     yield from _kernels(jobs)

@@ -211,6 +211,8 @@ def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
     same["recipe.dispatcher"] = None  # experts stay on their chip
     if library_of(job) is None:
         same["recipe.reduce_each_microbatch"] = None
+    if recipe.offload_share == 1:
+        same["recipe.offload_share"] = None
     if job.stack.compile and recipe.loss == "plain":
         same["recipe.loss"] = "fused"
     if job.workload.precision == "fp32":
