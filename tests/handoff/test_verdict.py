@@ -8,7 +8,7 @@ import pytest
 from handoff.launches import GPT, LLAMA, launch
 
 from meshplan.errors import InputError
-from meshplan.handoff.check import undecided_by
+from meshplan.handoff.check import check_and_fix, undecided_by
 from meshplan.handoff.launch import parse_launch
 from meshplan.launch_files.config_format import Given
 
@@ -104,3 +104,11 @@ def test_what_is_not_read_is_named_with_a_way_forward(name, text, kind):
 def test_a_name_that_only_mentions_another_trainer_is_no_sign_of_it():
     script = f"conda activate nemo\nsrun --job-name composer python a.py {GPT} --wandb-project nemo"
     assert launch(script, chips=8).job.model.layers == 24
+
+
+def test_megatron_deepspeed_is_not_judged_by_the_rules_of_plain_deepspeed():
+    script = f"deepspeed --num_gpus 8 pretrain_gpt.py {GPT} --pipeline-model-parallel-size 2 --deepspeed"
+    files = {"ds.json": '{"zero_optimization": {"stage": 1}, "fp16": {"enabled": true}}'}
+    check = check_and_fix(launch(f"{script} --zero-stage 1 --deepspeed_config ds.json", files=files))[0]
+    assert (check.job.stack.framework, check.job.layout.pp) == ("deepspeed", 2)
+    assert check.refusal is check.estimate.refusal is None

@@ -24,6 +24,7 @@ from meshplan.handoff.launch import Launch, read_launch
 from meshplan.handoff.training_call import File
 from meshplan.launch_files.options import Change
 from meshplan.search.describe import layout_text
+from meshplan.spec.job import Job
 
 
 def _change_text(change: Change) -> str:
@@ -68,6 +69,13 @@ def _print_undecided(check: Check) -> None:
     )
 
 
+def _only_news(check: Check, better: Better) -> Job:
+    """The better job, with only those keys of its recipe that differ from the launch's."""
+    old, new = check.estimate.recipe, better.estimate.recipe
+    same = {key: None for key, value in new.items() if old.get(key) == value and "recompute" not in key}
+    return better.job.model_copy(update={"recipe": better.job.recipe.model_copy(update=same)})
+
+
 def _print_better(check: Check, better: Better) -> None:
     gain, memory = better.speedup - 1, better.estimate.memory
     if check.estimate.fits and gain >= 0.005:
@@ -78,7 +86,7 @@ def _print_better(check: Check, better: Better) -> None:
         verdict = "needs less memory"
     else:
         verdict = "fits with more room" if check.estimate.fits else "fits"
-    say(f"\nThis layout {verdict}: {layout_text(better.job)}", style="bold")
+    say(f"\nThis layout {verdict}: {layout_text(_only_news(check, better))}", style="bold")
     say(
         f"A step takes {seconds(better.estimate.step_time_s)}, at {better.estimate.mfu:.1%} MFU.",
         f"Leaving aside what is not modelled: {_need_text(memory)}."

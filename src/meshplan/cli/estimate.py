@@ -32,8 +32,7 @@ from meshplan.search.request import Plan
 from meshplan.spec.change import Parts
 from meshplan.spec.job import Framework, Job
 from meshplan.spec.profile import Profile
-from meshplan.trainers.refusal import refusal
-from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS
+from meshplan.trainers.registry import EXPORT_TARGETS
 from meshplan.trainers.table import check_priceable
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
@@ -159,7 +158,7 @@ def command(
     elif len(entries) == 1:
         job = plans[0].job
         print_estimate(job, plans[0].estimate, terms.of(plans[0]) if terms else None)
-        if job.stack.framework in TRAINERS and (reason := refusal(job, job.stack.framework)):
+        if reason := plans[0].estimate.refusal:
             warn(f"Today's release would refuse this layout. {reason}")
     else:
         print_estimates((_name(plan.job), plan.estimate) for plan in plans)

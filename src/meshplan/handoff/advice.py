@@ -1,13 +1,11 @@
 """A better way to run a launch. The promise is the job that is read from the edited files, and no other."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 from meshplan.errors import InputError
-from meshplan.estimator.estimate import estimate_job, estimate_jobs
+from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import Estimate
 from meshplan.handoff.edit import Edited, edited_launches
 from meshplan.handoff.launch import Launch
@@ -20,10 +18,9 @@ from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 from meshplan.spec.recipe import SWITCHES, Recipe
 from meshplan.trainers.presets import recipe_of, with_recipe
-from meshplan.trainers.refusal import refusal
 
 WORTHWHILE = 1.03  # a smaller gain is within what the estimate can tell apart
-_SEARCH_LIMIT = 600_000  # layouts; a larger search is made with coarser choices, to stay quick
+_MOST_MESHES = 600_000  # past this the search keeps fewer values of each degree, to stay quick
 _VERDICTS = ("fits", "tight", "out of memory")
 _NUMERICS = tuple(key for key in Recipe.model_fields if key not in SWITCHES)
 _KEPT = ("model.", "cluster.", "workload.", *(f"recipe.{key}" for key in _NUMERICS))
@@ -37,20 +34,21 @@ class Advice:
     estimate: Estimate
 
 
-def refusal_of(launch: Launch) -> str | None:
-    return refusal(launch.job, launch.trainer) if launch.trainer else None
+def estimates_of(launch: Launch, jobs: list[Job], profile: Profile | None) -> list[Estimate]:
+    """Of the launch's job, or of others like it. A fork is not refused by another trainer's rules."""
+    estimates = estimate_jobs(jobs, profile)
+    return estimates if launch.trainer else [replace(each, refusal=None) for each in estimates]
 
 
 class Adviser:
     def __init__(self, launch: Launch, estimate: Estimate, profile: Profile | None) -> None:
         self.launch, self.estimate, self.profile = launch, estimate, profile
-        self.is_refused = refusal_of(launch) is not None
         self.unplaced = False  # a better job exists, but the files cannot be set to it
 
     def advice(self) -> Advice | None:
         pins, found = self._pins(), list[Advice]()
         for _ in range(2 if self.launch.trainer else 0):
-            plan = fastest(self._request(pins), self.profile, limit=_SEARCH_LIMIT)
+            plan = fastest(self._request(pins), self.profile, limit=_MOST_MESHES)
             if plan is None:
                 break
             if not self._improves(plan.estimate):
@@ -103,7 +101,8 @@ class Adviser:
     def _improves(self, other: Estimate) -> bool:
         ours, theirs = _order(self.estimate), _order(other)
         quicker = theirs[0] == ours[0] and ours[1] >= WORTHWHILE * theirs[1]
-        return other.fits and (self.is_refused or theirs[0] < ours[0] or quicker)
+        is_needed = self.estimate.refusal is not None or theirs[0] < ours[0]
+        return other.fits and not other.refusal and (is_needed or quicker)
 
     def _proved(self, job: Job) -> tuple[list[Advice], list[str]]:
         """The edits towards this job that are an improvement, and the keys that they fail to reach."""
@@ -112,14 +111,14 @@ class Adviser:
             after = edited.launch
             missed = differences(job, after.job)
             keeps_numerics = not any(key.startswith(_KEPT) for key in differences(launch.job, after.job))
-            if keeps_numerics and after.unread.keys() <= launch.unread.keys() and not refusal_of(after):
-                estimate = estimate_job(after.job, self.profile)
+            if keeps_numerics and after.unread.keys() <= launch.unread.keys():
+                (estimate,) = estimates_of(after, [after.job], self.profile)
                 found += [Advice(edited, estimate)] * self._improves(estimate)
             if not missed:
                 return found[-1:], missed
         return found, missed or differences(job, launch.job)
 
-    def _nearby(self) -> Iterator[Job]:
+    def _nearby(self) -> list[Job]:
         """The same degrees with another microbatch or recomputation, best first. Any release has those."""
         job, pinned = self.launch.job, self._pins()["layout"]
         sizes = [size for size in divisors(job.workload.global_batch // job.layout.dp) if size <= 64]
@@ -128,16 +127,11 @@ class Adviser:
             for kind in {job.layout.recompute, *(() if "recompute" in pinned else ("none", "full"))}:
                 with suppress(InputError):
                     jobs.append(changed(job, layout={"micro_batch": size, "recompute": kind}))
-        priced = sorted(
-            zip(estimate_jobs(jobs, self.profile), jobs, strict=True), key=lambda each: _order(each[0])
+        priced = zip(estimates_of(self.launch, jobs, self.profile), jobs, strict=True)
+        better = sorted(
+            (each for each in priced if self._improves(each[0])), key=lambda each: _order(each[0])
         )
-        trainer = self.launch.trainer
-        better = (
-            job
-            for estimate, job in priced
-            if self._improves(estimate) and not (trainer and refusal(job, trainer))
-        )
-        return islice(better, 3)
+        return [job for _, job in better[:3]]
 
 
 def _order(estimate: Estimate) -> tuple[int, float]:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshplan.errors import InputError
-from meshplan.estimator.estimate import estimate_job
 from meshplan.estimator.result import Estimate
-from meshplan.handoff.advice import Adviser, refusal_of
+from meshplan.handoff.advice import Adviser, estimates_of
 from meshplan.handoff.launch import Launch, read_launch
 from meshplan.handoff.training_call import File
 from meshplan.launch_files.config_format import Given
@@ -43,7 +42,8 @@ def check_launch(path: Path, given: Given | None = None, profile: Profile | None
 
 def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check, dict[File, str]]:
     """Beside the result, the new text of each file that the changes touch."""
-    estimate, notes, better, texts = estimate_job(launch.job, profile), launch.notes, None, {}
+    (estimate,) = estimates_of(launch, [launch.job], profile)
+    notes, better, texts = launch.notes, None, {}
     adviser = Adviser(launch, estimate, profile)
     try:
         if advice := adviser.advice():
@@ -57,7 +57,7 @@ def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check
         notes += (f"No other layouts were tried. {error}",)
     trainer, undecided = launch.trainer or launch.dialect.trainer, undecided_by(launch, estimate)
     check = Check(
-        trainer, launch.job, estimate, refusal_of(launch), better, launch.unmodelled, undecided, notes
+        trainer, launch.job, estimate, estimate.refusal, better, launch.unmodelled, undecided, notes
     )
     return check, texts
 
