@@ -32,6 +32,7 @@ CHANGES = [
     *({key: False} for key in ("fused_kernels", "loss_parallel", "dp_overlap", "sp")),
     {"pp": 2, "vpp": 2},
     {"shard": 2},
+    {"offload": "activations", "offload_share": 0.5},
     {"recompute": "full"},
     {"recompute": "selective"},
     {"ep_overlap": True, "ep": 2},

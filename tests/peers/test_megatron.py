@@ -45,7 +45,7 @@ KINDS = (
 )
 
 
-def shortened(name, layers=12):
+def shortened(name, layers=8):
     """The preset's first layers, with at most 16 experts."""
     model = model_named(name)
     shape = model.to_dict() | {"layers": layers}
@@ -57,10 +57,11 @@ def shortened(name, layers=12):
     return Model.parse(shape)
 
 
-def ask(jobs, folder, **orders):
+def ask(cases, folder):
+    """Each case is a job, and the probe's orders for it."""
     python, launches = ENVIRONMENTS / "meshplan-torch" / "bin" / "python", []
     assert python.exists(), "Run python scripts/trainer_envs/build.py first."
-    for index, each in enumerate(jobs):
+    for index, (each, orders) in enumerate(cases):
         write_export(export_files(each), folder / str(index), force=False)
         started = run_launch(folder / str(index) / "launch.sh")
         environment = started.environment | {f"PROBE_{name}": str(value) for name, value in orders.items()}
@@ -74,10 +75,7 @@ def ask(jobs, folder, **orders):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    answers = list(zip(jobs, json.loads((folder / "answers.json").read_text()), strict=True))
-    faults = [f"{described(each)}\n{fault}" for each, answer in answers if (fault := fault_in(each, answer))]
-    assert not faults, f"{len(faults)} of {len(jobs)}:\n" + "\n\n".join(faults[:30])
-    return answers
+    return json.loads((folder / "answers.json").read_text())
 
 
 def described(each):
@@ -102,30 +100,50 @@ def fault_in(each, answer):
     return answer.get("refused") or wrong
 
 
-def test_megatron_trains_top_plans_and_random_recipes(tmp_path):
-    tops = [
-        plan.job
-        for where, recipe in SEARCHES
-        for plan in search(request(*where, **recipe, trainers=["megatron"], top=SAMPLES)).plans
-    ]
-    sample = list(random_jobs([shortened(name) for name in KINDS], len(KINDS) * SAMPLES, SEED, tries=30))
-    assert len(tops) == len(SEARCHES) * SAMPLES
-    assert len(sample) >= 0.8 * len(KINDS) * SAMPLES
-    for _, answer in ask(tops + sample, tmp_path, STEPS=1):
-        assert "elapsed time per iteration" in answer["log"]
-
-
-def test_megatron_builds_each_kind_of_block_with_our_count_of_parameters(tmp_path):
-    answers = ask([job(shortened(name), seq_len=1024) for name in KINDS], tmp_path, COUNT=1)
-    assert all("params" in answer for _, answer in answers)
-
-
 @pytest.fixture(scope="module")
-def presets(tmp_path_factory):
-    models = [model for model in map(model_named, model_names()) if not unexportable(model, "megatron", 1024)]
-    jobs = [job(model, seq_len=1024, batch=16, recompute="full") for model in models]
-    plain = ask(jobs, tmp_path_factory.mktemp("presets"))
-    return [(each, answer) for each, answer in plain if not (each.model.mamba or each.model.sparse)]
+def answers(tmp_path_factory):
+    """By group, each job with Megatron's answer. One process serves all, as starting it is slow."""
+    kinds = [shortened(name) for name in KINDS]
+    searches = [request(*where, **recipe, trainers=["megatron"], top=SAMPLES) for where, recipe in SEARCHES]
+    presets = [
+        model for model in map(model_named, model_names()) if not unexportable(model, "megatron", 1024)
+    ]
+    tiny = {"layers": 2, "hidden": 4, "ffn": 4, "heads": 1, "vocab": 4}  # its own narrow copy
+    groups = {
+        "top plans": ({"STEPS": 1}, [plan.job for each in searches for plan in search(each).plans]),
+        "random recipes": ({"STEPS": 1}, list(random_jobs(kinds, len(kinds) * SAMPLES, SEED, tries=30))),
+        "kinds of block": ({"COUNT": 1}, [job(model, seq_len=1024) for model in kinds]),
+        "presets": ({}, [job(model, seq_len=1024, batch=16, recompute="full") for model in presets]),
+        "log": ({"STEPS": 20}, [job(tiny, chips=1, seq_len=4, batch=1)]),
+    }
+    cases = [(each, orders) for orders, jobs in groups.values() for each in jobs]
+    given = iter(ask(cases, tmp_path_factory.mktemp("megatron")))
+    return {name: [(each, next(given)) for each in jobs] for name, (_, jobs) in groups.items()}
+
+
+@pytest.mark.parametrize(
+    ("group", "least", "proof"),
+    [
+        ("top plans", 4, "log"),
+        ("random recipes", 12, "log"),
+        ("kinds of block", 15, "params"),
+        ("presets", 90, "tp"),
+    ],
+)
+def test_megatron_runs_each_export_as_the_same_job(answers, group, least, proof):
+    faults = [
+        f"{described(each)}\n{fault}" for each, answer in answers[group] if (fault := fault_in(each, answer))
+    ]
+    assert not faults, f"{len(faults)} of {len(answers[group])}:\n" + "\n\n".join(faults[:8])
+    assert sum(bool(answer[proof]) for _, answer in answers[group]) == len(answers[group]) >= least
+
+
+@pytest.fixture
+def presets(answers):
+    """Those that Megatron's formulas know."""
+    return [
+        (each, answer) for each, answer in answers["presets"] if not (each.model.mamba or each.model.sparse)
+    ]
 
 
 def test_flops_agree_with_megatron(presets):
@@ -143,13 +161,12 @@ def test_weights_gradients_and_optimizer_state_agree_with_megatron(presets):
     for each, answer in compared:
         stage = estimate_job(each).memory.stages[0]
         ours = (stage.weights_gib + stage.gradients_gib + stage.optimizer_gib) * GIB
-        assert ours == pytest.approx(answer["state_bytes"], rel=0.01), each.model.name
+        positions = (each.model.positions or 0) * each.model.hidden * (6 + 12 / 8)  # which it leaves out
+        assert ours == pytest.approx(answer["state_bytes"] + positions, rel=0.01), each.model.name
 
 
-def test_calibrate_reads_the_log_of_twenty_steps(tmp_path):
-    """The log is that of a narrow copy, which the job describes in full."""
-    shape = {"layers": 2, "hidden": 4, "ffn": 4, "heads": 1, "vocab": 4}
-    [(each, answer)] = ask([job(shape, chips=1, seq_len=4, batch=1)], tmp_path, STEPS=20)
+def test_calibrate_reads_the_log_of_twenty_steps(answers, tmp_path):
+    [(each, answer)] = answers["log"]
     logged = [float(ms) / 1000 for ms in re.findall(r"per iteration \(ms\): ([\d.]+)", answer["log"])]
     (tmp_path / "train.log").write_text(answer["log"])
     reading = read_log(tmp_path / "train.log", each)

@@ -51,6 +51,8 @@ def test_whatever_the_rules_accept_is_exported_and_reads_back():
         ({"precision": "fp8-block"}, ["--fp8-recipe blockwise"]),
         ({"optimizer_state": "8bit"}, ["--use-precision-aware-optimizer", "--exp-avg-sq-dtype fp8"]),
         ({"offload": "optimizer"}, ["--optimizer-cpu-offload", "--use-precision-aware-optimizer"]),
+        ({"offload": "activations", "offload_share": 0.25}, ["--cpu-offloading-num-layers 8"]),
+        ({"offload": "activations", "offload_share": 1}, ["--cpu-offloading-num-layers 31"]),
         ({"zero": 3, "gradients": "fp32"}, ["--megatron-fsdp-main-grads-dtype fp32"]),
         (
             {"pp": 2, "vpp": 4, "recompute_layers": 8},
@@ -81,6 +83,7 @@ def test_a_switch_is_written_with_the_flags_that_it_needs(keys, flags):
         ({"lora": 16}, "pretrain_gpt.py trains all weights"),
         ({"optimizer": "muon", "zero": 3}, "zero 0 or 1 for muon"),
         ({"optimizer": "muon", "precision": "fp16"}, "not fp16"),
+        ({"zero": 3, "precision": "fp16"}, "zero 0 or 1 for fp16"),
         ({"offload": "activations", "pp": 2}, "pp 1"),
         ({"precision": "fp8", "fp8_weights": True, "offload": "optimizer"}, "fp8_weights off"),
         ({"hardware": "rtx-4090", "precision": "fp8-block"}, "Hopper or later"),

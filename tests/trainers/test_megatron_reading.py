@@ -75,6 +75,7 @@ CASES = {
         f"{GPT} --cuda-graph-impl local --cuda-graph-scope full_iteration",
         {"recipe.cuda_graphs": "full"},
     ),
+    "some layers offloaded": (f"{GPT} --cpu-offloading-num-layers 8", {"recipe.offload_share": 0.25}),
     "dist_muon": (f"{GPT} --optimizer dist_muon", {"recipe.optimizer": "muon", "layout.zero": 1}),
     "2021": (
         f"{RUN} {SHAPE} --fp16 --merge-file m.txt --data-impl mmap --checkpoint-activations --DDP-impl local",

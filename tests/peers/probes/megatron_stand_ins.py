@@ -176,6 +176,7 @@ def _answer_with_zeros():
         return done
 
     distributed.all_gather = gather
+    distributed.broadcast_object_list = lambda *_, **__: None
     distributed.all_to_all_single = lambda output, *_, **__: received(output)
     distributed.batch_isend_irecv = exchange
     distributed.irecv = lambda tensor, *_, **__: received(tensor)
@@ -203,6 +204,8 @@ _REPLACED = {
     "get_cuda_rng_tracker": lambda *_, **__: MagicMock(fork=lambda *_: contextlib.nullcontext()),
     "_get_cuda_rng_state": lambda *_, **__: None,
     "_set_cuda_rng_state": lambda *_, **__: None,
+    "_load_rng_state_dict": lambda *_: None,
+    "_get_rng_state_dict": dict,
     "validate_uneven_dtensor": lambda *_: None,  # it asks the other ranks for their pieces
     "get_device_arch_version": lambda: 9,
     **dict.fromkeys(("HAVE_MAMBA_SSM", "HAVE_FLA", "HAVE_EMERGING_OPTIMIZERS"), True),

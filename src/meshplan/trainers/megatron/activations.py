@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from meshplan.spec.columns import NO_RECOMPUTE
 from meshplan.spec.validity import modules_of
 from meshplan.trainers.base import Candidates, Rule
@@ -47,6 +49,11 @@ def rules(jobs: Candidates) -> Iterator[Rule]:
         kept | ((layout.pp == 1) & (layout.recompute == NO_RECOMPUTE) & (model.layers > 1)),
         "pp 1, no recomputation and two layers or more to offload activations",
     )
+    some = recipe.offload_share * model.layers
+    yield (
+        (some == 0) | ((np.abs(some - np.round(some)) < 0.05) & (some > 0.5)),
+        f"offload_share to be a whole number of the {model.layers} layers",
+    )
     yield kept | ~recipe.has("cuda_graphs", "partial"), "no partial cuda_graphs to offload activations"
     if model.mamba:  # only transformer_block.py enters the offloading context
         yield kept, "a model without Mamba layers to offload activations"
@@ -66,21 +73,26 @@ def recompute_settings(job: Job) -> Settings:
     }
 
 
-def offload_settings(job: Job) -> Settings:
+def offloaded_layers(job: Job) -> int:
     """The last layer's activations are needed at once, so Megatron keeps them."""
-    return {_OFFLOADED: "activations" in (job.recipe.offload or ()) and job.model.layers - 1}
+    if "activations" not in (job.recipe.offload or ()):
+        return 0
+    return min(round((job.recipe.offload_share or 1) * job.model.layers), job.model.layers - 1)
+
+
+def offload_settings(job: Job) -> Settings:
+    return {_OFFLOADED: offloaded_layers(job) or None}
+
+
+def read_offload(options: Options, layers: int) -> float:
+    """The share of the layers whose activations are offloaded."""
+    offloaded = options.whole(_OFFLOADED, least=0) or 0
+    return 1 if offloaded and offloaded >= layers - 1 else offloaded / layers
 
 
 def _peeked(options: Options, flag: str) -> int:
     text = options.peek(flag) or ""
     return int(text) if text.isdecimal() and len(text) < 10 else 0
-
-
-def read_offload(options: Options, layers: int) -> bool:
-    """Offload of some layers is priced as that of all or of none. It is left unread, and so reported."""
-    if 0 < (some := _peeked(options, _OFFLOADED)) < layers - 1:
-        return 2 * some >= layers
-    return bool(options.whole(_OFFLOADED, least=0))
 
 
 def read_recompute(

@@ -95,6 +95,8 @@ def _gradient_rules(jobs: Candidates) -> Iterator[Rule]:
     alike = recipe.gradients == recipe.gradient_traffic
     if jobs.workload.precision == "fp16":  # its optimizer copies 16-bit gradients to fp32
         alike = alike | recipe.has("gradients", "fp32")
+        # core/optimizer/distrib_optimizer.py unscales every gradient, and FSDP leaves empty shards without.
+        yield ~fsdp, "zero 0 or 1 for fp16"
     yield fsdp | alike, "gradient_traffic the same as gradients, or else zero 2 or 3"
     if jobs.workload.precision == "fp32":
         yield fsdp | recipe.has("gradients", "fp32"), "fp32 gradients for fp32 weights"
@@ -148,9 +150,7 @@ def offload_settings(job: Job) -> Settings:
 def gradient_settings(job: Job) -> Settings:
     recipe, precision = job.recipe, job.workload.precision
     if job.layout.zero >= 2:
-        half = "fp16" if precision == "fp16" else "bf16"
-        types = {_FSDP_GRADIENTS: recipe.gradients, _FSDP_TRAFFIC: recipe.gradient_traffic}
-        return {flag: "fp32" if kind == "fp32" else half for flag, kind in types.items()}
+        return {_FSDP_GRADIENTS: recipe.gradients, _FSDP_TRAFFIC: recipe.gradient_traffic}
     return {
         "--grad-reduce-in-bf16": recipe.gradients == "bf16",
         "--accumulate-allreduce-grads-in-fp32": precision == "fp16" and recipe.gradient_traffic == "fp32",

@@ -117,15 +117,14 @@ def _read_workload(call: Invocation, flags: Options, one_pass: int, notes: list[
 
 
 def _read_switches(flags: Options, model: Model, precision: str, cp: int, notes: list[str]) -> dict[str, Any]:
-    offloads = {
-        "optimizer": numerics.read_offload(flags),
-        "activations": activations.read_offload(flags, model.layers),
-    }
+    share = activations.read_offload(flags, model.layers)
+    offloads = {"optimizer": numerics.read_offload(flags), "activations": share > 0}
     if model.moe is None:
         flags.accept(*(key for key in flags.values if key.startswith("moe-")))
     return {
         "fp8_weights": numerics.read_weights(flags, precision),
         "offload": tuple(name for name, offloaded in offloads.items() if offloaded),
+        "offload_share": share if 0 < share < 1 else None,
         "loss": kernels.read_loss(flags),
         "fused_kernels": kernels.read_fusion(flags, model),
         "cp_exchange": kernels.read_exchange(flags, cp),

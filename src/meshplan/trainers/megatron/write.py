@@ -118,7 +118,7 @@ def write(job: Job) -> Draft:
 
 
 def canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
-    same: dict[str, Any] = {}
+    same: dict[str, Any] = {"recipe.offload_share": activations.offloaded_layers(job)}
     if (job.recipe.recompute_layers or 0) // job.layout.vpp >= max(split_of(job)):
         same["recipe.recompute_layers"] = None
     if has_idle_chunks(job.model, job.workload.seq_len):
