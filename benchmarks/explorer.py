@@ -2,6 +2,7 @@
 
 Targets: first useful paint within 1.5 s; from a drag to painted numbers, at the 95th percentile, 50 ms in
 Why and 300 ms in Plan; a server under 300 MB; and 32 clients at once for a minute with no error.
+Of the static site: paint within 1 s, Python live within 10 s, 100 ms in Why, and the README's plan in 1.5 s.
 """
 
 import itertools
@@ -16,11 +17,12 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from browsing import chromium, serving
+from browsing import chromium, hosting, serving
 
 CLIENTS = 32
 SCENE = {"model": "llama-3-70b", "hardware": "h100", "chips": 512, "seq_len": 8192, "batch": 512}
 WHY_NUMBER = '#why [data-ref="tokens_per_chip"]'
+WHY_SWEEP = [24 * step for step in (1, 2, 3, 2, 1, 0, -1, -2, -1, 0)] * 10
 LARGE = {"model": "deepseek-v3", "hardware": "h800", "chips": 2048, "seq_len": 4096, "batch": 15360}
 
 # Resolves with the time at which the frame that follows a change to `selector` has been painted.
@@ -61,7 +63,7 @@ def drag_ms(browser, url, key, selector, moves):
         control = page.locator(f'[data-field="{key}"]:visible').first
         control.hover()
         page.wait_for_timeout(1500)
-        page.wait_for_selector("main[aria-busy=false]")
+        page.wait_for_selector("main[aria-busy=false]", timeout=300_000)
         box = control.bounding_box()
         page.mouse.down()
         for pixels in moves:
@@ -69,6 +71,21 @@ def drag_ms(browser, url, key, selector, moves):
             page.mouse.move(box["x"] + box["width"] / 2 + pixels, box["y"] + box["height"] / 2)
             times.append(page.evaluate("window.painted.then(at => at - window.moved)"))
         return times
+
+
+def measure_site(browser, url):
+    """Each visit is cold: a new context has no cache, and so compiles the WebAssembly again."""
+    print("Static site, first paint:", spread([first_paint_ms(browser, url) for _ in range(3)]))
+    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+        page = context.new_page()
+        page.goto(f"{url}#view=why")
+        page.wait_for_selector("#why.ready", timeout=300_000)
+        print(f"Static site, Python's first answer: {page.evaluate('performance.now()') / 1e3:.1f} s")
+        # The README's plan. Its 15T tokens make it another question than the built-in one.
+        page.evaluate(f"() => {{ window.painted = ({PAINTED})('#plan tbody') }}")
+        asked = page.evaluate("location.hash = 'plan.tokens=15T', performance.now()")
+        print(f"Static site, the README's plan, imports included: {page.evaluate('window.painted') - asked:.0f} ms")
+    print("Static site, drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, WHY_SWEEP)))
 
 
 def timed_post(client, path, body):
@@ -116,11 +133,10 @@ def measure(server, url, load_s):
         print(f"First useful paint, on a server just started: {first_paint_ms(browser, url):.0f} ms")
         later = [first_paint_ms(browser, f"{url}#batch={batch}") for batch in (256, 768, 1024, 1536, 2048)]
         print(f"First useful paint, later, each with a new search: {spread(later)}")
-        sweep = [24 * step for step in (1, 2, 3, 2, 1, 0, -1, -2, -1, 0)] * 10
-        print("Drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, sweep)))
+        print("Drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, WHY_SWEEP)))
         # Twenty values in turn, which is more than the server remembers: every move is a whole search.
         sweep = [-6 * step for step in range(1, 21)] * 3
-        key = "plan.scale_out_gbit_per_chip"
+        key = "scale_out_gbit_per_chip"
         print(
             "Drag in Plan:", spread(drag_ms(browser, f"{url}#{key}=100", key, "#plan .summary .facts", sweep))
         )
@@ -137,5 +153,7 @@ def measure(server, url, load_s):
 
 
 if __name__ == "__main__":
+    with hosting() as site, chromium() as browser:
+        measure_site(browser, site)
     with serving() as (server, url):
         sys.exit(0 if measure(server, url, float(sys.argv[1]) if sys.argv[1:] else 60) else 1)

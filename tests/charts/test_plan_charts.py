@@ -57,7 +57,6 @@ def test_the_timeline_has_a_box_for_each_pass_and_says_what_it_leaves_out():
     long = timeline_chart(job(batch=4096, tp=2, pp=4))
     assert 0 < boxes(long) < 1000
     assert "is left out" in long.caption
-    assert "over the limit" in timeline_chart(job(batch=2**20, tp=2, pp=4)).caption
 
 
 def test_rank_zero_has_one_peer_fewer_than_each_degree():

@@ -37,7 +37,16 @@ scopes = st.builds(
 
 def as_python(text):
     text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
-    for shown, meant in {"×": "*", "−": "-", "^": "**", "⌈": "ceil(", "⌉": ")", "≤": "<="}.items():
+    for shown, meant in {
+        "×": "*",
+        "−": "-",
+        "^": "**",
+        "⌈": "ceil(",
+        "⌉": ")",
+        "⌊": "floor(",
+        "⌋": ")",
+        "≤": "<=",
+    }.items():
         text = text.replace(shown, meant)
     return text
 
@@ -55,7 +64,7 @@ def test_each_substituted_form_works_out_to_its_value(scope):
     for symbol in TOPICS:
         forms = written(symbol, scope)
         if forms.substituted and "argmin" not in forms.substituted.text and math.isfinite(scope[symbol]):
-            by_hand = eval(as_python(forms.substituted.text), {"sqrt": math.sqrt, "ceil": math.ceil})
+            by_hand = eval(as_python(forms.substituted.text), dict(vars(math)))
             assert by_hand == pytest.approx(scope[symbol], rel=3e-3), symbol.key  # values show four figures
             checked += 1
     assert checked > 130

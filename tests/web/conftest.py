@@ -1,11 +1,12 @@
 import pytest
-from browsing import chromium, serving
+from browsing import hosting, launch_chromium, serving
 from fastapi.testclient import TestClient
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 from meshplan.web.app import create_app
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=90_000)
+DESK = {"width": 1440, "height": 900}
 
 
 @pytest.fixture(scope="session")
@@ -23,25 +24,62 @@ def server():
 
 
 @pytest.fixture(scope="session")
-def browser():
-    with chromium() as browser:
+def site():
+    """The address of the static site."""
+    with hosting() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def playwright():
+    with sync_playwright() as playwright:
+        yield playwright
+
+
+@pytest.fixture(scope="session")
+def browser(playwright):
+    with launch_chromium(playwright) as browser:
         yield browser
 
 
 class Explorer:
-    """The page, as a user works it."""
+    """The page, as a user works it. `faults` collects console errors and requests to any other host."""
 
-    def __init__(self, page, server):
-        self.page, self.server = page, server
+    def __init__(self, browser, url, is_static=False):
+        self.context = browser.new_context(viewport=DESK, permissions=["clipboard-read", "clipboard-write"])
+        self.page, self.url, self.is_static, self.faults = self.context.new_page(), url, is_static, []
+        own = (url, "data:", "blob:")
+        self.page.on("pageerror", lambda error: self.faults.append(error.stack))
+        self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
+        self.page.on(
+            "request", lambda request: request.url.startswith(own) or self.faults.append(request.url)
+        )
 
     def open(self, fragment=""):
-        self.page.goto(f"{self.server}#{fragment}")
+        self.page.goto(f"{self.url}#{fragment}")
+        self.page.evaluate("scrollTo(0, 0)")
         self.settle()
         return self.page
 
     def settle(self):
-        """Wait until every answer has been shown."""
-        expect(self.page.locator("main")).to_have_attribute("aria-busy", "false")
+        """Wait until every answer has been shown. What has come into sight is noticed a frame later."""
+        for _ in range(2):
+            self.page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+            expect(self.page.locator("main")).to_have_attribute("aria-busy", "false")
+
+    def state(self):
+        return self.page.evaluate("import('./static/shell/store.js').then(store => store.current())")
+
+    def region(self, name):
+        return self.page.get_by_role("region", name=name, exact=True)
+
+    def drop(self, name, text):
+        files = self.page.evaluate_handle(
+            "([n, t]) => { const d = new DataTransfer(); d.items.add(new File([t], n)); return d }",
+            [name, text],
+        )
+        self.page.dispatch_event("#bar", "drop", {"dataTransfer": files})
+        self.settle()
 
     def field(self, key):
         return self.page.locator(f'[data-field="{key}"]:visible').first
@@ -61,17 +99,29 @@ class Explorer:
         self.settle()
 
 
+@pytest.fixture(scope="session")
+def static_page(browser, site):
+    """Python takes seconds to start in a browser, so the site's tests share one page."""
+    return Explorer(browser, site, is_static=True)
+
+
 @pytest.fixture
-def explorer(browser, server):
-    """Fails the test on a console error, or a request to anywhere but the server."""
-    context = browser.new_context(
-        viewport={"width": 1440, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
-    )
-    page, faults = context.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error.stack))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    own = (server, "data:", "blob:")
-    page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-    yield Explorer(page, server)
-    context.close()
-    assert faults == []
+def on_server(browser, server):
+    explorer = Explorer(browser, server)
+    yield explorer
+    explorer.context.close()
+    assert explorer.faults == []
+
+
+@pytest.fixture
+def on_site(browser, static_page):
+    static_page.faults.clear()
+    yield static_page
+    static_page.page.set_viewport_size(DESK)
+    assert static_page.faults == []
+
+
+@pytest.fixture(params=["server", "site"])
+def explorer(request, browser):
+    """Each way of running in turn."""
+    return request.getfixturevalue(f"on_{request.param}")

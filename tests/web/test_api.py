@@ -59,7 +59,7 @@ def test_budget_is_what_the_command_prints(client, cli):
         ({"cluster": {"hardware": "h100", "chips": "8.5"}}, "cluster.chips", "not a whole number"),
         ({"layout": {"tpp": 2}}, "layout.tpp", "Did you mean"),
         ({"cluster": {"hardware": "tpu-v5p", "chips": 4, "slices": 3}}, "cluster", "does not divide"),
-        ({"layout": {"tp": 3}}, None, "does not divide"),
+        ({"layout": {"tp": 3}}, "layout.tp", "does not divide"),
     ],
 )
 def test_bad_input_names_its_field(client, changes, field, words):
@@ -129,11 +129,12 @@ def upload(client, name, data, path="/page/open"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_are_told_apart_by_what_they_hold(client, encoding):
     def opened(name, text):
-        return upload(client, name, text.replace("\n", "\r\n").encode(encoding))
+        answer = upload(client, name, text.replace("\n", "\r\n").encode(encoding))
+        return answer.get("state", answer)
 
     config = {"model_type": "gpt2", "n_layer": 3, "n_embd": 64, "n_head": 4, "vocab_size": 100}
     model = opened("config.json", json.dumps(config, indent=1))["model"]
-    assert (model["name"], model["layers"], model["hidden"]) == ("gpt2", 3, 64)
+    assert (model["name"], model["layers"], model["hidden"]) == ("gpt2-222k", 3, 64)
     chip = opened("ours.yaml", "base: h100\nhbm_bytes: 96G\n")["hardware"]
     assert (chip["name"], chip["hbm_bytes"]) == ("ours", 96e9)
     measured = opened("p.json", '{"hardware": "h200", "figures": {"matmul_efficiency": 0.6}}')
@@ -170,7 +171,12 @@ def test_ctrl_c_ends_the_server_cleanly(capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_the_page_is_told_of_its_fields_and_not_of_flags(client):
-    assert "Give yours with “$ a chip-hour”." in client.post("/page/plan", json=SCENE).json()["notes"][-1]
-    refused = client.post("/page/budget", json=SCENE | {"moe": True, "law": "kaplan"}).json()
-    assert refused["error"].endswith("With experts, leave out “Law”.")
+@pytest.mark.parametrize("hardware", ["tpu-v5p", "v100-32gb", {"base": "h100", "hbm_bytes": "96G"}], ids=str)
+def test_a_body_gets_the_defaults_that_a_file_gets(client, cli, tmp_path, hardware):
+    job = SMALL | {"cluster": {"hardware": hardware, "chips": 8}, "recipe": {"optimizer_state": "fp32"}}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    printed = cli("estimate", tmp_path / "job.json", "--json").json
+    assert client.post("/api/v1/estimate", json=job).json().items() <= printed.items()
+    planned = client.post("/api/v1/plan", json=job).json()["plans"][0]["job"]
+    assert planned["workload"]["precision"] == ("fp16" if hardware == "v100-32gb" else "bf16")
+    assert planned["recipe"]["optimizer_state"] == "fp32"

@@ -90,8 +90,10 @@ def test_odd_values_in_the_documented_example(client, name):
     ("path", "question"), [("/page/plan", plan_question.Question), ("/page/budget", budget.Question)]
 )
 def test_odd_values_in_a_link(client, path, question):
+    sound = {key: value for key, value in SCENE.items() if key in question.model_fields}
+
     @QUICK
-    @given(mutations(SCENE, [(key,) for key in question.model_fields]))
+    @given(mutations(sound, [(key,) for key in question.model_fields]))
     def check(body):
         assert post(client, path, body).json().keys() & {"error", "facts"}
 

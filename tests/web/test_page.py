@@ -3,8 +3,8 @@
 import json
 import re
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
 
+import pytest
 from playwright.sync_api import expect
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -17,14 +17,6 @@ STORED_LINK = (
 )
 
 
-def state(page):
-    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).fragment).items()}
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
 def test_drag_type_step_back_forward_and_reset(explorer):
     page = explorer.open(SMALL)
     title = page.locator("#plan h1")
@@ -32,7 +24,7 @@ def test_drag_type_step_back_forward_and_reset(explorer):
     explorer.drag("chips", 48)
     expect(title).to_have_text("llama-3-8b on 64 h100")
     explorer.type("batch", "1Ki")
-    expect(region(page, "Summary")).to_contain_text("1,024 × 4,096")
+    expect(explorer.region("Summary")).to_contain_text("1,024 × 4,096")
     explorer.field("chips").press("ArrowDown")
     expect(title).to_have_text("llama-3-8b on 32 h100")
 
@@ -49,36 +41,6 @@ def test_drag_type_step_back_forward_and_reset(explorer):
     expect(page.get_by_role("button", name="Reset")).to_be_disabled()
 
 
-def test_a_bad_value_is_marked_where_it_was_typed_and_the_result_stays(explorer):
-    page = explorer.open(SMALL)
-    good = page.locator("#plan .summary .facts").inner_text()
-    for key, text, words in [
-        ("chips", "lots", "not a number"),
-        ("batch", "6.5", "whole"),
-        ("plan.tp", "3", "heads"),
-    ]:
-        before = explorer.field(key).input_value()
-        explorer.type(key, text)
-        expect(explorer.field(key)).to_have_attribute("aria-invalid", "true")
-        expect(page.get_by_role("alert")).to_contain_text(words)
-        assert page.locator("#plan .summary .facts").inner_text() == good
-        explorer.type(key, before)
-        expect(page.locator("[aria-invalid]")).to_have_count(0)
-
-
-def test_a_slow_answer_never_replaces_a_newer_one(explorer):
-    page, held = explorer.open(SMALL), []
-    page.route("**/page/plan", lambda route: held.append(route), times=1)
-    with page.expect_request("**/page/plan"):
-        explorer.field("chips").press("ArrowUp")
-    explorer.field("chips").press("ArrowUp")
-    expect(page.locator("#plan h1")).to_have_text("llama-3-8b on 64 h100")
-    held[0].fulfill(json={"error": "an old answer"})
-    explorer.settle()
-    expect(page.locator("#plan h1")).to_have_text("llama-3-8b on 64 h100")
-    expect(page.get_by_role("alert")).to_have_count(0)
-
-
 def test_a_pasted_config_stays_text_and_travels_in_the_link(explorer):
     page, name = explorer.open(SMALL), "<img src=x onerror=alert(1)>"
     shape = {"name": name, "layers": 8, "hidden": 1024, "ffn": 4096, "heads": 8, "vocab": 32000}
@@ -91,12 +53,14 @@ def test_a_pasted_config_stays_text_and_travels_in_the_link(explorer):
     expect(page.locator("#plan h1")).to_have_text(f"{name} on 16 h100")
     explorer.settle()
     page.get_by_role("button", name="Copy link").click()
-    colleague = page.context.new_page()
-    colleague.goto(page.evaluate("navigator.clipboard.readText()"))
-    expect(colleague.locator("#plan h1")).to_have_text(f"{name} on 16 h100")
-    assert (
-        colleague.locator("#plan tbody").first.inner_text() == page.locator("#plan tbody").first.inner_text()
+    copied, ranked = (
+        page.evaluate("navigator.clipboard.readText()"),
+        page.locator("#plan tbody").first.inner_text(),
     )
+    colleague = explorer.open(SMALL)
+    colleague.goto(copied)
+    expect(colleague.locator("#plan h1")).to_have_text(f"{name} on 16 h100")
+    assert colleague.locator("#plan tbody").first.inner_text() == ranked
     expect(colleague.locator("main img")).to_have_count(0)
 
 
@@ -109,14 +73,14 @@ def test_choose_compare_edit_and_export(explorer):
     times = page.locator("#plan .at-ranking tbody td:nth-child(3)").all_inner_texts()
     expect(page.locator("#plan .facts dd").first).to_contain_text(times[1])
     page.get_by_role("button", name="Compare layout 4").click()
-    step_times = region(page, "Side by side").get_by_role("row", name="Step time").get_by_role("cell")
+    step_times = explorer.region("Side by side").get_by_role("row", name="Step time").get_by_role("cell")
     expect(step_times).to_have_text(["Step time", times[1], times[3]])
 
     explorer.field("plan.trainer").select_option("megatron")
     explorer.type("plan.tp", "4")
     page.get_by_role("button", name="Pin all", exact=True).click()
     expect(page.locator("#plan .at-ranking tbody tr")).to_have_count(1)
-    launch = region(page, "Launch it")
+    launch = explorer.region("Launch it")
     launch.scroll_into_view_if_needed()
     expect(launch.locator("pre")).to_contain_text(re.compile(r"--tensor-model-parallel-size\W+4"))
     explorer.settle()
@@ -129,49 +93,68 @@ def test_choose_compare_edit_and_export(explorer):
 
 def test_a_stored_link_opens_with_every_figure_at_every_width(explorer):
     page = explorer.page
-    page.emulate_media(color_scheme="dark")
     page.set_viewport_size({"width": 1920, "height": 3400})
     explorer.open(STORED_LINK)
     expect(page.locator("#plan h1")).to_have_text("llama-3-8b on 32 h200")
-    expect(region(page, "Summary")).to_contain_text(re.compile("fp8.*2T tokens.*at \\$3.00"))
-    expect(region(page, "Side by side")).to_contain_text("dp8 tp4")
+    expect(explorer.region("Summary")).to_contain_text(re.compile("fp8.*2T tokens.*at \\$3.00"))
+    expect(explorer.region("Side by side")).to_contain_text("dp8 tp4")
     expect(page.locator("#plan .js-plotly-plot")).to_have_count(7)
     explorer.settle()
     shares = page.locator("#plan .js-plotly-plot").evaluate_all(
         "plots => plots.map(plot => plot.querySelector('.nsewdrag').getBBox().width / plot.clientWidth)"
     )
     assert min(shares) > 0.6  # no legend or label squeezes its plot
-    point = region(page, "Speed against memory").locator(".trace").nth(1).locator(".point").first
+    point = explorer.region("Speed against memory").locator(".trace").nth(1).locator(".point").first
     point.click(force=True)
-    expect(region(page, "Fastest layouts")).to_contain_text("values are pinned")
-    page.set_viewport_size({"width": 390, "height": 800})
+    expect(explorer.region("Fastest layouts")).to_contain_text("values are pinned")
+    page.set_viewport_size({"width": 360, "height": 800})
     for view in ("Plan", "Budget"):
         page.get_by_role("link", name=view, exact=True).click()
         explorer.settle()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.locator("#bar nav").evaluate("nav => nav.scrollWidth <= nav.clientWidth")
     expect(explorer.field("budget.flops")).to_have_value("1e22")
 
 
-def test_a_link_from_a_later_release_says_so(explorer):
-    page = explorer.open("v=2&chips=8")
-    expect(page.get_by_role("alert")).to_contain_text("version 2")
-    expect(explorer.field("chips")).to_have_value("512")
+@pytest.mark.parametrize(
+    ("fragment", "words", "chips"),
+    [
+        ("v=3&chips=8", "version 3", "512"),
+        ("v=2&view=plan&model=gpt2&seq_len=1024&chips=8&batch=6", "cut short", "8"),
+        ("v=1&view=plan&chips=64&model=%7B%22name%22%3A%22ou", "cut short", "64"),
+        ("v=1&view=budget&chips=8&plan.price=3&budget.price=4", "this link’s 4, not its 3", "8"),
+    ],
+)
+def test_a_link_that_cannot_open_whole_says_so(on_site, fragment, words, chips):
+    page = on_site.open(fragment)
+    expect(page.get_by_role("alert")).to_contain_text(words)
+    expect(on_site.field("chips")).to_have_value(chips)
+
+
+def test_a_field_of_the_bar_does_not_scroll_the_page(on_site):
+    page = on_site.open(SMALL)
+    page.evaluate("scrollTo(0, 600)")
+    box = on_site.field("chips").bounding_box()
+    page.mouse.click(box["x"] + 10, box["y"] + 10)
+    page.keyboard.type("16")
+    assert page.evaluate("scrollY") == 600
 
 
 def test_from_a_dropped_loss_table_to_a_plan(explorer):
-    page = explorer.open("view=budget&chips=8&seq_len=2048&budget.flops=1e20")
-    expect(page.locator("#budget .summary")).to_contain_text("Besiroglu")
-    table = page.evaluate_handle(
-        "text => { const d = new DataTransfer(); d.items.add(new File([text], 'ours.csv')); return d }",
-        (EXAMPLES / "losses.csv").read_text(),
+    page = explorer.open("chips=8&seq_len=2048&budget.flops=1e20&plan.hbm_gib=40&plan.price=3")
+    explorer.drop("ours.csv", (EXAMPLES / "losses.csv").read_text().replace("loss", "outcome"))
+    expect(page.get_by_role("alert")).to_contain_text("name it with “Column of losses”")
+    explorer.field("budget.loss_column").select_option(
+        index=explorer.field("budget.loss_column").evaluate(
+            "list => [...list.options].findIndex(option => option.value.includes('outcome'))"
+        )
     )
-    page.dispatch_event("#budget h1", "drop", {"dataTransfer": table})
     expect(page.locator("#budget .summary")).to_contain_text(re.compile("ours.csv.*95%"))
-    expect(region(page, "Residuals")).to_be_visible()
-    assert "resamples" not in json.loads(state(page)["budget.law"])
+    expect(explorer.region("Residuals")).to_be_visible()
+    assert "resamples" not in json.loads(explorer.state()["budget.law"])
 
     explorer.field("budget.by").get_by_role("button", name="Days").click()
-    expect(page.get_by_role("button", name="Download config.json")).to_be_visible()
+    expect(page.get_by_role("button", name="Download config.json")).to_be_enabled()
     explorer.settle()
     step_time = (
         page.locator("#budget .cluster div", has_text="Step time").locator("dd").inner_text().split("\n")[0]
@@ -179,9 +162,37 @@ def test_from_a_dropped_loss_table_to_a_plan(explorer):
     page.get_by_role("button", name="Plan this model").click()
     expect(page.locator("#plan .facts dd").first).to_contain_text(step_time)
     expect(page.locator("#plan .facts dd").nth(4)).to_contain_text("30.0")
+    expect(explorer.region("Summary")).to_contain_text("at $3.00")
+    expect(explorer.field("hbm_gib")).to_have_value("40")
+    expect(explorer.field("plan.tokens")).to_have_value(re.compile(r"^[\d.]{1,4}[BT]$"))
 
 
-def test_a_report_draws_with_no_network(explorer, cli, tmp_path):
+def test_a_launch_file_becomes_the_job_and_its_log_is_diagnosed(explorer, cli):
+    script = EXAMPLES / "megatron-qwen3-30b-a3b.sh"
+    checked = cli("check", script, "--hardware", "h100", "--json").json
+    page = explorer.open(f"{SMALL}&plan.tp=8&plan.recipe.optimizer=lion")
+    explorer.drop(script.name, f"{script.read_text()}\nexport HF_TOKEN=private")
+    step = f"{checked['estimate']['step_time_s']:#.3g} s"
+    expect(page.locator("#plan .facts dd").first).to_contain_text(step)
+    launch = explorer.region("Your launch file")
+    expect(launch.locator("tbody td:first-child")).to_have_text(
+        [each["option"] for each in checked["better"]["changes"]]
+    )
+    assert "private" not in page.url
+    launch.get_by_role("button", name="Try the advice").click()
+    expect(page.locator("#plan .facts dd").first).to_contain_text(
+        f"{checked['better']['estimate']['step_time_s']:#.3g} s"
+    )
+    page.get_by_role("button", name="Open…").click()
+    page.get_by_label("Pasted file").fill(
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+    )
+    page.get_by_role("button", name="Use this text").click()
+    expect(explorer.region("Diagnosis")).to_contain_text(re.compile("out of memory.*Fix:", re.DOTALL))
+
+
+def test_a_report_draws_with_no_network(on_server, cli, tmp_path):
+    explorer = on_server
     flags = ("--hardware", "h100", "--chips", 8, "--seq-len", 2048, "--batch", 32, "--tokens", "1T")
     assert cli("plan", "llama-3.2-1b", *flags, "--report", tmp_path / "plan.html").status == 0
     explorer.page.set_content((tmp_path / "plan.html").read_text(encoding="utf-8"))

@@ -84,11 +84,9 @@ def test_an_edit_that_does_not_apply_raises_no_alarm(ask):
     assert ask(H100, ep=64, dp_axes=3)["clamped"] == {}
 
 
-@pytest.mark.parametrize(
-    "edit", [{"ffn": "wide"}, {"mfu": 40}, {"tp": 0}, {"mode": "fast"}, {"guess_chips": -1}]
-)
+@pytest.mark.parametrize("edit", [{"ffn": "wide"}, {"mfu": 40}, {"tp": 0}, {"mode": "fast"}])
 def test_a_bad_value_names_its_field(ask, edit):
-    assert ask(H100 | edit)["field"] == next(iter(edit))
+    assert ask(H100 | edit)["field"] == f"why.{next(iter(edit))}"
 
 
 def test_an_unknown_formula_is_refused(ask):
@@ -123,6 +121,50 @@ def test_guesses_are_marked(ask):
     }
 
 
+@pytest.mark.parametrize("guess", [0, "-1", "many"])
+def test_a_bad_guess_spoils_nothing_else(ask, guess):
+    answer = ask(H100, guess_bubble=guess, values=["bubble"])
+    assert (answer["marks"]["bubble"]["right"], answer["values"]["bubble"][1]) == (False, "27.3%")
+
+
+def test_an_exercise_is_marked_by_the_link_that_it_quotes(ask):
+    answer = ask(
+        H100, chips=8, guess_chips=1908, values=["all.dp_link", "exercise_chips.dp_chips_at_this_link"]
+    )
+    assert [value for value, _ in answer["values"].values()] == [450e9, near(512 * 8192 * 450e9 / 989e12)]
+    assert answer["marks"]["chips"]["right"]
+
+
+@pytest.mark.parametrize("hardware", hardware_names())
+def test_the_conclusion_on_tp_agrees_with_the_rungs_on_every_chip(ask, hardware):
+    answer = ask(H100, hardware=hardware, values=["tp_usable"])
+    hidden = [rung["tp"] for rung in answer["ladder"] if rung["compute_bound"]]
+    assert min(answer["values"]["tp_usable"][0], 64) == max(hidden, default=1)
+
+
+def test_one_least_width_for_one_degree_of_ep(ask):
+    # While a token reaches every node, it takes F > (C / W_dom)·(EP − G) / k, shared expert counted.
+    values = ask(DEEPSEEK, ep=64, values=["ep_min_ffn", "ep_narrow_min_ffn"])["values"]
+    assert [value for value, _ in values.values()] == near([989e12 / 400e9 * 56 / 9] * 2)
+
+
+def test_an_argmin_shows_the_time_of_the_split_that_it_found(ask):
+    answer = ask(H100, tp=64, formulas=["tp_best"], values=["best.fsdp_tp_comms", "fsdp_tp_comms"])
+    [term] = answer["formulas"]["tp_best"]["terms"]
+    assert term["shown"] == answer["values"][term["key"]][1] != answer["values"]["fsdp_tp_comms"][1]
+
+
+def test_no_limit_is_a_fraction_of_a_chip(ask):
+    assert (
+        ask(DEEPSEEK, batch=1, seq_len=512, values=["all.dp_max_chips"])["values"]["all.dp_max_chips"][0] == 1
+    )
+
+
+def test_the_shared_cluster_reaches_the_formulas(ask):
+    values = ask(H100, scale_out_gbit_per_chip=100, hbm_gib=40, values=["network", "hbm_bytes"])["values"]
+    assert [value for value, _ in values.values()] == [12.5e9, 40 * 2**30]
+
+
 def test_schedules_come_from_the_simulator(ask):
     charts = ask({"pp": 4, "microbatches": 8}, "/pipeline")
     found = {name: (each["slots"], each["bubble"], each["in_flight"]) for name, each in charts.items()}
@@ -147,7 +189,7 @@ def test_the_gap_says_when_it_changes_the_batch(ask):
 
 
 def test_tables_hold_every_preset_and_a_source_for_each_figure(client):
-    tables = client.get("/page/why/tables").json()
+    tables = client.post("/page/why/tables").json()
     assert [row["name"] for row in tables["models"]] == model_names()
     assert all(row["url"].startswith("https://") for row in tables["models"])
     assert [row["name"] for row in tables["hardware"]] == hardware_names()

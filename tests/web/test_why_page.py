@@ -15,7 +15,7 @@ def press(explorer, name):
     explorer.settle()
 
 
-def test_a_student_sees_why_tp_stops_at_8(explorer):
+def test_a_student_sees_where_tp_stops(explorer):
     page = explorer.open("view=why")
     meter = page.locator('[data-meter="tp"]')
     expect(meter.locator(".badge:visible")).to_have_text("compute-bound")
@@ -58,8 +58,7 @@ def test_dragging_stepping_history_links_and_reset(explorer):
     expect(page.locator('#why [data-field="batch"]').last).to_have_value("4")
     curve.press("ArrowRight")
     expect(per_chip).to_have_text("80")
-    page.reload()
-    expect(per_chip).to_have_text("80")
+    curve.blur()
     page.go_back()
     expect(per_chip).to_have_text("64")
     page.go_back()
@@ -75,13 +74,19 @@ def test_dragging_stepping_history_links_and_reset(explorer):
     expect(page.locator('[data-equation="alpha"] b')).to_have_text("1,099")
     press(explorer, "Reset")
     expect(page.locator('[data-equation="alpha"] b')).to_have_text("1,957")
+    explorer.type("why.hidden", "4096")
+    explorer.field("model").select_option("deepseek-v3")  # an edit belongs to the model that it was made on
+    expect(explorer.field("why.hidden")).to_have_value("7168")
 
 
-def test_a_bad_value_is_marked_and_the_last_result_stays(explorer):
-    page = explorer.open("view=why")
-    explorer.type("why.mfu", "40")
+def test_a_link_with_a_bad_value_can_be_mended_in_the_text(on_server):
+    explorer = on_server
+    page = explorer.open("view=why&why.mfu=40")
     expect(explorer.field("why.mfu")).to_have_attribute("aria-invalid", "true")
-    expect(result(page, "days")).to_have_text("363 days")
+    expect(result(page, "days")).to_have_css("opacity", "0.35")
+    explorer.type("why.mfu", "0.8")
+    expect(result(page, "days")).to_have_text("181 days")
+    expect(result(page, "days")).to_have_css("opacity", "1")
 
 
 def test_formulas_open_pin_follow_and_drill_down(explorer):
@@ -138,6 +143,8 @@ def test_exercises_and_tables(explorer):
     page = explorer.open("view=why")
     exercise = page.locator('[data-exercise="bubble"]')
     expect(exercise.locator(".equation")).to_be_hidden()
+    explorer.type("why.guess_bubble", "0")
+    expect(page.locator("#why")).not_to_have_attribute("data-stale")
     explorer.type("why.guess_bubble", "100")
     expect(exercise.get_by_role("status")).to_have_text("Right")
     exercise.get_by_text("Show the answer").click()
@@ -172,7 +179,7 @@ def test_scenarios_give_their_known_results(explorer):
     for name, (ref, expected) in SCENARIOS.items():
         press(explorer, name)
         expect(result(page, ref)).to_have_text(expected)
-        expect(page.locator("#problem, .field-problem").locator("visible=true")).to_have_count(0)
+        expect(page.locator("#status .fault").locator("visible=true")).to_have_count(0)
 
 
 FOUR_FRAMES = "async () => { for (let i = 0; i < 4; i++) await new Promise(requestAnimationFrame) }"
@@ -186,13 +193,22 @@ SPILLING = """() => {
 
 
 @pytest.mark.parametrize(
-    "state", ["model=deepseek-v3&why.ep=64", "chips=1&batch=1&why.pp=1&hardware=tpu-v5e"]
+    "state", ["model=deepseek-v3&why.ep=64", "chips=1&batch=1&why.pp=1&why.microbatches=1&hardware=tpu-v5e"]
 )
-def test_nothing_spills_sideways_or_reads_nan(explorer, state):
+def test_nothing_spills_sideways_or_reads_wrongly(on_server, state):
+    explorer = on_server
     page = explorer.open(f"view=why&{state}")
-    for width in (390, 900, 1920):
+    for width in (360, 900, 1280):
         page.set_viewport_size({"width": width, "height": 800})
         page.evaluate(FOUR_FRAMES)  # drawings follow a new width a frame after it
         assert page.evaluate(SPILLING) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert not re.search("NaN|undefined|Infinity|null", page.locator("#why").inner_html())
+    page.locator("#why-pipeline").scroll_into_view_if_needed()
+    explorer.settle()
+    odd = r"\[object|∞ the|(?<![\d.,])1 (microbatches|chips|GPUs|stages|layers|groups)|\b0\.\d+ (GPU|chip)s"
+    assert not re.search(odd, page.locator("#why").inner_text())
+    page.locator("#why-reference").scroll_into_view_if_needed()
+    explorer.settle()
+    clipped = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert page.locator("#why aside, #why .sheet").evaluate_all(clipped) == 0

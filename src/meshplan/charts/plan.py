@@ -9,7 +9,7 @@ from meshplan.charts.ranks import ranks_chart
 from meshplan.charts.search import cloud_chart, cost_chart, nearby_sizes, scaling_chart
 from meshplan.charts.timeline import timeline_chart
 from meshplan.cost.calendar import ASSUMED_H100_PRICE, DAY_S, TrainingRun
-from meshplan.estimator.result import Estimate
+from meshplan.estimator.result import Estimate, Memory
 from meshplan.formatting import count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text
 from meshplan.search.rank import cloud
@@ -33,6 +33,15 @@ def cluster_text(job: Job) -> str:
     return f"{job.cluster.chips:,} {job.cluster.hardware_name}"
 
 
+def memory_text(memory: Memory) -> str:
+    """What the allocator reserves decides the verdict, so that is the figure to show."""
+    return f"needs {significant(memory.reserved_gib)} GiB of {significant(memory.capacity_gib)} usable"
+
+
+def brief_text(estimate: Estimate) -> str:
+    return f"{seconds(estimate.step_time_s)} a step; {memory_text(estimate.memory)}"
+
+
 def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]:
     low, high = map(seconds, estimate.step_time_range_s)
     memory = estimate.memory
@@ -44,7 +53,7 @@ def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]
         Fact("MFU", f"{estimate.mfu:.1%}", f"{estimate.mfu_unmasked:.1%} with no causal mask"),
         Fact(
             "Memory",
-            f"{significant(memory.allocated_gib)} GiB",
+            f"{significant(memory.reserved_gib)} GiB",
             f"of {significant(memory.capacity_gib)} usable: {memory.verdict}",
         ),
         *(run_facts(run) if run else ()),
@@ -61,7 +70,7 @@ def run_facts(run: TrainingRun) -> list[Fact]:
 
 
 def _speed_cells(estimate: Estimate) -> list[str]:
-    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.allocated_gib)]
+    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.reserved_gib)]
 
 
 def ranking_table(plans: Sequence[Plan]) -> Table:

@@ -1,6 +1,7 @@
 """The pipeline's schedule over one step."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -20,8 +21,32 @@ _KINDS = {
 }
 _LANE_EVENTS = 110  # more than this in a row cannot be told apart
 _GAP = 0.05
-_MOST_PASSES = 20_000
+_QUICK_PASSES, _MOST_PASSES = 4_000, 60_000  # forward passes that are simulated
 _TITLE = "Pipeline timeline"
+
+
+def _with_microbatches(job: Job, microbatches: int) -> Job:
+    batch = job.workload.global_batch // job.microbatches * microbatches
+    return job.model_copy(update={"workload": job.workload.model_copy(update={"global_batch": batch})})
+
+
+def _simulated_microbatches(job: Job) -> int:
+    """Enough to fill the pipeline and draw both ends. Whole rounds of pp are left out of a long step."""
+    stages, chunks = job.layout.pp, job.layout.vpp
+    rounds = max(4, -(-_LANE_EVENTS // (stages * chunks)))
+    enough = stages * rounds + job.microbatches % stages
+    is_long = stages * chunks * job.microbatches > _QUICK_PASSES and job.microbatches > enough + 2 * stages
+    return enough if is_long else job.microbatches
+
+
+def _lengthened(short: Timeline, job: Job, simulated: int, profile: Profile | None) -> Timeline:
+    """The whole step's length and idle share, since each further round in the steady state adds the same."""
+    stages = job.layout.pp
+    longer = pipeline_timeline(_with_microbatches(job, simulated + 2 * stages), profile)
+    each_s = (longer.duration_s - short.duration_s) / (2 * stages)
+    whole = short.duration_s + each_s * (job.microbatches - simulated)
+    busy = short.duration_s * (1 - short.bubble_share) * job.microbatches / simulated
+    return replace(short, duration_s=whole, bubble_share=max(1 - busy / whole, 0))
 
 
 def _edge_s(timeline: Timeline, stages: int) -> float:
@@ -56,16 +81,19 @@ def _paths(timeline: Timeline, windows: list[tuple[float, float, float]]) -> lis
 
 
 def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
-    passes = job.layout.pp * job.layout.vpp * job.microbatches
+    simulated = _simulated_microbatches(job)
+    passes = job.layout.pp * job.layout.vpp * simulated
     if passes > _MOST_PASSES:
         return Chart(
             _TITLE,
             theme.blank(),
             f"Not drawn: {passes:,} forward passes, over the limit of {_MOST_PASSES:,}.",
         )
-    timeline = pipeline_timeline(job, profile)
+    timeline = pipeline_timeline(_with_microbatches(job, simulated), profile)
+    edge, simulated_s = _edge_s(timeline, job.layout.pp), timeline.duration_s
+    if simulated < job.microbatches:
+        timeline = _lengthened(timeline, job, simulated, profile)
     stages, whole = job.layout.pp, timeline.duration_s
-    edge = _edge_s(timeline, stages)
     windows, x, notes = [(0.0, whole, 0.0)], axis(ticksuffix=" s", showgrid=False, range=[0, whole]), []
     caption = f"{job.microbatches:,} microbatch{'es' * (job.microbatches > 1)}"
     caption += (
@@ -75,7 +103,7 @@ def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
     )
     if edge < 0.4 * whole:
         shift = whole - edge * (2 + 2 * _GAP)
-        windows = [(0, edge, 0), (whole - edge, whole, shift)]
+        windows = [(0, edge, 0), (simulated_s - edge, simulated_s, shift - (whole - simulated_s))]
         times = {0: 0, 0.7 * edge: 0, whole - 0.7 * edge: shift, whole: shift}
         places, labels = [time - by for time, by in times.items()], list(map(seconds, times))
         x = axis(

@@ -1,32 +1,14 @@
-"""Messages name the command line's flags. Elsewhere the same thing has another name."""
+"""Messages name the command line's flags. In Python the same thing is an argument."""
 
 import re
 
-_ON_PAGE = {
-    "price": "“$ a chip-hour”",
-    "max-params": "“Largest model”",
-    "inference-tokens": "“Tokens to serve”",
-    "unique-tokens": "“Unique tokens”",
-    "law": "“Law”",
-    "moe": "experts",
-    "chips": "“Chips”",
-    "hardware": "“Hardware”",
-    "days": "“Days”",
-}
 _ARGUMENTS = (
-    *_ON_PAGE,
+    *("price", "max-params", "inference-tokens", "unique-tokens", "law", "moe", "chips", "hardware", "days"),
     *("flops", "money", "target-loss", "batch", "batch-tokens", "seq-len", "vocab", "top-k", "profile"),
     *("dp", "tp", "pp", "ep", "dp-axes", "tp-axes", "trainer", "to"),
 )
 _RELIABILITY = ("mtbf-hours", "restart-minutes", "checkpoint-seconds", "checkpoint-every-minutes")
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?![\w-])(?: ([a-z]*\d\w*(?:\.\d+)?)\b)?")
-
-
-def for_page(text: str) -> str:
-    """Flags as the labels of the explorer's fields. One that has no field is left as it is."""
-    return _FLAG.sub(
-        lambda flag: flag[0].replace(f"--{flag[1]}", _ON_PAGE.get(flag[1], f"--{flag[1]}")), text
-    )
 
 
 def _argument(flag: re.Match[str]) -> str:

@@ -1,7 +1,7 @@
 """Data, fully sharded and tensor parallelism, each on its own."""
 
 from meshplan.roofline.clocks import clocks
-from meshplan.roofline.expression import Expression, Symbol, ceil, larger, when
+from meshplan.roofline.expression import Expression, Symbol, ceil, larger, power_of_two_within, when
 from meshplan.roofline.symbols import (
     ALPHA,
     ALPHA_DOM,
@@ -22,6 +22,7 @@ from meshplan.roofline.symbols import (
     G,
     K,
     W,
+    at_least_one,
     unless_alone,
 )
 
@@ -89,11 +90,20 @@ DP_MAX_CHIPS = Symbol(
     "N_max",
     "most {chip}s that DP or FSDP keeps busy",
     "",
-    when(
-        TORUS,
-        B * DP_AXES * K / (ALPHA * E),
-        _largest_group(B * K / (ALPHA * E), B * K * W_ACROSS / (C * E)),
+    at_least_one(
+        when(
+            TORUS,
+            B * DP_AXES * K / (ALPHA * E),
+            _largest_group(B * K / (ALPHA * E), B * K * W_ACROSS / (C * E)),
+        )
     ),
+)
+CHIPS_AT_THIS_LINK = Symbol(
+    "dp_chips_at_this_link",
+    "N_W",
+    "{chip}s that FSDP keeps busy if its links stay as they are",
+    "",
+    at_least_one(B / DP_FLOOR),
 )
 DP_MAX_DOMAINS = Symbol("dp_max_domains", "X_max", "{domain}s that those {chip}s fill", "", DP_MAX_CHIPS / G)
 BUSY_SHARE = Symbol(
@@ -137,6 +147,13 @@ TP_MAX = Symbol(
     "largest TP that is compute-bound, whatever the batch",
     "",
     when(TORUS, K * F * TP_AXES / ALPHA, _largest_group(TP_MAX_INSIDE, TP_MAX_ACROSS)),
+)
+TP_USABLE = Symbol(
+    "tp_usable",
+    "TP_usable",
+    "largest power of two that is compute-bound",
+    "",
+    power_of_two_within(at_least_one(TP_MAX)),
 )
 TP_MIN_WIDTH = Symbol(
     "tp_min_ffn", "F_min", "least F at which this TP is compute-bound", "", TP * C / (K * W_TP)

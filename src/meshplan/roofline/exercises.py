@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
+from meshplan.errors import InputError
 from meshplan.formatting import significant
 from meshplan.roofline import dense, memory, pipeline, training
 from meshplan.roofline.expression import Scope
 from meshplan.roofline.walk import Walk
+from meshplan.spec.quantity import parse_quantity
 
 TOLERANCE = 0.1  # the sums are meant for the back of an envelope
 
 ANSWERS = {
     "memory": memory.FEWEST_CHIPS,
-    "chips": dense.DP_MAX_CHIPS,
+    "chips": dense.CHIPS_AT_THIS_LINK,
     "width": dense.TP_MIN_WIDTH,
     "experts": dense.DP_MIN_BATCH,
     "bubble": pipeline.ENOUGH_MICROBATCHES,
@@ -38,7 +40,13 @@ def exercise_scopes(walk: Walk) -> dict[str, Scope]:
     }
 
 
-def mark(guess: float, answer: float) -> Mark:
+def mark(typed: str | float, answer: float) -> Mark:
+    try:
+        guess = parse_quantity(typed)
+    except InputError as error:
+        return Mark(False, str(error))
+    if guess < 1e-30:
+        return Mark(False, "Too low: the answer is above 0")
     if abs(guess / answer - 1) <= TOLERANCE:
         return Mark(True, "Right")
     factor = significant(max(guess / answer, answer / guess), 2)

@@ -32,10 +32,14 @@ NARROW_MIN_WIDTH = Symbol(
     "F_narrow",
     "least F while a token reaches every {domain} of the group",
     "",
-    ALPHA_DOM * larger(EP - G, 0) / CHOSEN,
+    ALPHA_DOM * larger(EP - G, 0) / K,
 )
 WIDE_MIN_WIDTH = Symbol(
-    "ep_wide_min_ffn", "F_wide", "least F for EP over any number of {domain}s", "", G * ALPHA_DOM
+    "ep_wide_min_ffn",
+    "F_wide",
+    "least F for EP over any number of {domain}s",
+    "",
+    G * ALPHA_DOM * (CHOSEN / K),
 )
 EP_MIN_WIDTH = Symbol(
     "ep_min_ffn", "F_min", "least F at which this EP is compute-bound", "", F * EXPERT.comms / EXPERT.math

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshplan.roofline.expression import Scope, Symbol
-from meshplan.roofline.notation import Forms, quantity, written
+from meshplan.roofline.notation import Forms, quantity, term_value, written
 from meshplan.roofline.vocabulary import Words
 
 
@@ -46,7 +46,12 @@ def explain(symbol: Symbol, scope: Scope, words: Words) -> Explanation:
         substituted=forms.substituted,
         conditions=forms.conditions,
         terms=tuple(
-            Term(each.key, each.glyph, words.fill(each.meaning), quantity(scope[each], each.unit))
+            Term(
+                each.key,
+                each.glyph,
+                words.fill(each.meaning),
+                quantity(term_value(symbol, each, scope), each.unit),
+            )
             for each in forms.terms
         ),
     )

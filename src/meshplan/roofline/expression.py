@@ -34,6 +34,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "min": lambda *values: reduce(np.minimum, values),
     "sqrt": np.sqrt,
     "ceil": np.ceil,
+    "floor": np.floor,
+    "log2": np.log2,
 }
 
 
@@ -116,6 +118,9 @@ class ArgMin(Expression):
         tried = self.candidates(scope)
         return float(self.variable.value(tried)[np.argmin(self.objective.value(tried))])
 
+    def least(self, scope: Scope) -> float:
+        return float(np.min(self.objective.value(self.candidates(scope))))
+
 
 class Scope:
     """Values by key. Each formula is worked out once, when it is first asked for."""
@@ -153,6 +158,10 @@ def smaller(*terms: Term) -> Expression:
 
 def sqrt(term: Term) -> Expression:
     return apply("sqrt", term)
+
+
+def power_of_two_within(term: Term) -> Expression:
+    return apply("^", 2, apply("floor", apply("log2", term)))
 
 
 def ceil(term: Term) -> Expression:

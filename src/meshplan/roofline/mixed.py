@@ -24,6 +24,7 @@ from meshplan.roofline.symbols import (
     L,
     N,
     W,
+    at_least_one,
     unless_alone,
 )
 from meshplan.spec.columns import Array
@@ -116,7 +117,11 @@ BEST_FLOOR = Symbol(
 )
 BEST_MIN_BATCH = Symbol("optimum_min_batch", "B_opt", "least batch at that split", "tokens", N * BEST_FLOOR)
 BEST_MAX_CHIPS = Symbol(
-    "optimum_max_chips", "N_opt", "most {chip}s that such a split keeps busy", "", B / BEST_FLOOR
+    "optimum_max_chips",
+    "N_opt",
+    "most {chip}s that such a split keeps busy",
+    "",
+    at_least_one(B / BEST_FLOOR),
 )
 
 _INSIDE = W * smaller(TP, G)
@@ -130,7 +135,11 @@ SPLIT_FLOOR = Symbol(
     * when(TORUS, ALPHA / (TP * DP_AXES), C / when(N <= G, _INSIDE, smaller(_INSIDE, W_OUT * larger(G, TP)))),
 )
 SPLIT_MAX_CHIPS = Symbol(
-    "fsdp_tp_max_chips", "N_max", "most {chip}s that hide their weights at this TP", "", B / SPLIT_FLOOR
+    "fsdp_tp_max_chips",
+    "N_max",
+    "most {chip}s that hide their weights at this TP",
+    "",
+    at_least_one(B / SPLIT_FLOOR),
 )
 
 STEP_MATH = Symbol(

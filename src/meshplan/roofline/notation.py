@@ -8,6 +8,7 @@ from meshplan.formatting import count, seconds, significant
 from meshplan.roofline.expression import ArgMin, Choice, Expression, Number, Operation, Scope, Symbol, Unit
 
 _SUM, _PRODUCT, _POWER, _ATOM = range(4)
+_BRACKETS = {"ceil": ("⌈", "⌉"), "floor": ("⌊", "⌋")}
 _SIGNS = {"+": "+", "-": "−", ">": ">", "<=": "≤"}
 _OPPOSITE = {">": "<=", "<=": ">"}
 _DECIMAL_PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
@@ -117,8 +118,8 @@ class _Text:
             return self.fraction(first, last), self.fraction_binds
         if name == "^":
             return self.power(self.write(first, _ATOM), self.write(last, _ATOM)), _POWER
-        if name == "ceil":
-            return self.bracket(self.write(first), "⌈", "⌉"), _ATOM
+        if name in _BRACKETS:
+            return self.bracket(self.write(first), *_BRACKETS[name]), _ATOM
         return self.call(name, [self.write(each) for each in operands]), _ATOM
 
     @staticmethod
@@ -200,6 +201,12 @@ def written(symbol: Symbol, scope: Scope) -> Written:
         conditions=tuple(dict.fromkeys(conditions)),
         terms=tuple(dict.fromkeys(_symbols(tree))),
     )
+
+
+def term_value(symbol: Symbol, term: Symbol, scope: Scope) -> float:
+    """What is minimised is shown at its minimum, not at the setting in hand."""
+    tree = _resolved(symbol.definition or symbol, scope, [])
+    return tree.least(scope) if isinstance(tree, ArgMin) else scope[term]
 
 
 def in_symbols(expression: Expression) -> str:

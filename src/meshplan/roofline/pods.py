@@ -21,3 +21,10 @@ SLICE_FLOOR = Symbol(
     "tokens",
     E / K * (C / W_OUT),
 )
+DOMAIN_FLOOR = Symbol(
+    "pods_min_tokens_per_chip",
+    "b_chip",
+    "that floor, shared among a full {domain}'s {chip}s",
+    "tokens",
+    SLICE_FLOOR / G,
+)

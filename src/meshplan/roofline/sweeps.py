@@ -133,6 +133,7 @@ class Rung:
     ratio: str
     compute_bound: bool
     spans_domains: bool
+    divides_chips: bool
 
 
 def tp_ladder(walk: Walk) -> list[Rung]:
@@ -144,6 +145,7 @@ def tp_ladder(walk: Walk) -> list[Rung]:
             quantity(scope[dense.TENSOR.ratio], "ratio"),
             bool(scope[dense.TENSOR.compute_bound]),
             tp > scope[G],
+            walk.scopes["split"][N] % tp == 0,
         )
         for tp, scope in scopes.items()
     ]

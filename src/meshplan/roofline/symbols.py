@@ -74,3 +74,8 @@ W_TP = Symbol(
 def unless_alone(members: Symbol, cost: Expression) -> Expression:
     """A group of one has nobody to talk to."""
     return when(members > 1, cost, 0)
+
+
+def at_least_one(chips: Expression) -> Expression:
+    """One chip alone never waits, so no limit on a group's size is lower."""
+    return when(chips > 1, chips, 1)

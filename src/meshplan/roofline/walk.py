@@ -10,7 +10,7 @@ from meshplan.catalog.hardware import with_figures
 from meshplan.roofline.expression import Scope
 from meshplan.roofline.inputs import figures_of
 from meshplan.roofline.memory import ACTIVE_PARAMS
-from meshplan.roofline.mixed import TP_BEST, at_fixed_chips
+from meshplan.roofline.mixed import TP_BEST, TP_OPT, at_fixed_chips
 from meshplan.roofline.setting import Axes, Choices, Limit, Share, defaults_for, limits
 from meshplan.roofline.vocabulary import Words, words_for
 from meshplan.spec.base import Amount, Count, divisors
@@ -61,9 +61,10 @@ class Edits(Choices):
 
 @dataclass(frozen=True)
 class Walk:
-    """`scopes` are FSDP × TP at the chosen `split` and at the `best`, and `all` chips as replicas.
+    """`scopes` are FSDP × TP at the chosen `split`, the `best` whole one and the real-valued `optimum`.
 
-    `twin` and `sparse` have the FLOPs of `all`, with no spare experts and with 16 for each active one.
+    `all` has every chip as a replica. `twin` and `sparse` have its FLOPs,
+    with no spare experts and with 16 for each active one.
     """
 
     hardware: Hardware  # as edited
@@ -126,6 +127,7 @@ def walk(model: Model, hardware: Hardware, chips: int, batch_tokens: int, edits:
             "twin": alone.but(experts=split.given["active_experts"]),
             "sparse": alone.but(experts=16 * split.given["active_experts"]),
             "best": at_fixed_chips(split, split[TP_BEST]),
+            "optimum": at_fixed_chips(split, split[TP_OPT]),
         },
         inputs={key: inputs[key] for key in Edits.model_fields if key in inputs},
         most=most,

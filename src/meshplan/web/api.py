@@ -1,25 +1,32 @@
 """/api/v1. Each answer is what the command of the same name prints with --json."""
 
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
+from pydantic import ConfigDict, SkipValidation
 
 from meshplan.budget.decide import decide
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Budget
 from meshplan.catalog.hardware import hardware_names
 from meshplan.catalog.models import model_names
+from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.estimator.result import Estimate
+from meshplan.readers.jobs import job_from
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest, Ranking
+from meshplan.spec.base import Value
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
+from meshplan.web.cancelling import cancellable
+from meshplan.web.plan_question import plan_request
 from meshplan.web.problems import Problem
-from meshplan.web.replies import reply
-from meshplan.web.scene import Body, PresetOrModel
-from meshplan.web.turns import SEARCH_SLOT
+from meshplan.web.replies import NOT_AN_OBJECT, reply
+from meshplan.web.scene import PresetOrModel
+from meshplan.web.turns import in_turn
 
 router = APIRouter()
 
@@ -41,7 +48,10 @@ _SMALL = {
 }
 
 
-class Profiled(Body):
+class Profiled(Value):
+    """The bodies only describe the API. Requests are read by the code that reads files, defaults and all."""
+
+    model_config = ConfigDict(defer_build=False)  # FastAPI wants the schema at once
     profile: Profile | None = None
 
 
@@ -57,6 +67,22 @@ class BudgetBody(BudgetRequest, Profiled):
     pass
 
 
+def _data_and_profile(body: object) -> tuple[dict[str, Any], Profile | None]:
+    if not isinstance(body, dict):
+        raise InputError(NOT_AN_OBJECT)
+    data = {key: value for key, value in body.items() if key != "profile"}
+    return data, None if body.get("profile") is None else Profile.parse(body["profile"], at="profile")
+
+
+async def _searched(request: Request, work: Callable[[], object]) -> Response:
+    def while_wanted(is_cancelled: Callable[[], bool]) -> Response:
+        with cancellable(is_cancelled):
+            result = work()
+        return reply(result)
+
+    return await in_turn(request, while_wanted)
+
+
 @router.get("/models")
 def models() -> list[str]:
     """The names that `model` takes in place of a shape."""
@@ -70,9 +96,11 @@ def hardware() -> list[str]:
 
 
 @router.post("/estimate", response_model=Estimate, responses=_REFUSALS, openapi_extra=_example(**_SMALL))
-def estimate(body: EstimateBody) -> Response:
+def estimate(body: SkipValidation[EstimateBody]) -> Response:
     """Step time and memory for one job."""
-    return reply(estimate_job(body, body.profile))
+    data, profile = _data_and_profile(body)
+    job = job_from(data, files=False)
+    return reply(estimate_job(job, profile))
 
 
 @router.post(
@@ -80,11 +108,12 @@ def estimate(body: EstimateBody) -> Response:
     response_model=Ranking,
     responses=_REFUSALS,
     openapi_extra=_example(**_SMALL),
-    dependencies=[SEARCH_SLOT],
 )
-def plan(body: PlanBody) -> Response:
+async def plan(body: SkipValidation[PlanBody], request: Request) -> Response:
     """The best layouts, or none if nothing fits. Keys that are set in `layout` and `stack` are pinned."""
-    return reply(search(body, body.profile))
+    data, profile = _data_and_profile(body)
+    asked = plan_request(data)
+    return await _searched(request, lambda: search(asked, profile))
 
 
 @router.post(
@@ -92,8 +121,8 @@ def plan(body: PlanBody) -> Response:
     response_model=Budget,
     responses=_REFUSALS,
     openapi_extra=_example(flops=1e23),
-    dependencies=[SEARCH_SLOT],
 )
-def budget(body: BudgetBody) -> Response:
+async def budget(body: SkipValidation[BudgetBody], request: Request) -> Response:
     """What to train on a budget of FLOPs, days or money, or to reach a loss."""
-    return reply(decide(body, body.profile))
+    data, profile = _data_and_profile(body)
+    return await _searched(request, lambda: decide(BudgetRequest.parse(data), profile))

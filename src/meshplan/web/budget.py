@@ -1,10 +1,8 @@
-"""The Budget view's routes. A field of `Question` is the key `budget.FIELD` of a link."""
+"""The Budget view's answer. A field that the views do not share is the key `budget.FIELD` of a link."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
-
-from fastapi import APIRouter
-from fastapi.responses import Response
 
 from meshplan.budget.decide import decide
 from meshplan.budget.request import BudgetRequest
@@ -12,38 +10,34 @@ from meshplan.budget.result import Budget
 from meshplan.budget.shape_search import choose_batch
 from meshplan.budget.shapes import model_of, nearest, outlines
 from meshplan.charts import budget as pictures
-from meshplan.charts import laws as fit_pictures
 from meshplan.charts.page import Fact, Table
 from meshplan.charts.theme import Figure
-from meshplan.charts.wording import for_page
 from meshplan.spec.base import Amount, Count
+from meshplan.spec.job import Precision
 from meshplan.spec.model import Model
-from meshplan.web.inputs import Upload
-from meshplan.web.problems import parse_marked
-from meshplan.web.replies import reply
-from meshplan.web.scene import Scene
-from meshplan.web.turns import SEARCH_SLOT
-
-router = APIRouter()
+from meshplan.web.labels import for_page
+from meshplan.web.scene import Dollars, Machines, Price
 
 _LIMITS = ("law", "inference_tokens", "unique_tokens", "max_params", "moe")
+_ON_HARDWARE = ("hardware", "chips", "seq_len", "price", "precision")
 _KEYS_OF = {
     "flops": ("flops",),
     "loss": ("target_loss",),
-    "days": ("days", "hardware", "chips", "seq_len", "price"),
-    "money": ("money", "hardware", "chips", "seq_len", "price"),
+    "days": ("days", *_ON_HARDWARE),
+    "money": ("money", *_ON_HARDWARE),
 }
 
 
-class Question(Scene):
+class Question(Machines):
     """The view remembers the fields of every kind of budget, and shows those that `by` uses."""
 
     by: Literal["flops", "days", "money", "loss"] = "flops"
     flops: Amount = 1e23
     days: Amount = 30
-    money: Amount = 1e6
+    money: Dollars = 1e6
     target_loss: Amount = 2
-    price: Amount | None = None
+    price: Price | None = None
+    precision: Precision | None = None
     law: str | dict[str, Any] | None = None
     inference_tokens: Amount | None = None
     unique_tokens: Amount | None = None
@@ -54,9 +48,10 @@ class Question(Scene):
 
     def request(self) -> BudgetRequest:
         keys = (*_KEYS_OF[self.by], *_LIMITS, *(("experts", "top_k") if self.moe else ()))
-        return parse_marked(
-            BudgetRequest, {key: value for key, value in self if key in keys and value is not None}
-        )
+        given = {key: value for key, value in self if key in keys and value is not None}
+        if "hardware" in given:
+            given["cluster"] = self.cluster_changes
+        return BudgetRequest.parse(given)
 
 
 @dataclass(frozen=True)
@@ -85,17 +80,20 @@ class Answer:
     warnings: tuple[str, ...]
     cards: list[Card]
     notes: tuple[str, ...]
-    winner: Winner
+    winner: Winner | None  # None if no realistic shape is as small as the limit
     config: dict[str, Any] | None
 
 
-def _winner(budget: Budget, request: BudgetRequest, scene: Scene) -> Winner:
+def _winner(budget: Budget, request: BudgetRequest, scene: Machines) -> Winner | None:
     """Without hardware there is only a size, so the nearest realistic shape stands for it."""
     if plan := budget.cluster_plan:
         return Winner(plan.job.model, plan.job.workload.global_batch, round(budget.tokens))
     shapes = outlines(request, with_embeddings=budget.law.counts != "non-embedding")
+    allowed = [shape for shape in shapes if shape.params <= (request.max_params or math.inf)]
+    if not allowed:
+        return None
     batch = choose_batch(*budget.hyperparameters.batch_tokens, scene.chips, scene.seq_len)
-    return Winner(model_of(nearest(budget.active_params, shapes), request), batch, round(budget.tokens))
+    return Winner(model_of(nearest(budget.active_params, allowed), request), batch, round(budget.tokens))
 
 
 def _cards(budget: Budget) -> list[Card]:
@@ -132,41 +130,18 @@ def _cards(budget: Budget) -> list[Card]:
     ]
 
 
-@router.post("/budget", dependencies=[SEARCH_SLOT])
-def budget(question: Question) -> Response:
+def budget(question: Question) -> Answer:
     request = question.request()
     decided = decide(request, question.profile if request.on_hardware else None)
     plan = decided.cluster_plan
-    answer = Answer(
+    return Answer(
         title=pictures.headline(decided),
         subtitle=f"{decided.law.title}: {decided.law.formula}",
         facts=pictures.facts(decided),
         cluster_facts=pictures.cluster_facts(plan) if plan else [],
-        warnings=tuple(map(for_page, decided.warnings)),
+        warnings=tuple(for_page(warning, "budget") for warning in decided.warnings),
         cards=_cards(decided),
-        notes=tuple(map(for_page, decided.notes)),
+        notes=tuple(for_page(note, "budget") for note in decided.notes),
         winner=_winner(decided, request, question),
         config=plan.config if plan else None,
     )
-    return reply(answer)
-
-
-@router.post("/budget/fit", dependencies=[SEARCH_SLOT])
-def fit(upload: Upload) -> Response:
-    from meshplan.laws.fit import fit_law
-    from meshplan.readers.losses import parse_losses
-
-    fitted = fit_law(parse_losses(upload.data, upload.name))
-    figures = fit_pictures.fit_figures(fitted)
-    cards = [
-        Card("Your runs and their frontier", fit_pictures.columns_read(fitted), figures["frontier"]),
-        Card("Residuals", " ".join(fit_pictures.findings(fitted)), figures["residuals"]),
-        Card("Iso-FLOP curves of the fit", "Loss against size at equal FLOPs.", figures["iso_flop"]),
-        Card("Constants", " ".join(fitted.notes), table=fit_pictures.constants_table(fitted)),
-    ]
-    if fitted.skipped:
-        rows = [(str(row.line), row.reason) for row in fitted.skipped]
-        cards.append(
-            Card("Rows left out", "The fit does not use these.", table=Table(("Line", "Why"), rows, 2))
-        )
-    return reply({"law": fitted.law.to_file(), "runs": len(fitted.runs), "cards": cards})

@@ -1,42 +1,26 @@
-"""The Plan view's routes. The ranking comes first; slower figures are asked for when they are in sight."""
+"""The Plan view's first answer: the ranking, and all that is quick to say of the chosen layout."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from anyio import from_thread
-from fastapi import APIRouter, Request
-from fastapi.responses import Response
-
 from meshplan.charts import plan as words
-from meshplan.charts.layout import breakdown_chart, memory_chart, versus_chart
+from meshplan.charts.layout import breakdown_chart, memory_chart
 from meshplan.charts.page import Chart, Fact, Link, Table
 from meshplan.charts.ranks import ranks_chart
-from meshplan.charts.search import cloud_chart, nearby_sizes, scaling_chart
-from meshplan.charts.theme import Figure
-from meshplan.charts.timeline import timeline_chart
-from meshplan.charts.wording import for_page
 from meshplan.cost.calendar import TrainingRun
 from meshplan.errors import InputError, NoAnswerError
-from meshplan.search.describe import degrees_text, details_text
-from meshplan.search.rank import CloudPoint, cloud, search
+from meshplan.estimator.estimate import estimate_job
+from meshplan.search.describe import degrees_text
+from meshplan.search.rank import fastest, search
 from meshplan.search.request import Plan, Ranking
-from meshplan.search.scaling import scaling_table
 from meshplan.spec.job import Job
-from meshplan.spec.profile import Profile
-from meshplan.web.plan_question import Pins, Question, Search, pins_of
-from meshplan.web.replies import reply
-from meshplan.web.scene import Body
-from meshplan.web.turns import SEARCH_SLOT
-
-router = APIRouter()
-
-
-@dataclass(frozen=True)
-class Versus:
-    caption: str
-    table: Table | None = None
-    figure: Figure | None = None
+from meshplan.trainers.presets import recipe_of
+from meshplan.trainers.refusal import refusal
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
+from meshplan.web.labels import LABELS, for_page, worded
+from meshplan.web.plan_compare import Versus, side_by_side
+from meshplan.web.plan_question import STACK_KEYS, Pins, Question, Search, flattened, pins_of
 
 
 @dataclass(frozen=True)
@@ -44,15 +28,18 @@ class Answer:
     title: str
     subtitle: str
     verdict: str
+    brief: str  # step time and memory in one line
     facts: list[Fact]
     why: str
-    fixes: tuple[str, ...]
+    fixes: list[str]
     searched: str
     ranking: Table
     pins: list[dict[str, Any]]  # for each row
     verdicts: list[str]  # likewise
-    pick: int
+    pick: int  # the chosen row, from 1
     job: Job
+    recipe: dict[str, Any]  # every key as it is priced, by its key in the page
+    tokens: float
     charts: dict[str, Chart]
     nearest: list[Link]
     notes: list[str]
@@ -62,20 +49,51 @@ class Answer:
 @lru_cache(maxsize=8)
 def _ranking(asked: Search) -> Ranking:
     """Kept, so that choosing another row or another price needs no search."""
-    return search(asked.request(), asked.profile)
+    if not asked.exact:
+        return search(asked.request(), asked.profile)
+    job = asked.job()
+    trainer = trainer_of_framework(job.stack.framework)
+    broken = refusal(job, trainer) if trainer in EXPORT_TARGETS else None
+    return Ranking(
+        searched=1,
+        search_cpu_s=0,
+        plans=(Plan(job, estimate_job(job, asked.profile)),),
+        why="This job is priced as it was stated, with no search. “Unpin all” looks for faster layouts.",
+        too_close_to_call=0,
+        nearest_miss=None,
+        fixes=(broken,) if broken else (),
+        notes=(),
+    )
 
 
-@lru_cache(maxsize=2)
-def _cloud(asked: Search) -> list[CloudPoint]:
-    return cloud(asked.request(), asked.profile, words.CLOUD_POINTS)
+def _plans(ranking: Ranking) -> list[Plan]:
+    return list(ranking.plans or filter(None, [ranking.nearest_miss]))
 
 
-def _plans(ranking: Ranking) -> tuple[Plan, ...]:
-    return ranking.plans or tuple(filter(None, [ranking.nearest_miss]))
+def _held(asked: Search, pins: Pins) -> Plan:
+    """A layout that was picked earlier, under the present question."""
+    held = asked.holding(pins)
+    try:
+        return _plans(_ranking(held))[0]
+    except InputError:
+        if pins.shard is None:
+            raise
+        # The search chose this group for another number of chips, so it may choose again.
+        return _plans(_ranking(held.model_copy(update={"shard": None})))[0]
 
 
-def _chosen(ranking: Ranking, question: Question) -> Plan:
-    return _plans(ranking)[: question.pick][-1]
+def _choose(question: Question, plans: list[Plan]) -> tuple[Plan, str]:
+    """The layout to show, and a remark if it is not the one that was asked for."""
+    if question.chosen is None:
+        return plans[: question.pick][-1], ""
+    wanted = question.chosen.pinned().items()
+    if ranked := next((plan for plan in plans if wanted <= pins_of(plan.job).items()), None):
+        return ranked, ""
+    try:
+        held = _held(question.search(), question.chosen)
+    except (InputError, NoAnswerError):
+        return plans[0], "The layout that you chose cannot run here, so the first is shown. "
+    return next((plan for plan in plans if pins_of(plan.job) == pins_of(held.job)), held), ""
 
 
 def _run(question: Question, plan: Plan) -> tuple[TrainingRun | None, tuple[str, ...]]:
@@ -86,11 +104,17 @@ def _run(question: Question, plan: Plan) -> tuple[TrainingRun | None, tuple[str,
     return run, run.assumptions
 
 
+def _facts(question: Question, plan: Plan) -> list[Fact]:
+    return words.plan_facts(plan.estimate, _run(question, plan)[0])
+
+
 def _pinned(question: Question) -> str:
-    pins = [f"{key} {value}" for key, value in question if key in Pins.model_fields and value is not None]
+    pins = [
+        f"{LABELS.get(f'plan.{key}', key)} {str(value).lower()}" for key, value in question.pinned().items()
+    ]
     if len(pins) > 4:
         return f" {len(pins)} values are pinned."
-    return f" Pinned: {', '.join(pins).lower()}." * bool(pins)
+    return f" Pinned: {', '.join(pins)}." * bool(pins)
 
 
 def _why(ranking: Ranking, chosen: Plan) -> str:
@@ -98,100 +122,69 @@ def _why(ranking: Ranking, chosen: Plan) -> str:
     if chosen is first:
         return ranking.why
     slower = chosen.estimate.step_time_s / first.estimate.step_time_s - 1
-    return f"Shown: {degrees_text(chosen.job)}, {slower:.1%} slower than the first. {ranking.why}"
+    speed = f"{abs(slower):.1%} {'slower' if slower >= 0 else 'faster'} than the first"
+    remark = speed if chosen.estimate.fits else "which runs out of memory"
+    return f"Shown: {degrees_text(chosen.job)}, {remark}. {ranking.why}"
+
+
+@lru_cache(maxsize=8)
+def _fixes(asked: Search) -> tuple[str, ...]:
+    ranking = _ranking(asked)
+    if ranking.plans or not asked.trainer:
+        return ranking.fixes
+    try:
+        other = fastest(asked.model_copy(update={"trainer": None}).request(), asked.profile)
+    except InputError:
+        other = None
+    unpin = [f"Leave the trainer unpinned: {other.job.stack.framework} fits."] if other else []
+    return (*unpin, *ranking.fixes)
 
 
 def _versus(question: Question, chosen: Plan) -> Versus | None:
     if question.versus is None:
         return None
     try:
-        other = _plans(_ranking(question.search().model_copy(update=dict(question.versus))))[0]
+        other = _held(question.search(), question.versus)
     except (InputError, NoAnswerError) as error:
-        return Versus(f"The other layout cannot run here. {error}")
-    columns = []
-    for plan in (chosen, other):
-        cells = {
-            "Layout": degrees_text(plan.job),
-            "Trainer": plan.job.stack.framework,
-            "Settings": details_text(plan.job),
-        }
-        facts = words.plan_facts(plan.estimate, _run(question, plan)[0])
-        columns.append(
-            cells | {fact.label: fact.value for fact in facts} | {"Fit": plan.estimate.memory.verdict}
-        )
-    table = Table(("", "Chosen", "Other"), [(key, *(each[key] for each in columns)) for key in columns[0]], 3)
-    change = other.estimate.step_time_s / chosen.estimate.step_time_s - 1
-    caption = f"A step of the other takes {abs(change):.1%} {'longer' if change >= 0 else 'less'}."
-    return Versus(caption, table, versus_chart({"chosen": chosen.estimate, "other": other.estimate}).figure)
+        return Versus(f"The other layout cannot run here. {worded(error, 'plan')}")
+    return side_by_side(chosen, other, _facts(question, chosen), _facts(question, other))
 
 
-@router.post("/plan", dependencies=[SEARCH_SLOT])
-def plan(question: Question) -> Response:
+def _in_full(job: Job) -> dict[str, Any]:
+    stack = job.stack.model_dump(include=set(STACK_KEYS), exclude_none=True)
+    return flattened({"recipe": recipe_of(job).to_dict(), **stack})
+
+
+def plan(question: Question) -> Answer:
     ranking = _ranking(question.search())
-    chosen = _chosen(ranking, question)
-    plans, job, estimate = _plans(ranking), chosen.job, chosen.estimate
-    run, assumptions = _run(question, chosen)
-    charts = {
-        "breakdown": breakdown_chart(estimate),
-        "memory": memory_chart(estimate.memory),
-        "ranks": ranks_chart(job),
-    }
-    answer = Answer(
+    plans = _plans(ranking)
+    chosen, remark = _choose(question, plans)
+    if chosen not in plans:
+        plans.append(chosen)
+    job, estimate = chosen.job, chosen.estimate
+    notes = (*ranking.notes, *estimate.notes, *_run(question, chosen)[1])
+    return Answer(
         title=f"{job.model.name} on {words.cluster_text(job)}",
         subtitle=words.work_text(job),
         verdict=estimate.memory.verdict,
-        facts=words.plan_facts(estimate, run),
-        why=_why(ranking, chosen),
-        fixes=ranking.fixes,
+        brief=words.brief_text(estimate),
+        facts=_facts(question, chosen),
+        why=remark + _why(ranking, chosen),
+        fixes=[for_page(fix, "plan") for fix in _fixes(question.search())],
         searched=words.searched_text(ranking) + _pinned(question),
         ranking=words.ranking_table(plans),
         pins=[pins_of(each.job) for each in plans],
         verdicts=[each.estimate.memory.verdict for each in plans],
-        pick=min(question.pick, len(plans)),
+        pick=plans.index(chosen) + 1,
         job=job,
-        charts=charts,
+        recipe=_in_full(job),
+        tokens=question.terms.tokens,
+        charts={
+            "breakdown": breakdown_chart(estimate),
+            "memory": memory_chart(estimate.memory),
+            "ranks": ranks_chart(job),
+        },
         nearest=[link for link in words.nearest_links(estimate) if link.safe],
-        notes=[*map(for_page, (*ranking.notes, *estimate.notes, *assumptions))],
+        notes=[for_page(note, "plan") for note in notes],
         versus=_versus(question, chosen),
     )
-    return reply(answer)
-
-
-@router.post("/plan/cloud", dependencies=[SEARCH_SLOT])
-def every_layout(question: Question) -> Response:
-    points = _cloud(question.search().unpinned())
-    chosen = _chosen(_ranking(question.search()), question)
-    pins = [{"trainer": point.framework, **point.layout} for point in points]
-    return reply({"chart": cloud_chart(points, chosen), "pins": pins})
-
-
-@router.post("/plan/scaling", dependencies=[SEARCH_SLOT])
-def scaling(asked: Search, request: Request) -> Response:
-    rows = []
-    for size in nearby_sizes(asked.request()):
-        if from_thread.run(request.is_disconnected):
-            break
-        rows += scaling_table([size], asked.profile)
-    return reply({"chart": scaling_chart(rows)})
-
-
-class OneJob(Body):
-    job: Job
-    profile: Profile | None = None
-
-
-@router.post("/plan/timeline", dependencies=[SEARCH_SLOT])
-def timeline(asked: OneJob) -> Response:
-    return reply({"chart": timeline_chart(asked.job, asked.profile)})
-
-
-class ExportQuestion(Body):
-    job: Job
-    to: str | None = None
-
-
-@router.post("/plan/export")
-def export(asked: ExportQuestion) -> Response:
-    from meshplan.handoff.export import export_files
-
-    return reply(export_files(asked.job, asked.to, slurm=True))

@@ -1,19 +1,44 @@
-"""What the Plan view asks. A field here is the key `plan.FIELD` of a link."""
+"""What the Plan view asks. A field that the views do not share is the key `plan.FIELD` of a link."""
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from meshplan.readers.jobs import job_from, request_from
 from meshplan.search.request import PlanRequest
 from meshplan.search.scaling import RunTerms
 from meshplan.spec.base import Amount, Count, Value, Whole
-from meshplan.spec.cluster import Cluster
-from meshplan.spec.job import Job, Layout, Precision, Recompute, Schedule, Stack, Workload
-from meshplan.web.problems import blame
-from meshplan.web.scene import Scene
+from meshplan.spec.job import Job, Layout, Precision, Recompute, Schedule, Stack
+from meshplan.spec.recipe import SWITCHES, Recipe
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
+from meshplan.web.scene import Price, Scene
 
 ROWS = 8
-_CLUSTER_KEYS = ("chips_per_node", "scale_out_gbit_per_chip", "hbm_gib", "slices")
+STACK_KEYS = ("attention", "compile", "dp_overlap", "year")
+
+
+def plan_request(data: dict[str, Any]) -> PlanRequest:
+    return PlanRequest.parse(request_from(data, files=False))
+
+
+def flattened(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested data as the page's state holds it: `recipe.lora.rank`, and lists as text."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = (",".join(value) or "none") if isinstance(value, list) else value
+    return flat
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    data = {key: value for key, value in flat.items() if "." not in key}
+    groups: dict[str, dict[str, Any]] = {}
+    for key in flat.keys() - data.keys():
+        group, _, rest = key.partition(".")
+        groups.setdefault(group, {})[rest] = flat[key]
+    return data | {group: _nested(keys) for group, keys in groups.items()}
 
 
 class Pins(Value):
@@ -36,43 +61,66 @@ class Pins(Value):
     first_stage_less: Whole | None = None
     last_stage_less: Whole | None = None
     tp_overlap: bool | None = None
+    recipe: Recipe = Field(default_factory=Recipe)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dotted_keys(cls, data: object) -> object:
+        return _nested({key[:100]: value for key, value in data.items()}) if isinstance(data, dict) else data
+
+    def pinned(self) -> dict[str, Any]:
+        """By their keys in the page. Of a recipe, only what a search may choose is part of a layout."""
+        data = self.model_dump(mode="json", exclude_none=True, include=set(Pins.model_fields))
+        switches = {key: value for key, value in data["recipe"].items() if key in SWITCHES}
+        return flattened(data | {"recipe": switches})
 
 
 class Search(Pins, Scene):
-    precision: Precision = "bf16"
-    chips_per_node: Count | None = None
-    scale_out_gbit_per_chip: Amount | None = None
-    hbm_gib: Amount | None = None
-    slices: Count | None = None
+    precision: Precision | None = None
+    document_len: Count | None = None
+    attention: str | None = None
+    compile: bool | None = None
+    dp_overlap: bool | None = None
+    year: Count | None = None
+    exact: bool = False  # no search: blanks take the trainer's usual values, as in a job file
 
-    def _given(self, kind: type[Value], keys: Any, **others: object) -> dict[str, Any]:
-        """The keys that are set, each checked alone so that a fault is marked at its own field."""
-        given = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
-        for key, value in given.items():
-            with blame(key):
-                kind.parse({key: value, **others})
-        return given
+    def _stated(self) -> dict[str, Any]:
+        work = {"seq_len": self.seq_len, "global_batch": self.batch}
+        return {
+            "model": self.model,
+            "cluster": self.cluster,
+            "workload": work
+            | {key: value for key in ("precision", "document_len") if (value := getattr(self, key))},
+            "layout": self.given(Layout, Layout.model_fields),
+            "stack": self.given(Stack, ["tp_overlap", *STACK_KEYS]),
+            "recipe": self.recipe,
+        }
 
     def request(self) -> PlanRequest:
-        size = {"hardware": self.hardware, "chips": self.chips}
-        return PlanRequest(
-            model=self.model,
-            cluster=Cluster.parse(size | self._given(Cluster, _CLUSTER_KEYS, **size)),
-            workload=Workload(seq_len=self.seq_len, global_batch=self.batch, precision=self.precision),
-            trainers=(self.trainer,) if self.trainer else (),
-            layout=Layout.parse(self._given(Layout, Layout.model_fields)),
-            stack=Stack.parse(self._given(Stack, ["tp_overlap"])),
-            top=ROWS,
+        return plan_request(
+            self._stated() | {"trainers": [self.trainer] if self.trainer else [], "top": ROWS}
         )
 
-    def unpinned(self) -> Self:
-        return self.model_copy(update=dict.fromkeys(Pins.model_fields))
+    def job(self) -> Job:
+        data = self._stated()
+        if self.trainer:  # a job may also name a framework that has no rules here
+            known = EXPORT_TARGETS.get(self.trainer)
+            data["stack"]["framework"] = known.framework if known else self.trainer
+        return job_from(data, files=False)
+
+    def holding(self, pins: Pins) -> Self:
+        """The same work under other pins."""
+        kept = {key: value for key, value in self.recipe.stated().items() if key not in SWITCHES}
+        return self.model_copy(
+            update=dict(pins) | {"recipe": Recipe.parse(pins.recipe.stated() | kept), "exact": False}
+        )
 
 
 class Question(Search):
-    tokens: Annotated[Amount, Field(ge=1, le=1e20)] = 1e12
-    price: Annotated[Amount, Field(ge=1e-6, le=1e6)] | None = None
-    pick: Annotated[Count, Field(le=ROWS)] = 1  # the chosen layout's place in the ranking
+    tokens: Annotated[Amount, Field(ge=1, le=1e20)] | None = None
+    price: Price | None = None
+    pick: Annotated[Count, Field(le=ROWS)] = 1  # older links name the chosen layout by its place
+    chosen: Pins | None = None  # None: whichever layout is first
     versus: Pins | None = None  # a second layout, to set beside it
 
     def search(self) -> Search:
@@ -81,8 +129,12 @@ class Question(Search):
 
     @property
     def terms(self) -> RunTerms:
-        return RunTerms(self.tokens, self.price)
+        return RunTerms(self.tokens or (1e8 if self.recipe.lora else 1e12), self.price)
 
 
 def pins_of(job: Job) -> dict[str, Any]:
-    return {"trainer": job.stack.framework, **dict(job.layout), "tp_overlap": job.stack.tp_overlap}
+    stack: dict[str, Any] = {
+        "trainer": trainer_of_framework(job.stack.framework),
+        "tp_overlap": job.stack.tp_overlap,
+    }
+    return Pins.model_construct(**stack, **dict(job.layout), recipe=job.recipe).pinned()

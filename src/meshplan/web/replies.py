@@ -1,12 +1,32 @@
-"""Results as responses, in the same JSON as the command line prints."""
+"""Results and refusals as HTTP responses."""
 
-import json
-
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
+from starlette.exceptions import HTTPException
 
-from meshplan.formatting import plain
+from meshplan.errors import InputError, NoAnswerError
+from meshplan.web.problems import Problem, field_of
+from meshplan.web.routes import as_json
+
+EXPLAINED = (RequestValidationError, HTTPException, InputError, NoAnswerError)
+NOT_AN_OBJECT = "The body is not a JSON object. Send one, with Content-Type: application/json."
 
 
 def reply(result: object, status: int = 200) -> Response:
-    text = json.dumps(plain(result), allow_nan=False, separators=(",", ":"))
-    return Response(text, status, media_type="application/json")
+    return Response(as_json(result), status, media_type="application/json")
+
+
+def refusal(status: int, message: str, field: str | None = None) -> Response:
+    return reply(Problem(message, field), status)
+
+
+async def explain(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            return refusal(400, NOT_AN_OBJECT)
+        case HTTPException():
+            response = refusal(error.status_code, f"{error.detail}.")
+            response.headers.update(error.headers or {})
+            return response
+    return refusal(422 if isinstance(error, NoAnswerError) else 400, str(error), field_of(error))

@@ -1,10 +1,8 @@
-"""The Why view's routes. A reference such as `all.dp_math` names a scope of the walk and a formula."""
+"""The Why view's answers. A reference such as `all.dp_math` names a scope of the walk and a formula."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from fastapi import APIRouter
-from fastapi.responses import Response
 from pydantic import Field
 
 from meshplan.catalog.hardware import chip_of
@@ -21,16 +19,14 @@ from meshplan.roofline.sharding import SHARDINGS
 from meshplan.roofline.training import rule_of_thumb
 from meshplan.roofline.vocabulary import Words
 from meshplan.roofline.walk import SHAPE_KEYS, Edits, Walk, walk
-from meshplan.spec.base import Amount, Count
+from meshplan.spec.base import Count, Value
 from meshplan.web import why_figures
+from meshplan.web.labels import for_page
 from meshplan.web.problems import blame
-from meshplan.web.replies import reply
-from meshplan.web.scene import Body, Scene
-from meshplan.web.turns import SEARCH_SLOT
+from meshplan.web.scene import Scene
 
-router = APIRouter()
-
-Guess = Annotated[Amount, Field(ge=1e-6, le=1e30)]
+Guess = str | float  # a bad one is marked, and spoils nothing else
+_SCOPE_FOUND_BY = {"tp_best": "best", "dp_opt": "optimum"}
 Chart = Literal["roofline", "batch", "tp", "split"]
 
 
@@ -86,8 +82,16 @@ def _value(symbol: Symbol, scope: Scope) -> tuple[float | None, str]:
     return finite(scope[symbol]), quantity(scope[symbol], symbol.unit)
 
 
-@router.post("/why")
-def why(question: Question) -> Response:
+def _explained(symbol: Symbol, scope: Scope, words: Words) -> Explanation:
+    """The term of an argmin opens at the split that was found."""
+    found = explain(symbol, scope, words)
+    if not found.symbolic or "argmin" not in found.symbolic.text:
+        return found
+    terms = tuple(replace(term, key=f"{_SCOPE_FOUND_BY[symbol.key]}.{term.key}") for term in found.terms)
+    return replace(found, terms=terms)
+
+
+def why(question: Question) -> Answer:
     walked = question.walked(question)
     split, asked = walked.scopes["split"], exercise_scopes(walked)
     scopes = walked.scopes | {f"exercise_{name}": scope for name, scope in asked.items()}
@@ -100,7 +104,7 @@ def why(question: Question) -> Response:
     guesses = {name: getattr(question, f"guess_{name}") for name in ANSWERS}
     reshaped = any(getattr(question, key) is not None for key in SHAPE_KEYS)
     shape_notes = () if reshaped else model_notes(question.model, split)
-    answer = Answer(
+    return Answer(
         model=question.model.name,
         hardware=walked.hardware.name,
         torus=walked.hardware.fabric == "torus",
@@ -109,42 +113,35 @@ def why(question: Question) -> Response:
         rule_of_thumb=walked.words.fill(rule_of_thumb(split)),
         inputs=walked.inputs,
         most=walked.most,
-        clamped=walked.clamped,
+        clamped={key: for_page(message, "why", key) for key, message in walked.clamped.items()},
         values={each: _value(*_referred(each, scopes)) for each in question.values},
-        formulas={each: explain(*_referred(each, scopes), walked.words) for each in question.formulas},
+        formulas={each: _explained(*_referred(each, scopes), walked.words) for each in question.formulas},
         charts={name: charts[name]() for name in set(question.charts)},
         ladder=sweeps.tp_ladder(walked),
         shapes={key: why_figures.local_shapes(key, walked) for key in SHARDINGS},
-        marks={name: mark(guess, asked[name][ANSWERS[name]]) for name, guess in guesses.items() if guess},
+        marks={
+            name: mark(guess, asked[name][ANSWERS[name]])
+            for name, guess in guesses.items()
+            if guess is not None
+        },
     )
-    return reply(answer)
 
 
-@router.post("/why/gap", dependencies=[SEARCH_SLOT])
-def gap(question: Edited) -> Response:
+def gap(question: Edited) -> why_figures.GapFigure:
     """The estimator needs a whole model, so edits of its shape are left out of both sides."""
     edits = question.model_copy(update=dict.fromkeys(SHAPE_KEYS))
     walked = question.walked(edits)
-    return reply(why_figures.gap_figure(walked, question.model, question.workload, question.profile))
+    return why_figures.gap_figure(walked, question.model, question.workload, question.profile)
 
 
-class Pipeline(Body):
+class Pipeline(Value):
     pp: Annotated[Count, Field(le=1024)]
     microbatches: Count
 
 
-@router.post("/why/pipeline")
-def pipeline(question: Pipeline) -> Response:
-    return reply(why_figures.gantt_charts(question.pp, question.microbatches))
+def pipeline(question: Pipeline) -> dict[str, why_figures.Gantt]:
+    return why_figures.gantt_charts(question.pp, question.microbatches)
 
 
-@router.get("/why/schemes")
-def schemes() -> Response:
-    return reply({key: why_figures.listing(sharding) for key, sharding in SHARDINGS.items()})
-
-
-@router.get("/why/tables")
-def tables() -> Response:
-    from meshplan.web.why_tables import hardware_rows, model_rows
-
-    return reply({"models": model_rows(), "hardware": hardware_rows()})
+def schemes() -> dict[str, dict[str, object]]:
+    return {key: why_figures.listing(sharding) for key, sharding in SHARDINGS.items()}

@@ -77,3 +77,7 @@ def model_rows() -> list[Row]:
 @cache
 def hardware_rows() -> list[Row]:
     return [_hardware_row(name) for name in hardware_names()]
+
+
+def tables() -> dict[str, list[Row]]:
+    return {"models": model_rows(), "hardware": hardware_rows()}

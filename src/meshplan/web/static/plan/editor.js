@@ -1,18 +1,12 @@
 /** Editing a layout by hand. A value that is set is pinned, and the search chooses the rest. */
 
-import { field, select } from "../shell/controls.js";
-import { h } from "../shell/dom.js";
-import { numberInput } from "../shell/number.js";
-import { card } from "../shell/parts.js";
+import { fill, h } from "../shell/dom.js";
+import { card, verdictBadge } from "../shell/parts.js";
 import { current, set, watch } from "../shell/store.js";
+import { hintedList, hintedNumber, SWITCH } from "./fields.js";
+import { recipeEditor } from "./recipe.js";
 
 /** @typedef {Record<string, string | number | boolean>} Pins */
-
-/** @type {import("../shell/controls.js").Choice[]} */
-const SWITCH = [
-  ["true", "on"],
-  ["false", "off"],
-];
 
 /**
  * Pins that hold a layout while the cluster changes size: dp is left to follow from the chips.
@@ -22,87 +16,69 @@ export function held({ dp, shard, ...others }) {
   return shard === dp ? others : { ...others, shard };
 }
 
-/** @param {Record<string, string[]>} offered */
-export function editor(offered) {
-  /** @type {Map<string, (value: Pins[string]) => void>} */
-  const hints = new Map();
-  /** @type {Pins} */
-  let chosen = {};
+/** @param {import("./view.js").PlanQuestion} asked */
+export function editor(asked) {
   let hasExperts = false;
 
-  /** @param {string} name @param {string} label @param {Partial<import("../shell/number.js").NumberOptions>} more */
-  function number(name, label, more = {}) {
-    const control = numberInput({ key: `plan.${name}`, label, max: 2 ** 20, ...more });
-    hints.set(name, (value) => control.configure({ placeholder: String(value), start: Number(value) }));
-    return field(label, control);
-  }
-
-  /** @param {string} name @param {string} label @param {import("../shell/controls.js").Choice[]} choices */
-  function list(name, label, choices) {
-    const control = select({ key: `plan.${name}`, label, choices: [["", "any"], ...choices] });
-    const blank = /** @type {HTMLOptionElement} */ (control.querySelector("option"));
-    hints.set(name, (value) => {
-      const found = typeof value === "boolean" ? (value ? "on" : "off") : value;
-      blank.text = `plan.${name}` in current() ? "any" : `${found} (auto)`;
-    });
-    return field(label, control);
-  }
-
-  /** Replace all pins. @param {Pins} pins @param {Record<string, number>} others Keys of the state to set too. */
+  /** Replace all pins. @param {Pins} pins @param {Record<string, string | number | null>} others Keys of the state to set too. */
   function pin(pins, others = {}) {
     const applies = (/** @type {string} */ name) =>
       name in pins && (hasExperts || !["ep", "etp"].includes(name));
-    const changes = [...hints.keys()].map((name) => [
-      `plan.${name}`,
-      applies(name) ? String(pins[name]) : null,
-    ]);
-    set({ ...Object.fromEntries(changes), "plan.pick": null, ...others });
+    const changes = pinNames.map((name) => [`plan.${name}`, applies(name) ? String(pins[name]) : null]);
+    set({ ...Object.fromEntries(changes), "plan.exact": null, ...others });
   }
 
   const lighter = /** @type {const} */ ({ scale: "linear", min: -8 });
-  const experts = [number("ep", "Expert (EP)"), number("etp", "Expert TP")];
+  const experts = [hintedNumber("ep"), hintedNumber("etp")];
+  const numbers = [
+    ...["dp", "tp", "pp", "cp"].map((name) => hintedNumber(name)),
+    ...experts,
+    hintedNumber("micro_batch"),
+    hintedNumber("zero", { scale: "linear", max: 3 }),
+    hintedNumber("shard"),
+    hintedNumber("vpp", { scale: "linear", min: 1, max: 64 }),
+    hintedNumber("first_stage_less", lighter),
+    hintedNumber("last_stage_less", lighter),
+  ];
+  const lists = [
+    ...["trainer", "schedule", "recompute"].map((name) => hintedList(name)),
+    ...["sp", "tp_overlap"].map((name) => hintedList(name, SWITCH)),
+  ];
+  const recipe = recipeEditor();
+  const pinNames = [...[...numbers, ...lists].map(({ name }) => name), ...recipe.searched];
+  const outcome = h("p", { class: "outcome", "aria-live": "polite" });
   const element = card("Edit the layout");
   element.show({
     caption: "Drag or type a value to pin it, and the search chooses the rest. Blank it to let go.",
   });
   element.body.append(
-    h(
-      "div",
-      { class: "fields" },
-      number("dp", "Data (DP)"),
-      number("tp", "Tensor (TP)"),
-      number("pp", "Pipeline (PP)"),
-      number("cp", "Context (CP)"),
-      experts,
-      number("micro_batch", "Microbatch"),
-      number("zero", "ZeRO stage", { scale: "linear", max: 3 }),
-      number("shard", "Sharded over"),
-      number("vpp", "Chunks a stage", { scale: "linear", min: 1, max: 64 }),
-      number("first_stage_less", "First stage less", lighter),
-      number("last_stage_less", "Last stage less", lighter),
-    ),
-    h(
-      "div",
-      { class: "fields wide" },
-      list("trainer", "Trainer", offered.trainers),
-      list("schedule", "Schedule", offered.schedules),
-      list("recompute", "Recompute", offered.recomputes),
-      list("sp", "Sequence parallel", SWITCH),
-      list("tp_overlap", "TP overlap", SWITCH),
-    ),
+    h("div", { class: "fields" }, numbers),
+    h("div", { class: "fields wide" }, lists),
+    recipe.element,
   );
   const unpin = h("button", { type: "button", onclick: () => pin({}) }, "Unpin all");
-  element.tools.append(h("button", { type: "button", onclick: () => pin(held(chosen)) }, "Pin all"), unpin);
-  watch((state) => (unpin.disabled = ![...hints.keys()].some((name) => `plan.${name}` in state)));
+  const pinAll = asked.button("Pin all", ({ pins, pick }) =>
+    pin(held(pins[pick - 1]), { "plan.exact": current()["plan.exact"] ?? null }),
+  );
+  element.tools.append(outcome, pinAll, unpin);
+  const showExperts = () => {
+    for (const each of experts) each.hidden = !hasExperts && !current()["plan.ep"] && !current()["plan.etp"];
+  };
+  watch((state) => {
+    unpin.disabled = ![...pinNames, "exact"].some((name) => `plan.${name}` in state);
+    showExperts();
+  });
   return {
     element,
+    results: [outcome, recipe.digest],
     pin,
-    /** @param {Pins} pins The chosen layout. @param {boolean} sparse Whether the model has experts. */
-    show(pins, sparse) {
-      chosen = pins;
-      hasExperts = sparse;
-      for (const [name, hint] of hints) hint(pins[name]);
-      for (const each of experts) each.hidden = !sparse && !current()["plan.ep"] && !current()["plan.etp"];
+    show(/** @type {import("./view.js").Answer} */ answer) {
+      const { pins, pick, job, verdict, brief } = answer;
+      hasExperts = Boolean(job.model.moe);
+      for (const each of [...numbers, ...lists]) each.hint(pins[pick - 1][each.name]);
+      recipe.show(answer);
+      showExperts();
+      fill(outcome, verdictBadge(verdict), ` ${brief}`);
     },
   };
 }

@@ -1,85 +1,62 @@
 /** The chosen layout as a trainer's own files, to copy or download. */
 
-import { copyButton, download, select } from "../shell/controls.js";
+import { listOf } from "../shell/choices.js";
+import { copyText, download, select } from "../shell/controls.js";
 import { fill, h } from "../shell/dom.js";
-import { card } from "../shell/parts.js";
-import { patient } from "./patient.js";
+import { card, listItems } from "../shell/parts.js";
+import { Question } from "../shell/question.js";
+import { current } from "../shell/store.js";
 
-/** @typedef {{ trainer: string, version: string, files: Record<string, string>, notes: string[] }} Export */
+/** @typedef {{ caption: string, files: Record<string, string>, notes: string[], warning: string | null }} Export */
 
-/** @param {string[]} trainers */
-export function exporter(trainers) {
+/** @param {() => object | undefined} chosenJob The job and the profile, while they answer the present state. */
+export function exporter(chosenJob) {
   const element = card("Launch it");
   const tabs = h("span", { class: "segmented", role: "group", "aria-label": "Files" });
   const text = h("pre", { tabindex: 0, "aria-label": "The file's text" });
+  const warning = h("p", { class: "notice bad", hidden: true });
   const notes = h("ul", { class: "notes" });
-  /** @type {Record<string, string>} */
-  let files = {};
-  let job = "";
-  let open = "launch.sh";
+  let open = "";
+  let preferred = "";
 
-  /** @param {string} name */
-  function openFile(name) {
-    open = name;
-    text.textContent = files[name];
-    for (const tab of tabs.children) tab.ariaPressed = String(tab.textContent === name);
+  /** @param {Export} exported */
+  function show(exported) {
+    const names = Object.keys(exported.files);
+    open = names.includes(preferred) ? preferred : names[0];
+    const tab = (/** @type {string} */ name) => {
+      const onclick = () => {
+        preferred = name;
+        show(exported);
+        /** @type {HTMLElement} */ (tabs.children[names.indexOf(name)]).focus();
+      };
+      return h("button", { type: "button", "aria-pressed": String(name === open), onclick }, name);
+    };
+    element.show(exported);
+    fill(tabs, names.map(tab));
+    fill(notes, listItems(exported.notes));
+    text.textContent = exported.files[open] ?? "";
+    warning.hidden = !(warning.textContent = exported.warning);
   }
 
-  /** @param {string} caption @param {Record<string, string>} exported @param {string[]} lines */
-  function show(caption, exported, lines) {
-    files = { ...exported, "job.json": job };
-    element.show({ caption });
-    fill(
-      tabs,
-      Object.keys(files).map((name) => h("button", { type: "button", onclick: () => openFile(name) }, name)),
-    );
-    fill(
-      notes,
-      lines.map((line) => h("li", {}, line)),
-    );
-    openFile(open in files ? open : Object.keys(files)[0]);
-  }
-
-  const ask = patient(
-    element,
-    "/page/plan/export",
-    (/** @type {Export} */ { trainer, version, files, notes }) =>
-      show(
-        `For ${trainer} ${version}. Exports are checked by the trainers’ own parsers, and have not been launched on accelerators.`,
-        files,
-        notes,
-      ),
-    (message) => show(message, {}, []),
-  );
-  const save = h(
-    "button",
-    { type: "button", onclick: () => download(open, new Blob([files[open]])) },
-    "Download",
-  );
+  const asked = new Question({
+    view: "plan",
+    route: "plan/export",
+    body: () => chosenJob() && { ...chosenJob(), to: current()["plan.export"] },
+    show,
+    refused: (caption) => show({ caption, files: {}, notes: [], warning: null }),
+    regions: [element],
+    whenInSight: element,
+  });
+  const copy = asked.button("Copy", ({ files }) => void copyText(copy, files[open]));
+  const save = asked.button("Download", ({ files }) => download(open, new Blob([files[open]])));
   element.tools.append(
-    select({ key: "plan.export", label: "Export to", choices: [["", "its own trainer"], ...trainers] }),
+    select({ key: "plan.export", choices: [["", "its own trainer"], ...listOf("plan.export")] }),
   );
   element.body.append(
-    h(
-      "div",
-      { class: "file-bar" },
-      tabs,
-      h(
-        "span",
-        { class: "tools" },
-        copyButton("Copy", () => files[open]),
-        save,
-      ),
-    ),
+    warning,
+    h("div", { class: "file-bar" }, tabs, h("span", { class: "tools" }, copy, save)),
     text,
     notes,
   );
-  return {
-    element,
-    /** @param {object} chosen @param {string} [to] */
-    want(chosen, to) {
-      job = `${JSON.stringify(chosen, null, 2)}\n`;
-      ask({ job: chosen, to });
-    },
-  };
+  return element;
 }

@@ -1,12 +1,9 @@
 /** The ranked layouts: choose one, or set one beside the chosen. */
 
 import { fill, h } from "../shell/dom.js";
-import { card, table } from "../shell/parts.js";
-import { encoded, set } from "../shell/store.js";
+import { card, table, verdictBadge } from "../shell/parts.js";
+import { current, encoded, set } from "../shell/store.js";
 import { held } from "./editor.js";
-
-/** @param {string} verdict */
-export const verdictClass = (verdict) => ({ fits: "good", tight: "warn" })[verdict] ?? "bad";
 
 /** "dp16 tp4" as coloured tags. @param {string} text */
 function degreeTags(text) {
@@ -18,8 +15,15 @@ function degreeTags(text) {
     : text;
 }
 
-/** @param {HTMLTableRowElement} row @param {number} index @param {import("./view.js").Answer} answer */
-function dress(row, index, { pick, pins, verdicts, ranking }) {
+/** A row is remembered by its layout, since its place changes with the question. @param {import("./view.js").Answer} answer @param {number} index */
+const layoutAt = ({ pins }, index) => encoded(held(pins[index]));
+
+/**
+ * @param {HTMLTableRowElement} row @param {number} index @param {import("./view.js").Answer} answer
+ * @param {import("./view.js").PlanQuestion} asked
+ */
+function dress(row, index, answer, asked) {
+  const { pick, verdicts, ranking } = answer;
   const [place, layout, trainer, settings] = ranking.rows[index];
   const chosen = index + 1 === pick;
   const radio = h("input", {
@@ -36,9 +40,14 @@ function dress(row, index, { pick, pins, verdicts, ranking }) {
   );
   compare.onclick = (click) => {
     click.stopPropagation();
-    set({ "plan.versus": encoded(held(pins[index])) });
+    if (asked.answer !== answer) return;
+    set({ "plan.versus": layoutAt(answer, index), "plan.chosen": layoutAt(answer, pick - 1) });
   };
-  row.onclick = () => set({ "plan.pick": index ? place : null });
+  row.onclick = (click) => {
+    if (asked.answer !== answer) return click.preventDefault();
+    const followsTheBest = !index && !current()["plan.versus"];
+    set({ "plan.chosen": followsTheBest ? null : layoutAt(answer, index), "plan.pick": null });
+  };
   row.classList.toggle("chosen", chosen);
   fill(row.cells[0], radio);
   fill(
@@ -46,15 +55,12 @@ function dress(row, index, { pick, pins, verdicts, ranking }) {
     h("div", { class: "degrees" }, degreeTags(layout)),
     h("div", { class: "settings" }, h("b", {}, trainer), ` ${settings}`),
   );
-  if (verdicts[index] !== "fits")
-    row.lastElementChild?.prepend(
-      h("span", { class: `badge ${verdictClass(verdicts[index])}` }, verdicts[index]),
-      " ",
-    );
+  if (verdicts[index] !== "fits") row.lastElementChild?.prepend(verdictBadge(verdicts[index]), " ");
   row.append(h("td", { class: "number" }, compare));
 }
 
-export function ranking() {
+/** @param {import("./view.js").PlanQuestion} asked */
+export function ranking(asked) {
   const element = card("Fastest layouts");
   const rows = h("div", { class: "scroll" });
   element.body.append(rows);
@@ -66,7 +72,7 @@ export function ranking() {
       for (const row of drawn.rows) for (const merged of [3, 2]) row.deleteCell(merged);
       drawn.rows[0].cells[0].textContent = "";
       drawn.rows[0].append(h("th"));
-      [...drawn.tBodies[0].rows].forEach((row, index) => dress(row, index, answer));
+      [...drawn.tBodies[0].rows].forEach((row, index) => dress(row, index, answer, asked));
       element.show({ caption: answer.searched });
       fill(rows, drawn);
       if (focused) document.getElementById(focused)?.focus();

@@ -1,16 +1,17 @@
 /** Plan: the ranked layouts, and all about the chosen one. */
 
-import { choices, live } from "../shell/api.js";
-import { field, select } from "../shell/controls.js";
+import { FILE_KEYS, TERMS_KEYS } from "../shell/defaults.js";
 import { fill, h } from "../shell/dom.js";
-import { numberInput } from "../shell/number.js";
-import { card, factList, listItems } from "../shell/parts.js";
-import { current, decoded, scene, section, set, watch } from "../shell/store.js";
+import { card, listItems } from "../shell/parts.js";
+import { Question } from "../shell/question.js";
+import { current, scene, section, set, valuesOf } from "../shell/store.js";
 import { editor, held } from "./editor.js";
 import { exporter } from "./export.js";
-import { interrupt, patient } from "./patient.js";
-import { ranking, verdictClass } from "./ranking.js";
+import { diagnosis, launchCheck } from "./launch.js";
+import { ranking } from "./ranking.js";
+import { summary } from "./summary.js";
 
+/** @typedef {Question<Answer>} PlanQuestion */
 /** @typedef {import("../shell/parts.js").Content} Content */
 /** @typedef {import("./editor.js").Pins} Pins */
 /**
@@ -18,6 +19,9 @@ import { ranking, verdictClass } from "./ranking.js";
  * @property {string} title
  * @property {string} subtitle
  * @property {string} verdict
+ * @property {string} brief
+ * @property {Pins} recipe
+ * @property {number} tokens
  * @property {import("../shell/parts.js").Fact[]} facts
  * @property {string} why
  * @property {string[]} fixes
@@ -33,73 +37,79 @@ import { ranking, verdictClass } from "./ranking.js";
  * @property {Content | null} versus
  */
 
-/** @param {string[]} precisions */
-function terms(precisions) {
-  /** @param {string} name @param {string} label @param {Partial<import("../shell/number.js").NumberOptions>} more */
-  const number = (name, label, more) =>
-    field(label, numberInput({ key: `plan.${name}`, label, scale: "log", placeholder: "as built", ...more }));
-  const slices = number("slices", "TPU slices", { scale: "doubling", placeholder: "auto" });
-  const perNode = number("chips_per_node", "Chips a node", { scale: "doubling", start: 8 });
-  watch((state) => {
-    const tpu = state.hardware.startsWith("tpu");
-    slices.hidden = !tpu && !state["plan.slices"];
-    perNode.hidden = tpu && !state["plan.chips_per_node"];
+const NOT_ASKED = Object.fromEntries(
+  ["plan.export", ...FILE_KEYS].map((key) => [key.replace("plan.", ""), undefined]),
+);
+const NOT_SEARCHED = {
+  tokens: undefined,
+  price: undefined,
+  pick: undefined,
+  chosen: undefined,
+  versus: undefined,
+};
+
+/** `Question` in plan_question.py. */
+const planBody = () => ({ ...scene(), ...valuesOf(TERMS_KEYS), ...section("plan"), ...NOT_ASKED });
+
+/** `Search` in plan_question.py. */
+const searchBody = () => ({ ...planBody(), ...NOT_SEARCHED });
+
+/**
+ * A card whose figure has a question of its own.
+ * @param {string} title @param {string} route @param {() => object | undefined} body
+ * @param {(customdata: any, answer: any) => void} [onpick]
+ */
+function slowChart(title, route, body, onpick) {
+  const element = card(title, onpick && ((point) => asked.answer && onpick(point, asked.answer)));
+  /** @type {Question<{ chart: Content }>} */
+  const asked = new Question({
+    view: "plan",
+    route,
+    body,
+    show: ({ chart }) => element.show(chart),
+    refused: (caption) => element.show({ caption }),
+    regions: [element],
+    whenInSight: element,
   });
-  return h(
-    "div",
-    { class: "fields terms" },
-    field(
-      "Precision",
-      select({ key: "plan.precision", label: "Precision", choices: precisions, fallback: "bf16" }),
-    ),
-    number("tokens", "Tokens to train", { fallback: 1e12, min: 1e6, max: 1e18 }),
-    number("price", "$ a chip-hour", { placeholder: "assumed", start: 2.5, min: 0.01, max: 1000 }),
-    perNode,
-    slices,
-    number("scale_out_gbit_per_chip", "Network, Gbit/s", { start: 400, max: 1e5 }),
-    number("hbm_gib", "Memory, GiB", { start: 80, max: 1e4 }),
-  );
+  return element;
 }
 
-/** @param {string[]} precisions */
-function summary(precisions) {
-  const [title, subtitle, verdict] = [h("h1"), h("p", { class: "muted" }), h("span")];
-  const [facts, why, fixes] = [h("dl", { class: "facts" }), h("p"), h("ul")];
-  const reasons = h("div", { class: "notice", "aria-live": "polite" }, why, fixes);
-  const profile = h(
-    "button",
-    { type: "button", class: "badge", title: "Remove the profile", onclick: () => set({ profile: null }) },
-    "your profile ×",
-  );
-  watch((state) => (profile.hidden = !state.profile));
-  const heading = h("div", {}, h("div", { class: "title" }, title, verdict, profile), subtitle);
+function evidence() {
+  const element = card("Nearest published runs");
+  const [runs, notes] = [h("ul", { class: "runs" }), h("ul", { class: "notes" })];
+  element.body.append(runs, h("h3", {}, "Assumptions and notes"), notes);
   return {
-    element: h(
-      "section",
-      { class: "card summary", "aria-label": "Summary" },
-      h("header", {}, heading, terms(precisions)),
-      facts,
-      reasons,
-    ),
+    element,
     show(/** @type {Answer} */ answer) {
-      title.textContent = answer.title;
-      subtitle.textContent = answer.subtitle;
-      Object.assign(verdict, {
-        textContent: answer.verdict,
-        className: `badge ${verdictClass(answer.verdict)}`,
+      const isNear = answer.nearest.length > 0;
+      element.show({
+        caption: isNear ? "Measured on clusters like this one." : "No published run is near this one.",
       });
-      fill(facts, factList(answer.facts));
-      why.textContent = answer.why;
-      reasons.classList.toggle("bad", answer.fixes.length > 0);
-      fill(fixes, listItems(answer.fixes));
+      fill(
+        runs,
+        answer.nearest.map(({ text, url }) =>
+          h("li", {}, h("a", { href: url, target: "_blank", rel: "noreferrer" }, text)),
+        ),
+      );
+      fill(notes, listItems(answer.notes));
     },
   };
 }
 
-/** @param {ReturnType<typeof card>} element @param {string} path @param {(answer: any) => void} [also] */
-function slowChart(element, path, also) {
-  const show = (/** @type {{ chart: Content }} */ answer) => (element.show(answer.chart), also?.(answer));
-  return patient(element, path, show, (caption) => element.show({ caption }));
+function comparison() {
+  const element = Object.assign(card("Side by side"), { hidden: true });
+  element.tools.append(h("button", { type: "button", onclick: () => set({ "plan.versus": null }) }, "Close"));
+  let isFirst = true;
+  return {
+    element,
+    show(/** @type {Answer} */ { versus }) {
+      const opened = !isFirst && versus && element.hidden;
+      isFirst = false;
+      element.hidden = !versus;
+      element.show(versus ?? {});
+      if (opened) element.scrollIntoView({ block: "nearest" });
+    },
+  };
 }
 
 /** @param {Record<string, HTMLElement>} areas */
@@ -109,92 +119,61 @@ function placed(areas) {
 }
 
 /** @param {HTMLElement} root */
-export async function mount(root) {
-  const offered = await choices();
-  const [top, ranked, edits, launch] = [
-    summary(offered.precisions),
-    ranking(),
-    editor(offered),
-    exporter(offered.exports),
+export function mount(root) {
+  const charts = {
+    breakdown: card("Where a step goes"),
+    memory: card("Memory by stage"),
+    ranks: card("Ranks on nodes"),
+  };
+  /** @type {HTMLElement[]} */
+  const regions = Object.values(charts);
+  /** @type {PlanQuestion} */
+  const asked = new Question({
+    view: "plan",
+    route: "plan",
+    body: planBody,
+    regions,
+    show(answer) {
+      root.classList.remove("unanswered");
+      for (const part of [top, ranked, edits, versus, nearest]) part.show(answer);
+      for (const [name, element] of Object.entries(charts)) element.show(answer.charts[name]);
+    },
+  });
+  const [top, ranked, edits, versus, nearest] = [
+    summary(),
+    ranking(asked),
+    editor(asked),
+    comparison(),
+    evidence(),
   ];
-  /** @type {Pins[]} */
-  let cloudPins = [];
-  const [breakdown, memory, timeline, ranks, versus, nearest] = [
-    "Where a step goes",
-    "Memory by stage",
-    "Pipeline timeline",
-    "Ranks on nodes",
-    "Side by side",
-    "Nearest published runs",
-  ].map((title) => card(title));
-  const cloud = card(
-    "Speed against memory",
-    (index) => index in cloudPins && edits.pin(held(cloudPins[index])),
-  );
-  const scaling = card("Scaling with chips", (chips) => chips && edits.pin({}, { chips }));
-  const [runs, notes] = [h("ul", { class: "runs" }), h("ul", { class: "notes" })];
-  nearest.body.append(runs, h("h3", {}, "Assumptions and notes"), notes);
-  versus.tools.append(h("button", { type: "button", onclick: () => set({ "plan.versus": null }) }, "Close"));
-  versus.hidden = true;
-  const askTimeline = slowChart(timeline, "/page/plan/timeline");
-  const askCloud = slowChart(cloud, "/page/plan/cloud", ({ pins }) => (cloudPins = pins));
-  const askScaling = slowChart(scaling, "/page/plan/scaling");
+  regions.push(...top.results, ranked.element, ...edits.results, versus.element, nearest.element);
+
+  const chosenJob = () => asked.answer && { job: asked.answer.job, ...valuesOf(["profile"]) };
+  const pinnedTrainer = () =>
+    Object.fromEntries(current()["plan.trainer"] ? [["trainer", current()["plan.trainer"]]] : []);
   const areas = {
     ranking: ranked.element,
-    breakdown,
+    breakdown: charts.breakdown,
     editor: edits.element,
-    versus,
-    memory,
-    timeline,
-    ranks,
-    cloud,
-    scaling,
-    nearest,
-    launch: launch.element,
+    versus: versus.element,
+    memory: charts.memory,
+    timeline: slowChart("Pipeline timeline", "plan/timeline", chosenJob),
+    ranks: charts.ranks,
+    cloud: slowChart(
+      "Speed against memory",
+      "plan/cloud",
+      () => asked.answer && { job: asked.answer.job, search: searchBody() },
+      (index, { pins }) => index in pins && edits.pin(held(pins[index])),
+    ),
+    scaling: slowChart(
+      "Scaling with chips",
+      "plan/scaling",
+      () => asked.answer && searchBody(),
+      (chips) => chips && edits.pin(pinnedTrainer(), { chips, "plan.chosen": null }),
+    ),
+    nearest: nearest.element,
+    launch: exporter(chosenJob),
   };
-  const grid = h("div", { class: "grid waiting" }, placed(areas));
-  fill(root, top.element, grid);
-
-  /** @type {Answer | undefined} */
-  let shown;
-  const ask = live(
-    "plan",
-    "/page/plan",
-    (/** @type {Answer} */ answer, /** @type {Record<string, unknown>} */ question) => {
-      const opened = shown && answer.versus && versus.hidden;
-      shown = answer;
-      grid.classList.remove("waiting");
-      top.show(answer);
-      ranked.show(answer);
-      edits.show(answer.pins[answer.pick - 1], Boolean(answer.job.model.moe));
-      for (const [name, element] of Object.entries({ breakdown, memory, ranks }))
-        element.show(answer.charts[name]);
-      versus.hidden = !answer.versus;
-      versus.show(answer.versus ?? {});
-      if (opened) versus.scrollIntoView({ block: "nearest" });
-      nearest.show({
-        caption: answer.nearest.length
-          ? "Measured on clusters like this one."
-          : "No published run is near this one.",
-      });
-      fill(
-        runs,
-        answer.nearest.map(({ text, url }) =>
-          h("li", {}, h("a", { href: url, target: "_blank", rel: "noreferrer" }, text)),
-        ),
-      );
-      fill(notes, listItems(answer.notes));
-      const layouts = { ...question, tokens: undefined, price: undefined, versus: undefined };
-      askTimeline({ job: answer.job, profile: question.profile });
-      askCloud(layouts);
-      askScaling({ ...layouts, pick: undefined });
-      launch.want(answer.job, current()["plan.export"]);
-    },
-  );
-
-  return () => {
-    const { export: to, versus: other, ...own } = section("plan");
-    if (ask({ ...scene(), ...own, versus: decoded(other) })) interrupt();
-    else if (shown) launch.want(shown.job, to);
-  };
+  root.classList.add("unanswered");
+  fill(root, top.element, diagnosis(chosenJob), launchCheck(), h("div", { class: "grid" }, placed(areas)));
 }

@@ -1,13 +1,12 @@
 /** The bar that stays in view: the scene that all views share, and what can be done with it. */
 
-import { choices } from "./api.js";
-import { copyButton, field, select } from "./controls.js";
+import { listOf } from "./choices.js";
+import { copyText, numberField, selectField } from "./controls.js";
 import { fill, find, h } from "./dom.js";
 import { openButton } from "./files.js";
-import { numberInput } from "./number.js";
-import { changedKeys, link, reset, watch } from "./store.js";
+import { changedKeys, link, reset, set, watch } from "./store.js";
 
-export async function buildBar() {
+export function buildBar() {
   const bar = find("#bar");
   new ResizeObserver(() =>
     document.documentElement.style.setProperty("--bar-height", `${bar.offsetHeight}px`),
@@ -17,15 +16,24 @@ export async function buildBar() {
     { type: "button", onclick: reset, title: "Restore all but the model and hardware" },
     "Reset",
   );
-  watch(() => (resetButton.disabled = !changedKeys().length));
-  fill(find("#actions"), openButton(), resetButton, copyButton("Copy link", link));
-  const { models, hardware } = await choices();
+  const copy = h("button", { type: "button", onclick: () => copyText(copy, link()) }, "Copy link");
+  const profile = h(
+    "button",
+    { type: "button", class: "badge", title: "Remove the profile", onclick: () => set({ profile: null }) },
+    "your profile ×",
+  );
+  watch((state) => {
+    resetButton.disabled = !changedKeys().length;
+    profile.hidden = !state.profile;
+  });
+  fill(find("#actions"), openButton(), resetButton, copy);
   fill(
     find("#scene"),
-    field("Model", select({ key: "model", label: "Model", choices: models })),
-    field("Hardware", select({ key: "hardware", label: "Hardware", choices: hardware })),
-    field("Chips", numberInput({ key: "chips", label: "Chips", max: 2 ** 20 })),
-    field("Sequence", numberInput({ key: "seq_len", label: "Sequence length", min: 128, max: 2 ** 24 })),
-    field("Batch", numberInput({ key: "batch", label: "Batch in sequences", max: 2 ** 24 })),
+    selectField("model", listOf("model")),
+    selectField("hardware", listOf("hardware")),
+    numberField("chips", { max: 2 ** 20 }),
+    numberField("seq_len", { min: 128, max: 2 ** 24 }),
+    numberField("batch", { max: 2 ** 24 }),
+    profile,
   );
 }

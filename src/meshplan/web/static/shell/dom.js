@@ -47,9 +47,13 @@ export function find(selector) {
   return element;
 }
 
-/** @param {string} href @returns {Promise<unknown>} */
-export function loadStyle(href) {
-  return new Promise((onload) =>
-    document.head.append(h("link", { rel: "stylesheet", href, onload, onerror: onload })),
-  );
+let working = 0;
+
+/** Count work that has begun or ended; `main` is `aria-busy` while any is left. @param {1 | -1} change */
+export function busy(change) {
+  working += change;
+  find("main").ariaBusy = String(working > 0);
 }
+
+/** @param {number} ms */
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

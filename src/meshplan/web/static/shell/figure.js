@@ -1,7 +1,8 @@
-/** Figures that the server has made. Plotly loads with the first one, and each is drawn only when in sight. */
+/** Figures that Python has made. Plotly loads with the first one, and each is drawn only when in sight. */
 
-import { busy } from "./api.js";
-import { h } from "./dom.js";
+import { busy, h, pause } from "./dom.js";
+import { RETRY_MS } from "./python.js";
+import { markStale } from "./stale.js";
 
 /** @typedef {{ data: object[], layout: { height: number } }} Figure */
 
@@ -9,11 +10,13 @@ import { h } from "./dom.js";
 let loading;
 let queue = Promise.resolve();
 
-function plotly() {
-  return (loading ??= new Promise((resolve, onerror) => {
+/** @returns {Promise<any>} */
+function loadPlotly() {
+  return new Promise((resolve) => {
     const onload = () => resolve(Reflect.get(window, "Plotly"));
-    document.head.append(h("script", { src: "/plotly.js", onload, onerror }));
-  }));
+    const onerror = () => (script.remove(), resolve(pause(RETRY_MS).then(loadPlotly)));
+    const script = document.head.appendChild(h("script", { src: "plotly.js", onload, onerror }));
+  });
 }
 
 /** Numbers are painted, and input is heard, between one figure and the next. */
@@ -29,16 +32,22 @@ export function figure(label, onpick) {
   /** @type {Figure | undefined} */
   let newest;
   let drawn = "";
+  let drawnFigure = "";
   let inSight = false;
   let queued = false;
 
+  /** Drawing lags behind the answer, and until it has caught up the old picture is out of date. */
+  const markOutdated = () =>
+    markStale(element, !drawn || drawnFigure === JSON.stringify(newest) ? "" : "Drawing…");
+
   async function draw() {
     await afterPaint();
-    const library = await plotly();
+    const library = await (loading ??= loadPlotly());
     queued = false;
     const width = element.clientWidth;
     const wanted = JSON.stringify([newest, width]);
     if (!newest || !width || wanted === drawn) return;
+    const figureNow = newest;
     const { data, layout } = structuredClone(newest);
     const plot = await library.react(
       element,
@@ -47,8 +56,13 @@ export function figure(label, onpick) {
       { displayModeBar: false },
     );
     if (!drawn && onpick)
-      plot.on("plotly_click", (/** @type {any} */ click) => onpick(click.points[0].customdata));
+      plot.on(
+        "plotly_click",
+        (/** @type {any} */ click) => element.closest("[data-stale]") || onpick(click.points[0].customdata),
+      );
     drawn = wanted;
+    drawnFigure = JSON.stringify(figureNow);
+    markOutdated();
   }
 
   function schedule() {
@@ -72,6 +86,7 @@ export function figure(label, onpick) {
   return Object.assign(element, {
     show(/** @type {Figure} */ next) {
       newest = next;
+      markOutdated();
       element.style.height = `${next.layout.height}px`;
       schedule();
     },

@@ -1,17 +1,18 @@
-/** The shell: the bar, and whichever view the state names. A view's code loads when it is first shown. */
+/** The shell: the bar, and whichever view the state names. A view is built when it is first shown. */
 
-import { busy } from "./api.js";
+import { mount as mountBudget } from "../budget/view.js";
+import { mount as mountPlan } from "../plan/view.js";
+import { mount as mountWhy } from "../why/view.js";
 import { buildBar } from "./bar.js";
-import { assign, fill, find, h, loadStyle } from "./dom.js";
+import { offer } from "./choices.js";
+import { assign, busy, fill, find, h } from "./dom.js";
 import { clear, report, showProblems } from "./problems.js";
-import { current, link, linkProblem, set, watch } from "./store.js";
+import { insist } from "./python.js";
+import { reviseAll } from "./question.js";
+import { link, linkProblem, set, watch } from "./store.js";
 
-/** @typedef {(state: import("./store.js").State) => void} Update */
-
-const VIEWS = { plan: "Plan", why: "Why", budget: "Budget" };
-
-/** @param {string} name @param {string} title */
-function view(name, title) {
+/** @param {string} name @param {string} title @param {(root: HTMLElement) => unknown} mount */
+function view(name, title, mount) {
   const root = h("div", { id: name, class: "view", hidden: true });
   const tab = h("a", {}, title);
   tab.onclick = (click) => {
@@ -19,17 +20,14 @@ function view(name, title) {
     click.preventDefault();
     set({ view: name });
   };
-  /** @type {Update | undefined} */
-  let update;
   let started = false;
   let scrolled = 0;
 
   async function start() {
     started = true;
     busy(1);
-    const [module] = await Promise.all([import(`../${name}/view.js`), loadStyle(`/static/${name}/view.css`)]);
-    update = await module.mount(root);
-    if (!root.hidden) update?.(current());
+    await mount(root);
+    reviseAll();
     busy(-1);
   }
 
@@ -38,22 +36,26 @@ function view(name, title) {
     assign(tab, { href: link({ view: name }), "aria-current": active && "page" });
     const arriving = active && root.hidden;
     root.hidden = !active;
-    if (!active) return;
-    if (arriving) {
-      document.title = `${title} · meshplan`;
-      document.body.dataset.view = name;
-      window.scrollTo(0, scrolled);
-      showProblems();
-    }
-    if (started) update?.(current());
-    else start();
+    if (!arriving) return;
+    document.title = `${title} · meshplan`;
+    document.body.dataset.view = name;
+    window.scrollTo(0, scrolled);
+    showProblems();
+    if (!started) start();
   }
 
   window.addEventListener("scroll", () => root.hidden || (scrolled = window.scrollY), { passive: true });
   return { name, root, tab, follow };
 }
 
-const views = Object.entries(VIEWS).map(([name, title]) => view(name, title));
+busy(1);
+offer(await insist("choices"));
+buildBar();
+const views = [
+  view("plan", "Plan", mountPlan),
+  view("why", "Why", mountWhy),
+  view("budget", "Budget", mountBudget),
+];
 fill(
   find("nav"),
   views.map(({ tab }) => tab),
@@ -66,10 +68,9 @@ watch((state) => {
   const chosen = views.find(({ name }) => name === state.view) ?? views[0];
   for (const each of views) if (each !== chosen) each.follow(false);
   chosen?.follow(true);
-  if (linkProblem) report(views, linkProblem);
+  if (linkProblem) report(views, { message: linkProblem, closable: true });
   else clear(views);
+  // After every listener, so that the fields that a refusal is marked at have followed the state.
+  queueMicrotask(reviseAll);
 });
-busy(1);
-await buildBar();
-showProblems();
 busy(-1);

@@ -1,18 +1,20 @@
 /** A number that can be dragged, typed or stepped, bound to one key of the state. */
 
+import { labelOf } from "./choices.js";
+import { DEFAULTS } from "./defaults.js";
 import { assign, h } from "./dom.js";
-import { clear, report } from "./problems.js";
-import { parseQuantity, quantityText } from "./quantity.js";
+import { abbreviated, parseQuantity, quantityText } from "./quantity.js";
+import { holdQuestions } from "./question.js";
 import { current, set, watch } from "./store.js";
 
 /**
  * @typedef {object} NumberOptions
  * @property {string} key
- * @property {string} label Its accessible name.
+ * @property {string} [label] Its accessible name, if not the key's own label.
  * @property {"doubling" | "log" | "linear"} [scale] Powers of two, twenty round values a decade, or `step` at a time.
  * @property {number} [step]
  * @property {boolean} [whole] Stepping gives whole numbers.
- * @property {number} [min] Bounds dragging and stepping. What is typed goes to the server as it is.
+ * @property {number} [min] Bounds dragging and stepping. What is typed goes to Python as it is.
  * @property {number} [max]
  * @property {number} [fallback] Shown while the key is not set.
  * @property {string} [placeholder] Shown while there is no fallback either.
@@ -23,7 +25,6 @@ import { current, set, watch } from "./store.js";
 
 const DECADE = [1, 1.1, 1.2, 1.4, 1.5, 1.8, 2, 2.2, 2.5, 2.8, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9];
 const PIXELS_PER_STEP = { doubling: 24, log: 6, linear: 8 };
-const TYPING_PAUSE_MS = 160;
 /** @type {Record<string, number>} */
 const KEY_STEPS = { ArrowUp: 1, ArrowDown: -1, PageUp: 5, PageDown: -5 };
 
@@ -55,7 +56,7 @@ function stepped(value, steps, options) {
  * @returns {HTMLSpanElement & { configure(changes: Partial<NumberOptions>): void }}
  */
 export function numberInput(options) {
-  const { key, label, inline } = options;
+  const { key, label = labelOf(key), inline } = options;
   const input = h("input", {
     type: "text",
     role: "spinbutton",
@@ -66,8 +67,9 @@ export function numberInput(options) {
     spellcheck: "false",
   });
   let gesture = {};
-  let typing = 0;
   let typed = /** @type {string | undefined} */ (undefined); // the state's value that the text stands for
+  let isCommitting = false;
+  let beforeTyping = "";
 
   const shown = () =>
     current()[key] ?? (options.fallback === undefined ? "" : quantityText(options.fallback));
@@ -75,47 +77,29 @@ export function numberInput(options) {
   const fit = () => inline && (input.style.width = `${Math.max(input.value.length, 1) + 0.9}ch`);
 
   function refresh() {
-    if (typed === (current()[key] ?? "") || typing) return;
-    typed = undefined;
-    clear(input);
-    if (input.value !== shown()) input.value = shown();
+    input.classList.toggle("changed", key in current() && !(key in DEFAULTS));
     assign(input, { "aria-valuenow": shown() && value(), placeholder: options.placeholder });
-    input.classList.toggle("changed", key.includes(".") && key in current());
+    if (isCommitting || typed === (current()[key] ?? "")) return; // the text under the caret is left alone
+    typed = undefined;
+    const text = document.activeElement === input ? shown() : abbreviated(shown());
+    if (input.value !== text) input.value = text;
     fit();
   }
 
+  /** Each keystroke is the state at once, number or not, so no answer passes for current while it differs. */
   function commit() {
-    clearTimeout(typing);
-    typing = 0;
-    const text = input.value.trim();
-    const readable = !text || Number.isFinite(parseQuantity(text));
-    if (!readable) {
-      typed = current()[key] ?? "";
-      return report(
-        input,
-        `“${text.slice(0, 40)}” is not a number. Write it like 8192, 70B, 1.5e12 or 4Mi.`,
-        key,
-      );
-    }
-    clear(input);
-    typing = -1; // keeps `refresh` from rewriting the text under the caret
-    set({ [key]: text }, gesture);
-    typing = 0;
+    holdQuestions();
+    isCommitting = true;
+    set({ [key]: input.value.trim() }, gesture);
+    isCommitting = false;
     typed = current()[key] ?? "";
+    fit();
   }
 
-  /** Show the state's own text again, unless what was typed is still to be mended. */
+  /** Show the state's own text again. */
   function settle() {
-    if (typing) commit();
-    if (!input.value.trim() || Number.isFinite(parseQuantity(input.value))) typed = undefined;
-    gesture = {};
-    refresh();
-  }
-
-  function abandon() {
-    clearTimeout(typing);
-    typing = 0;
     typed = undefined;
+    gesture = {};
     refresh();
   }
 
@@ -143,7 +127,7 @@ export function numberInput(options) {
       input.onpointermove = input.onpointerup = input.onpointercancel = null;
       gesture = {};
       if (moved || type === "pointercancel") return;
-      input.focus();
+      input.focus({ preventScroll: true });
       input.select();
     };
   }
@@ -151,18 +135,19 @@ export function numberInput(options) {
   assign(input, {
     onpointerdown: drag,
     onblur: settle,
-    oninput() {
-      clearTimeout(typing);
-      typing = window.setTimeout(commit, TYPING_PAUSE_MS);
-      fit();
+    onfocus() {
+      beforeTyping = current()[key] ?? "";
+      if (input.value === shown()) return;
+      refresh();
+      input.select();
     },
+    oninput: commit,
     onkeydown(/** @type {KeyboardEvent} */ event) {
       const steps = KEY_STEPS[event.key];
-      if (event.key === "Enter") settle();
-      if (event.key === "Escape") abandon();
+      if (event.key === "Escape") set({ [key]: beforeTyping }, gesture);
+      if (event.key === "Enter" || event.key === "Escape") settle();
       if (!steps) return;
       event.preventDefault();
-      if (typing) commit();
       move(value(), steps);
     },
   });

@@ -14,6 +14,11 @@ export function factList(facts) {
   );
 }
 
+/** @param {string} verdict */
+export function verdictBadge(verdict) {
+  return h("span", { class: `badge ${{ fits: "good", tight: "warn" }[verdict] ?? "bad"}` }, verdict);
+}
+
 /** @param {Table} content */
 export function table({ headers, rows, left }) {
   /** @param {"th" | "td"} tag @param {string[]} cells */

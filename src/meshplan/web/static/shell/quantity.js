@@ -1,4 +1,4 @@
-/** Reading a typed number, so that it can be stepped. The server reads the same text for itself. */
+/** Reading a typed number, so that it can be stepped. Python reads the same text for itself. */
 
 /** @type {Record<string, number>} */
 const SCALES = {
@@ -17,9 +17,14 @@ const SCALES = {
 
 /** 70B, 4Mi, 1e22 or 16,384 as a number; anything else as NaN. @param {string} text */
 export function parseQuantity(text) {
-  const [, digits = "", suffix = ""] = /^(.*?\d\.?) ?([a-z]{0,2})$/.exec(text.trim().toLowerCase()) ?? [];
+  const [, digits = "", suffix = ""] = /^\$?(.*?\d\.?) ?([a-z]{0,2})$/.exec(text.trim().toLowerCase()) ?? [];
   const grouped = /^[+-]?[1-9]\d{0,2}([,_ ]\d{3})+(\.\d*)?$/.test(digits);
   return (digits ? Number(grouped ? digits.replace(/[,_ ]/g, "") : digits) : NaN) * (SCALES[suffix] ?? NaN);
+}
+
+/** A count too long for its field, such as a budget's tokens, to three figures. The state keeps every digit. @param {string} text */
+export function abbreviated(text) {
+  return /^\d{10,}$/.test(text) ? quantityText(Number(Number(text).toPrecision(3))) : text;
 }
 
 /** The shortest usual way to type a number, without loss: 8192, 4Mi, 15T, 1e22. @param {number} value */

@@ -1,21 +1,10 @@
-/**
- * The page's one state: strings by key, kept in the URL's fragment.
- * Links are a stored format. A key is never given a new meaning without a new version.
- */
+/** The page's one state: strings by key, kept in the URL's fragment. Text that is no valid value is kept too. */
+
+import { CLUSTER_KEYS, DEFAULTS, outdatedBy } from "./defaults.js";
+import { fragmentOf, readFragment } from "./links.js";
 
 /** @typedef {Readonly<Record<string, string>>} State */
 
-const VERSION = "1";
-
-/** These are written into every link, so that it does not depend on the defaults of the day. */
-export const DEFAULTS = Object.freeze({
-  view: "plan",
-  model: "llama-3-70b",
-  hardware: "h100",
-  chips: "512",
-  seq_len: "8192",
-  batch: "512",
-});
 const KEPT_BY_RESET = ["view", "model", "hardware", "profile", "why.mode"];
 const URL_DELAY_MS = 300; // a new URL costs a browser a whole frame, so it waits for a gesture to rest
 
@@ -26,27 +15,24 @@ let state = DEFAULTS;
 /** @type {unknown} */
 let lastGesture;
 let urlTimer = 0;
-/** Values too long for a link, by the text that stands for them. @type {Map<string, object>} */
-const whole = new Map();
+/** What is too long or too private for a link, by the text that stands for it. @type {Map<string, any>} */
+const attachments = new Map();
 
 /** The key that the user last changed, if it was only one. */
 export let lastEdited = "";
 
-/** Why the link could not be opened, if it could not. */
+/** What was wrong with the link, if anything. */
 export let linkProblem = "";
 
 function readLink() {
-  const { v = VERSION, ...given } = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  linkProblem =
-    v === VERSION
-      ? ""
-      : `This link is of version ${v.slice(0, 20)}, so the defaults are shown. Upgrade meshplan to open it.`;
-  state = { ...DEFAULTS, ...(linkProblem ? {} : given) };
+  const opened = readFragment(location.hash.slice(1));
+  linkProblem = opened.problem;
+  state = { ...DEFAULTS, ...opened.state };
 }
 
 /** The link to the present state, with any changes. @param {State} changes */
 export function link(changes = {}) {
-  return `${location.origin}/#${new URLSearchParams({ v: VERSION, ...state, ...changes })}`;
+  return `${location.href.split("#")[0]}#${fragmentOf({ ...state, ...changes })}`;
 }
 
 function writeLink() {
@@ -65,23 +51,24 @@ export function current() {
  * @param {Record<string, string | number | null>} changes @param {unknown} [gesture]
  */
 export function set(changes, gesture) {
-  const entries = Object.entries({ ...state, ...changes }).filter(
+  /** @type {State} */
+  const defaults = DEFAULTS;
+  const changed = Object.keys(changes).filter(
+    (key) => (String(changes[key] ?? "") || defaults[key]) !== state[key],
+  );
+  if (!changed.length) return;
+  const outdated = Object.fromEntries(changed.flatMap(outdatedBy).map((key) => [key, null]));
+  const entries = Object.entries({ ...state, ...outdated, ...changes }).filter(
     ([, value]) => value !== null && value !== "",
   );
-  /** @type {State} */
-  const next = { ...DEFAULTS, ...Object.fromEntries(entries.map(([key, value]) => [key, String(value)])) };
-  if (Object.keys(changes).every((key) => next[key] === state[key])) return;
-  if (gesture && gesture === lastGesture) {
-    state = next;
-    clearTimeout(urlTimer);
-    urlTimer = window.setTimeout(writeLink, URL_DELAY_MS);
-  } else {
-    if (urlTimer) writeLink();
-    state = next;
-    history.pushState(null, "", link());
-  }
+  const continues = gesture && gesture === lastGesture;
+  if (urlTimer && !continues) writeLink();
+  state = { ...DEFAULTS, ...Object.fromEntries(entries.map(([key, value]) => [key, String(value)])) };
+  clearTimeout(urlTimer);
+  if (continues) urlTimer = window.setTimeout(writeLink, URL_DELAY_MS);
+  else history.pushState(null, "", link());
   lastGesture = gesture;
-  lastEdited = Object.keys(changes).length === 1 ? Object.keys(changes).join() : "";
+  lastEdited = changed.length === 1 && changed[0] !== "view" ? changed[0] : "";
   linkProblem = "";
   announce();
 }
@@ -101,55 +88,74 @@ export function reset() {
 export function watch(listener) {
   listeners.add(listener);
   listener(state);
-  return () => listeners.delete(listener);
 }
 
 function announce() {
   for (const listener of [...listeners]) listener(state);
 }
 
-/**
- * A value as the state holds it. A law's bootstrap resamples stay out of links, and last as long as the page.
- * @param {string | object} value
- */
+/** Keep a value for as long as the browser's tab lives, outside the link. @param {string} name @param {unknown} value */
+export function attach(name, value) {
+  attachments.set(name, value);
+  try {
+    sessionStorage.setItem(`meshplan ${name}`, JSON.stringify(value));
+  } catch {
+    // Storage is full or switched off, so the value lasts until a reload.
+  }
+  announce();
+}
+
+/** @param {string} name */
+export function attached(name) {
+  try {
+    if (!attachments.has(name))
+      attachments.set(name, JSON.parse(sessionStorage.getItem(`meshplan ${name}`) ?? "null"));
+  } catch {
+    return undefined;
+  }
+  return attachments.get(name) ?? undefined;
+}
+
+/** A value as the state holds it. A law's bootstrap resamples are too long for a link. @param {unknown} value */
 export function encoded(value) {
-  if (typeof value === "string") return value;
+  if (value === null) return null;
+  if (typeof value !== "object") return String(value);
+  if (!("resamples" in value)) return JSON.stringify(value);
   const text = JSON.stringify({ ...value, resamples: undefined });
-  whole.set(text, value);
+  attach(text, value);
   return text;
 }
 
 /** A value that may be a whole object, such as a pasted model. @param {string | undefined} text */
 export function decoded(text) {
   try {
-    return text?.startsWith("{") ? (whole.get(text) ?? JSON.parse(text)) : text;
+    return text?.startsWith("{") ? (attached(text) ?? JSON.parse(text)) : text;
   } catch {
-    return text; // the server says what is wrong with it
+    return text; // Python says what is wrong with it
   }
 }
 
-/** What every request starts from: `Scene` in scene.py. */
-export function scene() {
-  const { model, hardware, chips, seq_len, batch, profile } = state;
-  return {
-    model: decoded(model),
-    hardware: decoded(hardware),
-    chips,
-    seq_len,
-    batch,
-    profile: decoded(profile),
-  };
+/** These keys of the state, as a question holds them. @param {string[]} keys */
+export function valuesOf(keys) {
+  return Object.fromEntries(keys.map((key) => [key, decoded(state[key])]));
 }
 
-/** A view's own keys: "why.dp" is `dp` in `section("why")`. @param {string} name */
+/** `Machines` in scene.py. */
+export const machines = () => valuesOf(["hardware", "chips", "seq_len", "profile", ...CLUSTER_KEYS]);
+
+/** `Scene` in scene.py. */
+export const scene = () => ({ ...machines(), ...valuesOf(["model", "batch"]) });
+
+/** A view's own keys: "why.dp" is `dp` in `section("why")`. @param {string} name @returns {Record<string, any>} */
 export function section(name) {
   const own = Object.entries(state).filter(([key]) => key.startsWith(`${name}.`));
-  return Object.fromEntries(own.map(([key, value]) => [key.slice(name.length + 1), value]));
+  return Object.fromEntries(own.map(([key, value]) => [key.slice(name.length + 1), decoded(value)]));
 }
 
 readLink();
 if (!linkProblem) writeLink();
-window.addEventListener("pointerup", () => urlTimer && writeLink());
+for (const ending of ["pointerup", "focusout", "beforeunload"])
+  window.addEventListener(ending, () => urlTimer && writeLink());
 window.addEventListener("popstate", () => {
   clearTimeout(urlTimer);
   urlTimer = 0;

@@ -1,7 +1,11 @@
-/** The server's answer (`Answer` in why.py), and the parts of the page that follow it. */
+/** Python's answer (`Answer` in why.py), and the parts of the page that follow it. */
 
-import { busy, live } from "../shell/api.js";
-import { report } from "../shell/problems.js";
+import { DEFAULTS } from "../shell/defaults.js";
+import { busy } from "../shell/dom.js";
+import { clear, report, showProblems } from "../shell/problems.js";
+import { call } from "../shell/python.js";
+import { Question, reviseAll } from "../shell/question.js";
+import { markStale } from "../shell/stale.js";
 import { scene, section } from "../shell/store.js";
 
 /**
@@ -37,25 +41,34 @@ import { scene, section } from "../shell/store.js";
  * @property {Record<string, [value: number | null, text: string]>} values
  * @property {Record<string, Explanation>} formulas
  * @property {Record<string, Curves>} charts
- * @property {{ tp: number, ratio: string, compute_bound: boolean, spans_domains: boolean }[]} ladder
+ * @property {{ tp: number, ratio: string, compute_bound: boolean, spans_domains: boolean, divides_chips: boolean }[]} ladder
  * @property {Record<string, Record<string, string>>} shapes
  * @property {Record<string, { right: boolean, comment: string }>} marks
  *
  * @typedef {{ values?: string[], formulas?: string[], charts?: string[] }} Needs
- * @typedef {{ element: Element, needs: Needs, render: (answer: Answer) => void }} Follower
+ * @typedef {{ element: Element, needs: Needs, render: (answer: Answer) => void, isDrawn?: boolean }} Follower
  */
 
 const KINDS = /** @type {const} */ (["values", "formulas", "charts"]);
 /** While inputs change, only what is in sight is asked for and drawn. The rest follows after this pause. */
 const CATCH_UP_MS = 200;
+const PATIENCE_MS = 1000; // these answers are quick, and each one keeps a drag moving
 
 /** @type {Set<Follower>} */
 const followers = new Set();
 /** @type {Set<Element>} */
 const outOfSight = new Set();
-/** @type {Answer | undefined} */
-let newest;
+/** Passages that still show an older answer. @type {Set<HTMLElement>} */
+const behind = new Set();
+/** @type {Question<Answer> | undefined} */
+let asked;
+let hasAnswered = false;
+/** The question that the whole page is to be brought up to. */
+let wholeFor = "";
 let catchUp = 0;
+
+/** The answer to the present state, if it has come. */
+export const currentAnswer = () => asked?.answer;
 
 /**
  * Call `render` with each answer that holds what it needs.
@@ -82,67 +95,106 @@ export function inSight({ element }) {
 const served = ({ needs }, answer) =>
   KINDS.every((kind) => (needs[kind] ?? []).every((key) => key in answer[kind]));
 
-/** @param {Answer} answer */
-function show(answer) {
-  newest = answer;
-  const ready = [...followers].filter((each) => served(each, answer));
-  const whole = ready.length === followers.size;
-  for (const each of ready) if (whole || inSight(each)) each.render(answer);
-  if (!whole) catchUpSoon();
-  const [key, message] = Object.entries(answer.clamped)[0] ?? [];
-  if (message) report("why", message, `why.${key}`);
-}
-
-const ask = live("why", "/page/why", show);
+const whyBody = () => ({ ...scene(), ...section("why") });
 
 /** @param {Follower[]} those */
-function askFor(those) {
-  const needs = KINDS.map((kind) => [kind, [...new Set(those.flatMap((each) => each.needs[kind] ?? []))]]);
-  if (ask({ ...scene(), ...section("why"), ...Object.fromEntries(needs) })) cancelCatchUp();
+function needsOf(those) {
+  return Object.fromEntries(
+    KINDS.map((kind) => [kind, [...new Set(those.flatMap((each) => each.needs[kind] ?? []))]]),
+  );
 }
 
-function cancelCatchUp() {
-  if (catchUp) busy(-1);
-  clearTimeout(catchUp);
-  catchUp = 0;
+function presentNeeds() {
+  if (!hasAnswered) wholeFor = JSON.stringify(whyBody());
+  const whole = wholeFor === JSON.stringify(whyBody());
+  return needsOf([...followers].filter((each) => whole || inSight(each)));
+}
+
+/** @param {Follower} follower @param {Answer} answer */
+function draw(follower, answer) {
+  follower.isDrawn = true;
+  follower.render(answer);
+}
+
+/** @param {Answer} answer */
+function render(answer) {
+  hasAnswered = true;
+  const whole = [...followers].every((each) => served(each, answer));
+  const before = [...behind];
+  behind.clear();
+  for (const each of followers) {
+    const beat = each.element.closest(".beat");
+    if (whole || (served(each, answer) && inSight(each))) draw(each, answer);
+    else if (beat instanceof HTMLElement) behind.add(beat);
+  }
+  for (const beat of [...before, ...behind]) markIfBehind(beat);
+  return whole;
+}
+
+/** @param {HTMLElement} beat */
+function markIfBehind(beat) {
+  markStale(beat, behind.has(beat) && !outOfSight.has(beat) ? "Updating…" : "");
+}
+
+/** @param {Answer} answer */
+function show(answer) {
+  if (!render(answer)) catchUpSoon();
+  const [key, message] = Object.entries(answer.clamped)[0] ?? [];
+  if (message) report(followers, { view: "why", message, field: `why.${key}` });
+  else clear(followers);
 }
 
 function catchUpSoon() {
-  busy(1);
-  cancelCatchUp();
+  if (catchUp) clearTimeout(catchUp);
+  else busy(1);
   catchUp = window.setTimeout(() => {
-    askFor([...followers]);
-    cancelCatchUp();
+    catchUp = 0;
+    wholeFor = JSON.stringify(whyBody());
+    reviseAll();
+    busy(-1);
   }, CATCH_UP_MS);
 }
 
-/** Ask again, since the state has changed or a new follower has come. */
+/** New followers have come. Once they are on the page, draw those that the answer serves, and ask for the rest. */
 export function refresh() {
-  askFor([...followers].filter((each) => !newest || inSight(each)));
+  queueMicrotask(() => {
+    const answer = currentAnswer();
+    for (const each of followers) if (answer && !each.isDrawn && served(each, answer)) draw(each, answer);
+    reviseAll();
+  });
+}
+
+/** The fields stand in the text, so a link with a bad value gets the default text, dimmed, to mend it in. */
+async function showDefaults() {
+  const body = { ...DEFAULTS, view: undefined, ...needsOf([...followers]) };
+  const answer = await call("why", body).catch(() => undefined);
+  if (answer && !hasAnswered) render(answer);
+  showProblems();
+}
+
+/** @param {HTMLElement} root */
+export function startAsking(root) {
+  asked = new Question({
+    view: "why",
+    route: "why",
+    body: whyBody,
+    extras: presentNeeds,
+    show,
+    onRefusal: () => (clear(followers), hasAnswered || showDefaults()),
+    regions: [root],
+    patience: PATIENCE_MS,
+  });
 }
 
 /** @param {Element} root */
 export function trackSight(root) {
   const observer = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) outOfSight[isIntersecting ? "delete" : "add"](target);
+    for (const { target, isIntersecting } of entries) {
+      outOfSight[isIntersecting ? "delete" : "add"](target);
+      if (target instanceof HTMLElement) markIfBehind(target);
+    }
   });
   for (const beat of root.querySelectorAll(".beat")) observer.observe(beat);
-}
-
-/**
- * For work that has its own route: it is done with the newest answer, but only once the element is near.
- * @template {Element} T @param {T} element @param {(answer: Answer) => void} work
- */
-export function whenNear(element, work) {
-  let near = false;
-  new IntersectionObserver(
-    (entries) => {
-      near = entries.at(-1)?.isIntersecting ?? false;
-      if (near && newest) work(newest);
-    },
-    { rootMargin: "600px" },
-  ).observe(element);
-  return follow(element, {}, (answer) => near && work(answer));
 }
 
 /**

@@ -40,8 +40,8 @@ export function opening() {
             value("all.dp_min_tokens_per_chip"),
             t`tokens per {chip}; you have ${value("tokens_per_chip")}`,
           ],
-          ["FSDP alone can use", value("all.dp_max_chips"), t`{chip}s at this batch`],
-          ["TP must stay under", value("tp_max"), "whatever the batch"],
+          ["Most {chip}s for FSDP", value("all.dp_max_chips"), "at this batch"],
+          ["TP can go up to", value("tp_usable"), t`whatever the batch; the limit is ${value("tp_max")}`],
           ["Least traffic at", t`${value("dp_best")} × ${value("tp_best")}`, "FSDP × TP"],
         ),
         h(
@@ -152,7 +152,7 @@ export function twoClocks() {
           "p",
           { class: "muted" },
           t`With speeds set to Sustained, $C$ is multiplied by ${input("flops_factor")}, $W$ by ${input("link_factor")}
-          and $W_out$ by ${input("network_factor")}. Eight-bit numbers double $C$ and halve the bytes, so no limit moves. The ridge of a
+          and $W_out$ by ${input("network_factor")}. Where eight-bit numbers double $C$, they also halve the bytes, so no limit moves. The ridge of a
           {chip}’s own memory is only ${value("alpha_hbm")}.`,
         ),
       ),

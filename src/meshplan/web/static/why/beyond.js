@@ -53,12 +53,23 @@ export function experts() {
         ),
         only(
           "moe",
-          p`TP is little help. Its limit follows the active width $k$·$F$, here ${value("active_width")}, and is ${value("tp_max")}.`,
+          p`The experts’ number does not help TP. Its limit follows the active width $k$·$F$, here ${value("active_width")}, and is ${value("tp_max")}.`,
         ),
         moral(p`Sparsity saves FLOPs, not bytes. The batch must grow by $E$/$k$ to make up for it.`),
       ],
       denseAgainstSparse(),
       only("moe", rooflineFigure("Experts push the roofline to the right")),
+    ),
+    only(
+      "moe",
+      only(
+        "tpu",
+        beat([
+          p`The way out is **EP**, or expert parallelism: leave the experts where they are, and move the tokens. On a torus its AllToAll
+            passes through the chips in between, so its time depends on the slice’s shape and has no simple roofline. The Plan view
+            prices it. Choose a GPU to see the formulas for a switched network.`,
+        ]),
+      ),
     ),
     only(
       "moe",
@@ -72,13 +83,9 @@ export function experts() {
             equation("ep_inside"),
             equation("ep_across"),
             p`As with TP, the batch cancels and width decides: $F$ must exceed ${value("ep_min_ffn")}, and is ${input("ffn")}. ${verdict("ep")}`,
-            p`Across {domain}s there are two ways to stay compute-bound. Keep to a few, so that one copy of a token serves several
-              experts${either(
-                "ep_narrow_min_ffn",
-                t`; at this degree that takes $F$ above ${value("ep_narrow_min_ffn")}`,
-                t` (at this degree the group stays inside one {domain})`,
-              )}. Or make experts wider than
-              ${value("ep_wide_min_ffn")}, and spread as far as you like.`,
+            p`Across {domain}s there are two ways to keep the network out of the way. Keep to a few, so that one copy of a token serves
+              several experts${either("ep_across", t``, t` (at this degree the group stays inside one {domain})`)}. Or make experts wider than
+              ${value("ep_wide_min_ffn")}, which suffices however far they are spread.`,
           ],
           meter(
             "EP: one layer, forward, whole batch",
@@ -98,16 +105,22 @@ export function pipelines() {
     "Split the layers: pipelines",
     beat(
       [
-        p`**Pipeline parallelism** gives each of ${input("pp")} stages ${value("stage_layers")} layers. Only one activation crosses each
+        p`**Pipeline parallelism** cuts the model into ${input("pp")} stages of ${value("stage_layers")} layers. Only one activation crosses each
           boundary: ${value("pp_comms")} against ${value("pp_math")} of work, so it is ${verdict("pp")}`,
         p`The price is idleness. A stage has nothing to do until the one before has finished. Cutting the batch into
           $m$ = ${input("microbatches")} microbatches shrinks this **bubble**.`,
         equation("bubble"),
-        p`1F1B idles as long as GPipe, but starts backward passes early, and so holds ${value("in_flight")} microbatches’ activations
-          rather than ${value("gpipe_in_flight")}. Nothing waits for a weight’s gradient, so it can be put off to fill the gaps. That
-          leaves ${value("deferred_bubble")} idle: less, but not none.`,
+        p`1F1B idles as long as GPipe, but starts backward passes early. It holds the activations of ${value("in_flight")} microbatches
+          at once, and GPipe those of ${value("gpipe_in_flight")}. Nothing waits for a weight’s gradient, so it can be put off to fill
+          the gaps, which leaves ${value("deferred_bubble")} idle.`,
         scenarios("One microbatch", "Eight microbatches", "16 stages, 64 microbatches"),
-        moral(p`Pipelines barely use the links, so they go where the links are slowest.`),
+        moral(
+          p`${either(
+            "pp_compute_bound",
+            t`Pipelines barely use the links, so they go where the links are slowest.`,
+            t`These stages are too thin to hide even one hop. Use fewer, with more layers in each.`,
+          )}`,
+        ),
         fold(
           "Pipelines with the other schemes",
           p`A stage has only ${value("stage_gradient_bytes")} of gradients to reduce, which eases DP, but it cannot start before its last
@@ -147,17 +160,9 @@ export function acrossDomains() {
         p`With ${input("batch")} sequences, a slice has ${value("slice_tokens")}. `,
         only("tpu", p`Inside a pod, your FSDP × TP split is ${verdict("fsdp_tp")}`),
         scenarios("One pod", "Two pods"),
-        only(
-          "tpu",
-          moral(
-            p`A pod shares that floor among thousands of chips, so the slow network is seldom what binds.`,
-          ),
-        ),
-        only(
-          "gpu",
-          moral(
-            p`The larger the {domain}, the more {chip}s share that floor. This is what a rack of 72 buys.`,
-          ),
+        moral(
+          p`The larger the {domain}, the more {chip}s share that floor. Here a full one needs ${value("pods_min_tokens_per_chip")} tokens
+            per {chip}, and you have ${value("tokens_per_chip")}.`,
         ),
       ],
       figure,

@@ -50,7 +50,7 @@ export function dataParallel(shards) {
     "Split the batch: DP",
     beat(
       [
-        p`In **data parallelism** each of the ${input("chips")} {chip}s has the whole model and a slice of the batch. The forward
+        p`In **data parallelism** on ${input("chips")} {chip}s, each has the whole model and a slice of the batch. The forward
           pass needs no talk. In the backward pass an AllReduce sums each weight’s gradient, while the next layer is being worked on.`,
         only("tpu", p`The AllReduce runs over ${input("alone_axes")} of the torus’s axes.`),
         equation("all.dp_math"),
@@ -73,7 +73,7 @@ export function dataParallel(shards) {
           "gpu",
           fold(
             "On only a few {domain}s",
-            p`A short ring moves less, which lowers the network’s floor to ${value("all.dp_ring_floor_across")}. But {link} has a floor
+            p`A short ring moves less, so the network’s floor is ${value("all.dp_ring_floor_across")}. {link} has a floor
             of its own, ${value("all.dp_ring_floor_inside")}, and the larger one holds: ${value("all.dp_ring_floor")}.`,
           ),
         ),
@@ -91,8 +91,9 @@ export function fullySharded(shards) {
     "Shard the weights too: FSDP",
     beat(
       [
-        p`DP’s real trouble is memory. At ${input("bytes_per_param")} bytes a parameter for the weight and Adam’s state, one {chip}
-          holds at most ${value("dp_max_params")} parameters. This model has about ${value("params")}.`,
+        p`DP’s other limit is memory. At ${input("bytes_per_param")} bytes a parameter for the weight and Adam’s state, one {chip}
+          holds at most ${value("dp_max_params")} parameters. This model has about ${value("params")}, and with its activations it
+          ${either("all.dp_fits", t`fits`, t`does not fit`)}.`,
         p`Yet all those copies are the same. ZeRO-1 shards the optimizer’s state, and ZeRO-2 the gradients too. ZeRO-3, or
           **fully sharded data parallelism**, also shards the weights, and gathers each layer just before it is used.`,
         equation("all.fsdp_bytes"),
@@ -102,7 +103,7 @@ export function fullySharded(shards) {
           either(
             "all.fsdp_fits",
             t`Each {chip} keeps only its share of the state, and that fits.`,
-            t`That is still too much. FSDP does not shard activations, which follow a {chip}’s tokens: add {chip}s, recompute
+            t`That is too much. FSDP does not shard activations, which follow a {chip}’s tokens: add {chip}s, recompute
             them, or take the batch in several microbatches.`,
           ),
         ),
@@ -158,7 +159,7 @@ export function fullySharded(shards) {
           [
             "At FSDP’s limit",
             value("all.fsdp_fewest_days"),
-            t`${value("all.dp_max_chips")} {chip}s, or ${value("all.dp_max_domains")} {domain}s`,
+            t`${value("all.dp_max_chips")} {chip}s, at ${value("domain")} to a {domain}`,
           ],
         ),
       ),

@@ -54,9 +54,10 @@ export function exercises() {
       exercise(
         "chips",
         p`Your batch is fixed at ${value("batch_tokens")} tokens. A {chip} does ${value("flops")}, its group’s links carry
-          ${value("all.dp_link")}, and $E$/$k$ is ${value("sparsity")}. How many {chip}s can FSDP keep busy?`,
+          ${value("all.dp_link")} however large it grows, and $E$/$k$ is ${value("sparsity")}. How many {chip}s can FSDP keep busy?`,
         p`Each {chip} needs $C$/$W$ tokens, times $E$/$k$, to cover the arrival of the weights. The batch holds only so many such shares.`,
-        "dp_max_chips",
+        "dp_min_tokens_per_chip",
+        "dp_chips_at_this_link",
       ),
       exercise(
         "width",

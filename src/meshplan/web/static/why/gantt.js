@@ -1,8 +1,8 @@
 /** Three pipeline schedules on one time axis, as the simulator runs them. */
 
-import { live } from "../shell/api.js";
 import { fill, h, svg } from "../shell/dom.js";
-import { redrawn, whenNear } from "./answer.js";
+import { Question } from "../shell/question.js";
+import { currentAnswer, redrawn } from "./answer.js";
 import { player } from "./player.js";
 import { legend, panel } from "./prose.js";
 
@@ -81,7 +81,6 @@ export function ganttFigure() {
     problem.hidden = !(problem.textContent = message);
     redraw();
   };
-  const ask = live("why", "/page/why/pipeline", show, ({ message }) => show({}, message));
   const figure = panel(
     "One step: a row to a stage, time to the right",
     null,
@@ -95,5 +94,17 @@ export function ganttFigure() {
       ["idle", "idle"],
     ),
   );
-  return whenNear(figure, ({ inputs: { pp, microbatches } }) => ask({ pp, microbatches }));
+  new Question({
+    view: "why",
+    route: "why/pipeline",
+    body() {
+      const inputs = currentAnswer()?.inputs;
+      return inputs && { pp: inputs.pp, microbatches: inputs.microbatches };
+    },
+    show,
+    refused: (message) => show({}, message),
+    regions: [charts, problem],
+    whenInSight: figure,
+  });
+  return figure;
 }

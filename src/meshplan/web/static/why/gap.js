@@ -1,9 +1,9 @@
 /** A waterfall from the roofline's step to the full estimate of the same layout. */
 
-import { live } from "../shell/api.js";
 import { fill, h } from "../shell/dom.js";
+import { Question } from "../shell/question.js";
 import { scene, section } from "../shell/store.js";
-import { whenNear } from "./answer.js";
+import { currentAnswer } from "./answer.js";
 import { facts, panel } from "./prose.js";
 
 /**
@@ -71,12 +71,9 @@ function waterfall({ rows, ideal, estimate }) {
 
 export function gapFigure() {
   const body = h("div", { class: "stack gap" });
-  const problem = h("p", { class: "refusal", role: "status", hidden: true });
 
   /** @param {Gap} gap */
   function show(gap) {
-    problem.hidden = true;
-    body.classList.remove("stale");
     fill(
       body,
       facts(
@@ -94,13 +91,20 @@ export function gapFigure() {
     );
   }
 
-  const ask = live("why", "/page/why/gap", show, ({ message }) => {
-    problem.hidden = false;
-    problem.textContent = `A real trainer cannot run this layout: ${message}`;
-    body.classList.add("stale");
+  const figure = panel("One step, from ideal to real", null, body);
+  const edits = () => Object.entries(section("why")).filter(([key]) => !key.startsWith("guess_"));
+  new Question({
+    view: "why",
+    route: "why/gap",
+    body: () => currentAnswer() && { ...scene(), ...Object.fromEntries(edits()) },
+    show,
+    refused: (message) =>
+      fill(
+        body,
+        h("p", { class: "refusal", role: "status" }, `A real trainer cannot run this layout: ${message}`),
+      ),
+    regions: [body],
+    whenInSight: figure,
   });
-  return whenNear(panel("One step, from ideal to real", null, problem, body), () => {
-    const edits = Object.entries(section("why")).filter(([key]) => !key.startsWith("guess_"));
-    ask({ ...scene(), ...Object.fromEntries(edits) });
-  });
+  return figure;
 }

@@ -52,9 +52,13 @@ export function outcome(scheme) {
     "p",
     { class: "muted" },
     either(
-      `${scheme}_compute_bound`,
-      t`Arithmetic is ${value(`${scheme}_ratio`)} the communication, which hides behind it.`,
-      t`Arithmetic is only ${value(`${scheme}_ratio`)} the communication: each {chip} waits ${value(`${scheme}_exposed`)}.`,
+      `${scheme}_comms`,
+      either(
+        `${scheme}_compute_bound`,
+        t`Arithmetic is ${value(`${scheme}_ratio`)} the communication, which hides behind it.`,
+        t`Arithmetic is only ${value(`${scheme}_ratio`)} the communication: each {chip} waits ${value(`${scheme}_exposed`)}.`,
+      ),
+      t`A group of one has nothing to send.`,
     ),
   );
 }
@@ -147,13 +151,16 @@ export function memoryMeter(title, scheme, parts) {
 export function ladder() {
   const element = h("div", { class: "ladder" });
   return follow(element, {}, ({ ladder: rungs, inputs, words }) => {
-    for (const [index, { tp, ratio, compute_bound, spans_domains }] of rungs.entries()) {
+    for (const [index, { tp, ratio, compute_bound, spans_domains, divides_chips }] of rungs.entries()) {
       const button =
         element.children[index] ??
         element.appendChild(h("button", { type: "button", onclick: () => set({ "why.tp": tp }) }));
       button.className = compute_bound ? "good" : "bad";
       button.ariaPressed = String(tp === inputs.tp);
-      const where = `${spans_domains ? "past" : "in"} a ${words.domain}`;
+      button.toggleAttribute("disabled", !divides_chips);
+      const where = divides_chips
+        ? `${spans_domains ? "past" : "in"} a ${words.domain}`
+        : `not on your ${words.chip}s`;
       fill(button, h("span", {}, `TP ${tp}`), h("b", {}, ratio), h("small", {}, where));
     }
   });

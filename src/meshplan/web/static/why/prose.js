@@ -34,36 +34,36 @@ const SHARE = /** @type {const} */ ({ scale: "linear", step: 0.01, min: 0.01, ma
 
 /** @type {Record<string, Omit<import("../shell/number.js").NumberOptions, "key">>} */
 const INPUTS = {
-  chips: { label: "Chips", max: 2 ** 20 },
-  batch: { label: "Batch in sequences", ...LOG, max: 2 ** 24 },
-  seq_len: { label: "Sequence length", min: 128, max: 2 ** 24 },
-  hidden: { label: "Residual width D", scale: "linear", step: 512, min: 512, max: 2 ** 20 },
-  ffn: { label: "Feed-forward width F", ...LOG, min: 64, max: 2 ** 24 },
-  layers: { label: "Layers L", ...COUNT, max: 4096 },
-  experts: { label: "Experts E", max: 2 ** 16 },
-  active_experts: { label: "Active experts k", ...COUNT },
-  shared_experts: { label: "Shared experts s", ...COUNT, min: 0 },
-  active_params: { label: "Active parameters", ...LOG, min: 1e6, max: 1e15 },
-  peak_tflops: { label: "Peak in TFLOP/s", ...RATE },
-  link_gbyte_s: { label: "Fast link in GB/s", ...RATE },
-  network_gbyte_s: { label: "Network per chip in GB/s", ...RATE },
-  hbm_gb: { label: "Memory in GB", ...RATE },
-  domain: { label: "Chips on the fast link", max: 2 ** 20 },
-  flops_factor: { label: "Sustained share of the peak", ...SHARE },
-  link_factor: { label: "Sustained share of the fast link", ...SHARE },
-  network_factor: { label: "Sustained share of the network", ...SHARE },
-  tp: { label: "Tensor-parallel degree" },
-  pp: { label: "Pipeline stages", ...COUNT },
-  ep: { label: "Expert-parallel degree" },
-  microbatches: { label: "Microbatches", ...LOG, max: 1024 },
-  dp_axes: { label: "Torus axes for FSDP", ...COUNT },
-  tp_axes: { label: "Torus axes for TP", ...COUNT },
-  alone_axes: { label: "Torus axes for data parallelism alone", ...COUNT },
-  members: { label: "Chips in the ring", ...COUNT, min: 2, max: 64 },
-  array_gb: { label: "Array size in GB", ...RATE },
-  tokens: { label: "Tokens in the run", ...LOG, min: 1e6, max: 1e18 },
-  mfu: { label: "MFU", ...SHARE },
-  bytes_per_param: { label: "Bytes per parameter", scale: "linear", step: 2, min: 2, max: 64 },
+  chips: { max: 2 ** 20 },
+  batch: { ...LOG, max: 2 ** 24 },
+  seq_len: { min: 128, max: 2 ** 24 },
+  hidden: { scale: "linear", step: 512, min: 512, max: 2 ** 20 },
+  ffn: { ...LOG, min: 64, max: 2 ** 24 },
+  layers: { ...COUNT, max: 4096 },
+  experts: { max: 2 ** 16 },
+  active_experts: { ...COUNT },
+  shared_experts: { ...COUNT, min: 0 },
+  active_params: { ...LOG, min: 1e6, max: 1e15 },
+  peak_tflops: { ...RATE },
+  link_gbyte_s: { ...RATE },
+  network_gbyte_s: { ...RATE },
+  hbm_gb: { ...RATE },
+  domain: { max: 2 ** 20 },
+  flops_factor: { ...SHARE },
+  link_factor: { ...SHARE },
+  network_factor: { ...SHARE },
+  tp: {},
+  pp: { ...COUNT },
+  ep: {},
+  microbatches: { ...LOG, max: 1024 },
+  dp_axes: { ...COUNT },
+  tp_axes: { ...COUNT },
+  alone_axes: { ...COUNT },
+  members: { ...COUNT, min: 2, max: 64 },
+  array_gb: { ...RATE },
+  tokens: { ...LOG, min: 1e6, max: 1e18 },
+  mfu: { ...SHARE },
+  bytes_per_param: { scale: "linear", step: 2, min: 2, max: 64 },
 };
 const IN_THE_BAR = ["chips", "batch", "seq_len"];
 
@@ -93,6 +93,22 @@ export function marked(text) {
   });
 }
 
+const COUNTED =
+  /^(\s+(?:equal |active |routed )?(?:\{\w+\}|stage|layer|sequence|microbatch|group|slice|token|expert))(e?s)\b/;
+
+/** The text after a number, whose noun loses its plural ending at 1. @param {Element} number @param {string} text */
+function agreeing(number, text) {
+  const [whole, noun, ending] = COUNTED.exec(text) ?? [];
+  if (!whole) return marked(text);
+  const plural = h("span", {}, ending);
+  follow(
+    plural,
+    {},
+    () => (plural.hidden = (number.querySelector("input")?.value ?? number.textContent) === "1"),
+  );
+  return [...marked(noun), plural, ...marked(text.slice(whole.length))];
+}
+
 /** A run of text, as a template tag. @param {TemplateStringsArray} texts @param {Leaf[]} parts */
 export function t(texts, ...parts) {
   // A line may break on either side of a button, so each is tied to the punctuation that follows it.
@@ -100,7 +116,8 @@ export function t(texts, ...parts) {
     const part = parts[index - 1];
     const atomic = part instanceof Element && part.matches(".value, .number-input");
     const stop = (atomic && /^[.,;:)]+/.exec(text)?.[0]) || "";
-    const rest = marked(text.slice(stop.length).replaceAll(" = ", "\u00a0=\u00a0"));
+    const words = text.slice(stop.length).replaceAll(" = ", "\u00a0=\u00a0");
+    const rest = atomic && !stop ? agreeing(part, words) : marked(words);
     return [stop ? h("span", { class: "tied" }, part, stop) : part, ...rest];
   });
   return h("span", {}, ...pieces);
@@ -140,9 +157,9 @@ export function input(name) {
   });
 }
 
-/** One of two passages. @param {string} ref a yes-or-no formula @param {HTMLElement} yes @param {HTMLElement} no */
+/** One of two passages. @param {string} ref a formula, for which 0 is no @param {HTMLElement} yes @param {HTMLElement} no */
 export function either(ref, yes, no) {
-  return follow(h("span", {}, yes, no), { values: [ref] }, ({ values }) => {
+  return follow(h("span", { class: "either" }, yes, no), { values: [ref] }, ({ values }) => {
     no.hidden = Boolean(values[ref][0]);
     yes.hidden = !no.hidden;
   });

@@ -1,30 +1,8 @@
 /** Buttons that load a whole setting, as one step of history. */
 
+import { CLUSTER_KEYS, DEFAULTS } from "../shell/defaults.js";
 import { h } from "../shell/dom.js";
-import { current, DEFAULTS, set } from "../shell/store.js";
-
-export const MODEL_EDITS = [
-  "hidden",
-  "ffn",
-  "layers",
-  "experts",
-  "active_experts",
-  "shared_experts",
-  "active_params",
-];
-export const HARDWARE_EDITS = [
-  "peak_tflops",
-  "link_gbyte_s",
-  "network_gbyte_s",
-  "hbm_gb",
-  "domain",
-  "flops_factor",
-  "link_factor",
-  "network_factor",
-  "dp_axes",
-  "tp_axes",
-  "alone_axes",
-];
+import { current, set } from "../shell/store.js";
 
 const V5P = { model: "llama-3-70b", hardware: "tpu-v5p", seq_len: 4000 };
 const POD = { ...V5P, chips: 8960, batch: 2000 };
@@ -79,7 +57,7 @@ export const restored = (names) => Object.fromEntries(names.map((name) => [`why.
 /** @param {Record<string, string | number>} scenario */
 function load(scenario) {
   const edits = Object.keys(current()).filter((key) => key.startsWith("why.") && key !== "why.mode");
-  const cleared = scenario.model ? [...edits, "profile"].map((key) => [key, null]) : [];
+  const cleared = scenario.model ? [...edits, ...CLUSTER_KEYS, "profile"].map((key) => [key, null]) : [];
   const given = Object.entries(scenario).map(([key, value]) => [key in DEFAULTS ? key : `why.${key}`, value]);
   set(Object.fromEntries([...cleared, ...given]));
 }

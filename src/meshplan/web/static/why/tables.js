@@ -1,11 +1,9 @@
 /** Every preset and chip as the roofline sees it: sort by a column, load a row, read a figure's source. */
 
-import { busy, call } from "../shell/api.js";
 import { assign, fill, h } from "../shell/dom.js";
+import { Question } from "../shell/question.js";
 import { current, set, watch } from "../shell/store.js";
-import { whenNear } from "./answer.js";
 import { glyph, panel } from "./prose.js";
-import { HARDWARE_EDITS, MODEL_EDITS, restored } from "./scenarios.js";
 
 /**
  * @typedef {{ basis: string, url?: string, note?: string }} Source
@@ -41,8 +39,8 @@ const HARDWARE_COLUMNS = {
 /** @param {string} url @param {string} text */
 const outward = (url, text) => h("a", { href: url, target: "_blank", rel: "noreferrer" }, text);
 
-/** @param {"model" | "hardware"} key @param {Row[]} rows @param {Columns} columns @param {string[]} edits @param {HTMLElement} citation */
-function table(key, rows, columns, edits, citation) {
+/** @param {"model" | "hardware"} key @param {Row[]} rows @param {Columns} columns @param {HTMLElement} citation */
+function table(key, rows, columns, citation) {
   /** @param {Row} row @param {string} column */
   function cell({ name, cells }, column) {
     const { text, source } = cells[column];
@@ -70,9 +68,7 @@ function table(key, rows, columns, edits, citation) {
   const lines = new Map(
     rows.map((row) => {
       const onclick = (/** @type {Event} */ { target }) =>
-        target instanceof Element &&
-        !target.closest("a, .cited") &&
-        set({ ...restored(edits), [key]: row.name });
+        target instanceof Element && !target.closest("a, .cited") && set({ [key]: row.name });
       const line = h(
         "tr",
         { onclick },
@@ -132,22 +128,20 @@ export function referenceTables() {
     panel("Models", null, models),
     panel("Hardware", null, chips, citation),
   );
-  let asked = false;
-  return whenNear(element, async () => {
-    if (asked) return;
-    asked = true;
-    busy(1);
-    try {
-      const rows = await call("/page/why/tables");
-      fill(models, table("model", rows.models, MODEL_COLUMNS, MODEL_EDITS, citation));
-      fill(chips, table("hardware", rows.hardware, HARDWARE_COLUMNS, HARDWARE_EDITS, citation));
+  new Question({
+    view: "why",
+    route: "why/tables",
+    body: () => ({}),
+    regions: [],
+    whenInSight: element,
+    show(/** @type {Record<string, Row[]>} */ rows) {
+      fill(models, table("model", rows.models, MODEL_COLUMNS, citation));
+      fill(chips, table("hardware", rows.hardware, HARDWARE_COLUMNS, citation));
       for (const sheet of [models, chips]) {
         const chosen = sheet.querySelector("[aria-current]");
         if (chosen instanceof HTMLElement) sheet.scrollTop = chosen.offsetTop - sheet.clientHeight / 2;
       }
-    } catch {
-      asked = false; // the main request tells the reader that the server has gone
-    }
-    busy(-1);
+    },
   });
+  return element;
 }

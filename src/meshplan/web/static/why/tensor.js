@@ -36,10 +36,10 @@ export function tensorParallel(shards) {
   }));
   return chapter(
     "tp",
-    "Why TP stops at 8",
+    "Where TP stops",
     beat(
       [
-        p`**Tensor parallelism** leaves the weights where they are and moves the activations. Each of ${input("tp")} {chip}s keeps a
+        p`**Tensor parallelism** leaves the weights where they are and moves the activations. In a group of ${input("tp")} {chip}s, each keeps a
           slice of the width $F$. All of them gather the layer’s input, multiply by their slice, and sum the results.`,
         equation("tp_math"),
         equation("tp_comms"),
@@ -53,11 +53,18 @@ export function tensorParallel(shards) {
         p`Both grow with $B$, so no batch can help. Only a wider layer can; $F$ is now ${input("ffn")}.`,
         only("tpu", equation("tp_max")),
         only("gpu", equation("tp_max_inside")),
-        p`Large dense models have $F$ near 30,000, and recent accelerators a ridge near 2,500. That puts the limit at about 12, and
-          the last power of two below it is 8. Your degree needs $F$ above ${value("tp_min_ffn")}.`,
+        p`For this model on this hardware the limit is ${value("tp_max")}, so the largest power of two that never waits is
+          ${value("tp_usable")}. Your degree needs $F$ above ${value("tp_min_ffn")}, and is ${verdict("tp")}`,
+        only(
+          "tpu",
+          p`A **torus** has no switch. Each chip is wired only to its neighbours, so the chips along an axis form a ring, and
+          the speed is the same all through the pod: there is no node for TP to stop at. What counts is how many axes the group lies
+          along, now ${input("tp_axes")}. Each carries ${value("link")}, so a second axis doubles the limit, but FSDP loses that axis.
+          The degree must also fill its axes: a ring that is not closed runs at half that speed.`,
+        ),
         only(
           "gpu",
-          p`The {domain} is a second wall. Beyond ${value("domain")} {chip}s, TP’s traffic takes {network}. Even with every
+          p`The {domain} can be a second wall. Beyond ${value("domain")} {chip}s, TP’s traffic takes {network}. With every
           network card pooled, the limit there is ${value("tp_max_across")}. And real TP does worse: unlike weights, activations cannot be
           fetched ahead, so the next matmul waits. In published runs, TP across nodes roughly halves the speed.`,
         ),
@@ -68,8 +75,8 @@ export function tensorParallel(shards) {
           "gpu",
           fold(
             "Could two {domain}s work?",
-            p`With only two, half of the traffic stays at home, and the network would allow ${value("tp_max_two_domains")}. But
-            {link} itself gives out at ${value("tp_max_ring")}, and the smaller limit holds.`,
+            p`With only two, half of the traffic stays at home, and the network would allow ${value("tp_max_two_domains")}.
+            {link} itself allows ${value("tp_max_ring")}, and the smaller limit holds.`,
           ),
         ),
       ],
@@ -193,11 +200,11 @@ export function mixture(shards) {
     beat(
       [
         p`Does mixing allow a smaller batch? FSDP alone needs ${value("all.dp_min_tokens_per_chip")} tokens per {chip}. Your split needs
-          ${value("fsdp_tp_min_tokens_per_chip")}, so long as TP stays under ${value("tp_max")}.`,
+          ${value("fsdp_tp_min_tokens_per_chip")}, so long as TP is at most ${value("tp_usable")}.`,
         only("tpu", equation("optimum_min_tokens_per_chip")),
         only(
           "tpu",
-          p`So the batch could fall to ${value("optimum_min_batch")} tokens, or as it is feed ${value("optimum_max_chips")} chips; the
+          p`So the best split needs a batch of ${value("optimum_min_batch")} tokens, and yours could feed ${value("optimum_max_chips")} chips; the
           ratio there is now ${value("optimum_ratio")}. But this assumes that degrees can be fractions. Close to it,
           the whole splits on either side may both fall short.`,
         ),

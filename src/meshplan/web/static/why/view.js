@@ -1,17 +1,18 @@
 /** Why: a guided walk through the ways of splitting a model, in which every number is live. */
 
-import { call } from "../shell/api.js";
 import { segmented } from "../shell/controls.js";
+import { CLUSTER_KEYS, HARDWARE_EDITS, MODEL_EDITS } from "../shell/defaults.js";
 import { fill, h } from "../shell/dom.js";
+import { insist } from "../shell/python.js";
 import { set, watch } from "../shell/store.js";
-import { follow, refresh, trackSight } from "./answer.js";
+import { follow, refresh, startAsking, trackSight } from "./answer.js";
 import { collectives, layer, opening, twoClocks } from "./basics.js";
 import { acrossDomains, experts, pipelines, reality } from "./beyond.js";
 import { dataParallel, fullySharded } from "./data.js";
 import { exercises } from "./exercises.js";
 import { offerFormulas } from "./formulas.js";
 import { beat, chapter, marked, p } from "./prose.js";
-import { HARDWARE_EDITS, MODEL_EDITS, restored } from "./scenarios.js";
+import { restored } from "./scenarios.js";
 import { shardFigure } from "./shards.js";
 import { referenceTables } from "./tables.js";
 import { mixture, tensorParallel } from "./tensor.js";
@@ -30,14 +31,14 @@ function reference() {
   );
 }
 
-/** Edits outlive a change of preset, so say that they are there. @param {string} what @param {string[]} names */
-function editNotice(what, names) {
+/** Say that there are edits, which may be far down the page. @param {string} text @param {Record<string, null>} undone */
+function editNotice(text, undone) {
   const button = h(
     "button",
-    { type: "button", class: "edited", onclick: () => set(restored(names)) },
-    `${what} edited · restore`,
+    { type: "button", class: "edited", onclick: () => set(undone) },
+    `${text} · restore`,
   );
-  watch((state) => (button.hidden = !names.some((name) => `why.${name}` in state)));
+  watch((state) => (button.hidden = !Object.keys(undone).some((key) => key in state)));
   return button;
 }
 
@@ -70,7 +71,8 @@ function contents(chapters) {
 
 /** @param {HTMLElement} root */
 export async function mount(root) {
-  const listings = await call("/page/why/schemes");
+  const listings = await insist("why/schemes");
+  startAsking(root);
   /** @type {import("./data.js").Shards} */
   const shards = (scheme) => shardFigure(listings, scheme, refresh);
   follow(root, {}, ({ torus, inputs }) => {
@@ -101,12 +103,12 @@ export async function mount(root) {
     "div",
     { class: "settings" },
     h("span", { class: "eyebrow" }, "Speeds"),
-    segmented({ key: "why.mode", label: "Speeds", choices, fallback: "spec" }),
-    editNotice("Model", MODEL_EDITS),
-    editNotice("Hardware", HARDWARE_EDITS),
+    segmented({ key: "why.mode", choices, fallback: "spec" }),
+    editNotice("Model edited", restored(MODEL_EDITS)),
+    editNotice("Hardware edited", restored(HARDWARE_EDITS)),
+    editNotice("Cluster edited", Object.fromEntries(CLUSTER_KEYS.map((key) => [key, null]))),
   );
   fill(root, h("aside", {}, contents(chapters), settings), h("article", {}, opening(), chapters));
   offerFormulas(root);
   trackSight(root);
-  return refresh;
 }

@@ -1,0 +1,27 @@
+/** The fields of the one cluster and price that all views share. */
+
+import { listOf } from "./choices.js";
+import { numberField, selectField } from "./controls.js";
+import { watch } from "./store.js";
+
+export function clusterFields() {
+  const asBuilt = /** @type {const} */ ({ scale: "log", placeholder: "as built" });
+  const slices = numberField("slices", { placeholder: "auto" });
+  const perNode = numberField("chips_per_node", { ...asBuilt, scale: "doubling", start: 8 });
+  watch((state) => {
+    const tpu = state.hardware.startsWith("tpu");
+    slices.hidden = !tpu && !state.slices;
+    perNode.hidden = tpu && !state.chips_per_node;
+  });
+  return [
+    perNode,
+    slices,
+    numberField("scale_out_gbit_per_chip", { ...asBuilt, start: 400, max: 1e5 }),
+    numberField("hbm_gib", { ...asBuilt, start: 80, max: 1e4 }),
+  ];
+}
+
+export const precisionField = () => selectField("precision", [["", "usual"], ...listOf("precision")]);
+
+export const priceField = () =>
+  numberField("price", { scale: "log", placeholder: "assumed", start: 2.5, min: 0.01, max: 1000 });

@@ -1,0 +1,176 @@
+"""The page's handlers, asked as both the server and the browser's own Python ask them."""
+
+import base64
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from meshplan.estimator.estimate import estimate_job
+from meshplan.readers.jobs import job_from
+from meshplan.spec.model import Model
+from meshplan.web.cancelling import Cancelled
+from meshplan.web.labels import LABELS
+from meshplan.web.routes import ROUTES, respond
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MACHINES = {"hardware": "h100", "chips": 16, "seq_len": 4096}
+SCENE = MACHINES | {"model": "llama-3-8b", "batch": 64}
+
+
+def ask(route, body, **more):
+    return json.loads(respond(route, json.dumps(body | more)))
+
+
+def upload(name, text):
+    return {"name": name, "data": base64.b64encode(text.encode()).decode()}
+
+
+def test_the_handlers_need_nothing_that_a_browser_lacks():
+    modules = ", ".join(sorted({f"meshplan.web.{route.module}" for route in ROUTES.values()}))
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"fastapi", "starlette", "anyio", "typer", "rich", "huggingface_hub"} & set(loaded.split())
+
+
+def test_a_search_stops_once_it_is_cancelled_and_leaves_nothing_behind():
+    body, looks = json.dumps(SCENE | {"batch": 48}), iter(range(10**6))
+    with pytest.raises(Cancelled):
+        respond("plan", body, lambda: next(looks) == 20)
+    assert next(looks) == 21
+    assert "48 × 4,096" in json.loads(respond("plan", body))["subtitle"]
+
+
+@pytest.mark.parametrize(
+    ("route", "changes", "field"),
+    [
+        ("plan", {"tp": 3}, "plan.tp"),
+        ("plan", {"pp": 1, "vpp": 2}, "plan.vpp"),
+        ("plan", {"batch": "6.5"}, "batch"),
+        ("plan", {"hbm_gib": "1e9"}, "hbm_gib"),
+        ("plan", {"recipe.lora.rank": "0"}, "plan.recipe.lora.rank"),
+        ("plan", {"recipe.dispatcher": "deepep"}, "plan.recipe.dispatcher"),
+        ("why", {"link_gbyte_s": "0"}, "why.link_gbyte_s"),
+        ("budget", {"by": "loss", "target_loss": "1,95"}, "budget.target_loss"),
+        ("budget", {"moe": True, "experts": 8, "top_k": 8}, "budget.top_k"),
+    ],
+)
+def test_a_refusal_uses_the_words_of_the_page(route, changes, field):
+    refused = ask(route, MACHINES if route == "budget" else SCENE, **changes)
+    assert refused["field"] in (field, None)  # without a field, the page marks the last edit
+    assert f"“{LABELS[field]}”" in refused["error"]
+    assert not re.search(r"--\w|[a-z]_[a-z]|(layout|cluster|recipe)\.\w", refused["error"])
+
+
+def test_the_memory_shown_is_the_figure_that_decides():
+    for hbm_gib in range(20, 32):
+        answer = ask(
+            "plan", SCENE, tp=2, pp=1, cp=1, zero=3, micro_batch=1, trainer="torchtitan", hbm_gib=hbm_gib
+        )
+        need, usable = map(float, re.search(r"needs ([\d.]+) GiB of ([\d.]+)", answer["brief"]).groups())
+        assert need == usable or (need > usable) == (answer["verdict"] == "out of memory")
+
+
+def test_compare_never_praises_a_layout_that_cannot_run():
+    unsharded = {"trainer": "megatron", "tp": 1, "pp": 1, "cp": 1, "zero": 0}
+    assert ask("plan", SCENE, versus=unsharded)["versus"]["caption"].startswith(
+        "The other runs out of memory"
+    )
+    assert re.search(
+        r"[\d.]+ GiB (more|less) memory", ask("plan", SCENE, versus={"tp": 8})["versus"]["caption"]
+    )
+
+
+def test_a_held_layout_outlives_a_change_of_chips():
+    held = {
+        "trainer": "torchtitan",
+        "tp": 8,
+        "pp": 1,
+        "cp": 1,
+        "shard": 16,
+    }  # as the search chose on more chips
+    answer = ask("plan", SCENE, chosen=held, versus=held | {"tp": 4})
+    assert answer["versus"]["table"]["rows"][0] == ["Layout", "dp2 tp8", "dp4 tp4"]
+    assert answer["pins"][answer["pick"] - 1]["tp"] == answer["job"]["layout"]["tp"] == 8
+
+
+def test_unpinning_the_trainer_is_among_the_fixes():
+    answer = ask("plan", SCENE, model="llama-3-70b", chips=32, seq_len=32768, trainer="deepspeed", hbm_gib=64)
+    assert sum("trainer" in fix.lower() for fix in answer["fixes"]) == 1
+
+
+def test_an_export_that_cannot_fit_says_so():
+    job = ask("plan", SCENE, trainer="megatron", tp=1, pp=1, cp=1, zero=0)["job"]
+    assert "run out of memory" in ask("plan/export", {"job": job})["warning"]
+    assert ask("plan/export", {"job": ask("plan", SCENE)["job"]})["warning"] is None
+
+
+def test_a_budget_is_spent_on_the_shared_cluster():
+    answer = ask(
+        "budget", MACHINES, chips=8, by="money", money="$2k", price="$4", hbm_gib=24, precision="fp8"
+    )
+    planned = ask("plan", SCENE, chips=8, hbm_gib=24, precision="fp8", price=4, **answer["winner"])
+    spent, cost = (
+        {fact["label"]: fact["value"] for fact in facts}
+        for facts in (answer["cluster_facts"], planned["facts"])
+    )
+    assert (spent["Step time"], cost["Cost"]) == (cost["Step time"], "$2k")
+
+
+@pytest.mark.parametrize("most", [1e9, 7e9, 13e9])
+def test_the_winner_is_within_the_largest_model(most):
+    assert (
+        0.8 * most < Model.parse(ask("budget", MACHINES, max_params=most)["winner"]["model"]).params <= most
+    )
+
+
+@pytest.mark.parametrize("name", ["runs.csv", "pasted text"])
+def test_a_table_of_losses_is_known_for_one(name):
+    assert ask("open", upload(name, (EXAMPLES / "losses.csv").read_text()))["kind"] == "losses"
+
+
+def test_a_law_is_named_for_its_file():
+    law = '{"E": 2, "A": 9, "B": 9, "alpha": 0.3, "beta": 0.3}'
+    assert ask("open", upload("march.json", law))["state"]["budget.law"]["name"] == "march"
+
+
+def planned(state):
+    """The Plan view's answer, once a file has set these keys."""
+    return ask("plan", {key.removeprefix("plan."): value for key, value in state.items() if key != "view"})
+
+
+@pytest.mark.parametrize(
+    "name", ["megatron-qwen3-30b-a3b.sh", "torchtitan-llama3-70b.sh", "maxtext-llama2-70b.sh", "job.yaml"]
+)
+def test_an_opened_file_is_priced_as_the_commands_price_it(name, cli):
+    path, hardware = EXAMPLES / name, "tpu-v5p" if "maxtext" in name else "h100"
+    page = SCENE | {"hardware": hardware, "chips": 64}
+    job = planned(ask("open", upload(name, path.read_text()), page=page)["state"])["job"]
+    if name == "job.yaml":
+        printed = cli("estimate", path, "--json").json
+    else:
+        size = ("--chips", job["cluster"]["chips"])
+        printed = cli("check", path, "--hardware", hardware, *size, "--json").json["estimate"]
+    assert estimate_job(job_from(job)).step_time_s == printed["step_time_s"]
+
+
+def test_a_launch_says_what_it_lacks_and_takes_it_from_the_page():
+    script = upload("run.sh", "deepspeed --num_nodes $NODES --num_gpus 8 train.py --deepspeed conf/ds.json\n")
+    config = upload("ds.json", '{"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3}}')
+    assert ask("open", script, page=SCENE)["kind"] == "launch"
+    assert "ds.json" in ask("plan/check", SCENE, launch=script)["error"]
+    assert ask("open", config, page=SCENE | {"launch": script})["kind"] == "beside"
+    checked = ask("plan/check", SCENE, launch=script, beside=[config], variables="NODES=4")
+    assert (checked["state"]["chips"], checked["state"]["plan.zero"]) == (32, 3)
+    assert "the model llama-3-8b" in " ".join(checked["warnings"])
+
+
+def test_a_log_is_diagnosed_as_the_command_does(cli):
+    job, log = EXAMPLES / "job.yaml", EXAMPLES / "megatron.log"
+    ran = planned(ask("open", upload(job.name, job.read_text()))["state"])["job"]
+    assert ask("open", upload("pasted text", log.read_text()))["kind"] == "log"
+    found = ask("plan/diagnosis", SCENE, log=upload(log.name, log.read_text()), job=ran)
+    assert found["summary"] == cli("diagnose", job, "--log", log, "--json").json["summary"]
