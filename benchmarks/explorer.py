@@ -84,8 +84,11 @@ def measure_site(browser, url):
         # The README's plan. Its 15T tokens make it another question than the built-in one.
         page.evaluate(f"() => {{ window.painted = ({PAINTED})('#plan tbody') }}")
         asked = page.evaluate("location.hash = 'plan.tokens=15T', performance.now()")
-        print(f"Static site, the README's plan, imports included: {page.evaluate('window.painted') - asked:.0f} ms")
-    print("Static site, drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, WHY_SWEEP)))
+        print(f"Static site, README's plan, with imports: {page.evaluate('window.painted') - asked:.0f} ms")
+    print(
+        "Static site, drag in Why:",
+        spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, WHY_SWEEP)),
+    )
 
 
 def timed_post(client, path, body):

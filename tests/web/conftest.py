@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 from browsing import hosting, launch_chromium, serving
 from fastapi.testclient import TestClient
@@ -6,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from meshplan.web.app import create_app
 
 expect.set_options(timeout=90_000)
-DESK = {"width": 1440, "height": 900}
+DESK = {"width": 1280, "height": 720}
 
 
 @pytest.fixture(scope="session")
@@ -100,28 +102,30 @@ class Explorer:
 
 
 @pytest.fixture(scope="session")
-def static_page(browser, site):
-    """Python takes seconds to start in a browser, so the site's tests share one page."""
-    return Explorer(browser, site, is_static=True)
+def pages(browser):
+    """A page for each address, which its tests share: starting one takes seconds, above all on the site."""
+    return cache(lambda url, is_static: Explorer(browser, url, is_static))
 
 
-@pytest.fixture
-def on_server(browser, server):
-    explorer = Explorer(browser, server)
+def _without_faults(explorer):
+    explorer.faults.clear()
     yield explorer
-    explorer.context.close()
+    explorer.context.set_offline(False)
+    explorer.page.set_viewport_size(DESK)
     assert explorer.faults == []
 
 
 @pytest.fixture
-def on_site(browser, static_page):
-    static_page.faults.clear()
-    yield static_page
-    static_page.page.set_viewport_size(DESK)
-    assert static_page.faults == []
+def on_server(pages, server):
+    yield from _without_faults(pages(server, False))
+
+
+@pytest.fixture
+def on_site(pages, site):
+    yield from _without_faults(pages(site, True))
 
 
 @pytest.fixture(params=["server", "site"])
 def explorer(request, browser):
-    """Each way of running in turn."""
+    """Each way of running in turn. A test of nothing but the page's own behaviour takes one of them."""
     return request.getfixturevalue(f"on_{request.param}")

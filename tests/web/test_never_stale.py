@@ -166,3 +166,4 @@ def test_the_page_recovers_when_the_server_is_started_again(on_server):
     with serving(urlsplit(url).port):
         expect(page.get_by_role("button", name="Plan this model")).to_be_enabled()
         expect(page.get_by_role("alert")).to_have_count(0)
+    page.close()

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from meshplan.formatting import seconds
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = "v=1&view=plan&model=llama-3-8b&hardware=h100&chips=16&seq_len=4096&batch=64"
 # Links are a stored format: every later release must open this one.
@@ -17,7 +19,8 @@ STORED_LINK = (
 )
 
 
-def test_drag_type_step_back_forward_and_reset(explorer):
+def test_drag_type_step_back_forward_and_reset(on_server):
+    explorer = on_server
     page = explorer.open(SMALL)
     title = page.locator("#plan h1")
     expect(title).to_have_text("llama-3-8b on 16 h100")
@@ -41,7 +44,8 @@ def test_drag_type_step_back_forward_and_reset(explorer):
     expect(page.get_by_role("button", name="Reset")).to_be_disabled()
 
 
-def test_a_pasted_config_stays_text_and_travels_in_the_link(explorer):
+def test_a_pasted_config_stays_text_and_travels_in_the_link(on_site):
+    explorer = on_site
     page, name = explorer.open(SMALL), "<img src=x onerror=alert(1)>"
     shape = {"name": name, "layers": 8, "hidden": 1024, "ffn": 4096, "heads": 8, "vocab": 32000}
     page.get_by_role("button", name="Open…").click()
@@ -91,7 +95,8 @@ def test_choose_compare_edit_and_export(explorer):
     assert download.value.path().read_text() == page.evaluate("navigator.clipboard.readText()")
 
 
-def test_a_stored_link_opens_with_every_figure_at_every_width(explorer):
+def test_a_stored_link_opens_with_every_figure_at_every_width(on_site):
+    explorer = on_site
     page = explorer.page
     page.set_viewport_size({"width": 1920, "height": 3400})
     explorer.open(STORED_LINK)
@@ -172,7 +177,7 @@ def test_a_launch_file_becomes_the_job_and_its_log_is_diagnosed(explorer, cli):
     checked = cli("check", script, "--hardware", "h100", "--json").json
     page = explorer.open(f"{SMALL}&plan.tp=8&plan.recipe.optimizer=lion")
     explorer.drop(script.name, f"{script.read_text()}\nexport HF_TOKEN=private")
-    step = f"{checked['estimate']['step_time_s']:#.3g} s"
+    step = seconds(checked["estimate"]["step_time_s"])
     expect(page.locator("#plan .facts dd").first).to_contain_text(step)
     launch = explorer.region("Your launch file")
     expect(launch.locator("tbody td:first-child")).to_have_text(
@@ -181,7 +186,7 @@ def test_a_launch_file_becomes_the_job_and_its_log_is_diagnosed(explorer, cli):
     assert "private" not in page.url
     launch.get_by_role("button", name="Try the advice").click()
     expect(page.locator("#plan .facts dd").first).to_contain_text(
-        f"{checked['better']['estimate']['step_time_s']:#.3g} s"
+        seconds(checked["better"]["estimate"]["step_time_s"])
     )
     page.get_by_role("button", name="Open…").click()
     page.get_by_label("Pasted file").fill(
@@ -191,10 +196,22 @@ def test_a_launch_file_becomes_the_job_and_its_log_is_diagnosed(explorer, cli):
     expect(explorer.region("Diagnosis")).to_contain_text(re.compile("out of memory.*Fix:", re.DOTALL))
 
 
+def test_fine_tuning_on_one_card(on_site, cli):
+    page = on_site.open("model=llama-3-8b&hardware=rtx-4090&chips=1&seq_len=2048&batch=16")
+    on_site.field("plan.recipe.lora").select_option("QLoRA")
+    flags = ("--hardware", "rtx-4090", "--chips", 1, "--seq-len", 2048, "--batch", 16, "--json")
+    best = cli("plan", "llama-3-8b", *flags, "--lora", 16, "--lora-base", "4bit").json["plans"][0]
+    expect(page.locator("#plan .facts dd").first).to_contain_text(seconds(best["estimate"]["step_time_s"]))
+    on_site.region("Launch it").scroll_into_view_if_needed()
+    expect(on_site.region("Launch it")).to_contain_text("For transformers")
+
+
 def test_a_report_draws_with_no_network(on_server, cli, tmp_path):
     explorer = on_server
     flags = ("--hardware", "h100", "--chips", 8, "--seq-len", 2048, "--batch", 32, "--tokens", "1T")
     assert cli("plan", "llama-3.2-1b", *flags, "--report", tmp_path / "plan.html").status == 0
-    explorer.page.set_content((tmp_path / "plan.html").read_text(encoding="utf-8"))
-    expect(explorer.page.locator(".js-plotly-plot")).to_have_count(6)
-    expect(explorer.page.locator("h1")).to_have_text("llama-3.2-1b on 8 h100")
+    page = explorer.context.new_page()
+    page.set_content((tmp_path / "plan.html").read_text(encoding="utf-8"))
+    expect(page.locator(".js-plotly-plot")).to_have_count(6)
+    expect(page.locator("h1")).to_have_text("llama-3.2-1b on 8 h100")
+    page.close()

@@ -12,6 +12,7 @@ import pytest
 from meshplan.estimator.estimate import estimate_job
 from meshplan.readers.jobs import job_from
 from meshplan.spec.model import Model
+from meshplan.spec.recipe import Recipe
 from meshplan.web.cancelling import Cancelled
 from meshplan.web.labels import LABELS
 from meshplan.web.routes import ROUTES, respond
@@ -99,7 +100,7 @@ def test_a_held_layout_outlives_a_change_of_chips():
 
 def test_unpinning_the_trainer_is_among_the_fixes():
     answer = ask("plan", SCENE, model="llama-3-70b", chips=32, seq_len=32768, trainer="deepspeed", hbm_gib=64)
-    assert sum("trainer" in fix.lower() for fix in answer["fixes"]) == 1
+    assert answer["offers"][0]["state"]["plan.trainer"] is None
 
 
 def test_an_export_that_cannot_fit_says_so():
@@ -174,3 +175,20 @@ def test_a_log_is_diagnosed_as_the_command_does(cli):
     assert ask("open", upload("pasted text", log.read_text()))["kind"] == "log"
     found = ask("plan/diagnosis", SCENE, log=upload(log.name, log.read_text()), job=ran)
     assert found["summary"] == cli("diagnose", job, "--log", log, "--json").json["summary"]
+
+
+def test_every_sacrifice_that_is_offered_fits_once_it_is_taken():
+    page = {"model": "llama-3-8b", "hardware": "rtx-4090", "chips": 1, "seq_len": 8192, "batch": 4}
+    answer = planned(page | {"plan.recipe.offload": "none"})
+    assert answer["is_blocked"]
+    assert any("LoRA" in offer["text"] for offer in answer["offers"])
+    for offer in answer["offers"]:
+        state = page | {"plan.recipe.offload": "none"} | offer["state"]
+        taken = planned({key: value for key, value in state.items() if value is not None})
+        assert taken["verdict"] != "out of memory", offer
+
+
+def test_every_key_of_a_recipe_has_a_field_and_a_label():
+    offered = ask("choices", {})
+    names = {f"plan.{field['name']}" for field in offered["recipe"]} | {"plan.recipe.lora"}
+    assert {f"plan.recipe.{key}" for key in Recipe.model_fields} <= names <= set(offered["labels"])

@@ -28,7 +28,8 @@ def test_a_student_sees_where_tp_stops(explorer):
     expect(meter.locator(".badge:visible")).to_have_text("compute-bound")
 
 
-def test_a_student_sees_why_experts_need_large_batches(explorer):
+def test_a_student_sees_why_experts_need_large_batches(on_server):
+    explorer = on_server
     page = explorer.open("view=why")
     expect(page.get_by_text("expert parallelism", exact=True)).to_be_hidden()
     expect(result(page, "all.dp_min_tokens_per_chip")).to_have_text("2,472")
@@ -43,7 +44,8 @@ def test_a_student_sees_why_experts_need_large_batches(explorer):
     expect(result(page, "all.dp_min_tokens_per_chip")).to_have_text("2,472")
 
 
-def test_dragging_stepping_history_links_and_reset(explorer):
+def test_dragging_stepping_history_links_and_reset(on_server):
+    explorer = on_server
     page = explorer.open("view=why")
     curve, per_chip = page.locator('[data-chart="roofline"]').first, result(page, "all.tokens_per_chip")
     curve.scroll_into_view_if_needed()
@@ -82,6 +84,7 @@ def test_dragging_stepping_history_links_and_reset(explorer):
 def test_a_link_with_a_bad_value_can_be_mended_in_the_text(on_server):
     explorer = on_server
     page = explorer.open("view=why&why.mfu=40")
+    page.reload()
     expect(explorer.field("why.mfu")).to_have_attribute("aria-invalid", "true")
     expect(result(page, "days")).to_have_css("opacity", "0.35")
     explorer.type("why.mfu", "0.8")
@@ -109,7 +112,8 @@ def test_formulas_open_pin_follow_and_drill_down(explorer):
     expect(limit).to_be_focused()
 
 
-def test_figures_answer_to_pointer_and_keyboard(explorer):
+def test_figures_answer_to_pointer_and_keyboard(on_site):
+    explorer = on_site
     page = explorer.open("view=why")
     page.locator('.side[data-key="ffn"] text').first.hover()
     in_a_formula = page.locator('[data-equation="layer_flops"] mi[data-key="ffn"]')
@@ -139,7 +143,8 @@ def test_figures_answer_to_pointer_and_keyboard(explorer):
     )
 
 
-def test_exercises_and_tables(explorer):
+def test_exercises_and_tables(on_site):
+    explorer = on_site
     page = explorer.open("view=why")
     exercise = page.locator('[data-exercise="bubble"]')
     expect(exercise.locator(".equation")).to_be_hidden()
@@ -174,7 +179,8 @@ SCENARIOS = {
 }
 
 
-def test_scenarios_give_their_known_results(explorer):
+def test_scenarios_give_their_known_results(on_server):
+    explorer = on_server
     page = explorer.open("view=why")
     for name, (ref, expected) in SCENARIOS.items():
         press(explorer, name)

@@ -54,7 +54,8 @@ def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]
         Fact(
             "Memory",
             f"{significant(memory.reserved_gib)} GiB",
-            f"of {significant(memory.capacity_gib)} usable: {memory.verdict}",
+            f"of {significant(memory.capacity_gib)} usable: {memory.verdict}"
+            + f"; {significant(memory.host_gib)} GiB on the host" * (memory.host_gib > 0),
         ),
         *(run_facts(run) if run else ()),
     ]

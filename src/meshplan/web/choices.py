@@ -9,7 +9,7 @@ from meshplan.catalog.laws import law_names
 from meshplan.catalog.models import model_names
 from meshplan.spec.job import AttentionKernel, Precision, Recompute, Schedule
 from meshplan.spec.recipe import CHOICES, EXPERT_KEYS, SWITCHES, Lora, Recipe
-from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS
+from meshplan.trainers.registry import EXPORT_TARGETS
 from meshplan.web.labels import LABELS
 
 
@@ -38,7 +38,7 @@ def choices() -> dict[str, Any]:
         "model": model_names(),
         "hardware": hardware_names(),
         "precision": get_args(Precision),
-        "plan.trainer": list(TRAINERS),
+        "plan.trainer": list(EXPORT_TARGETS),
         "plan.export": list(EXPORT_TARGETS),
         "plan.recompute": get_args(Recompute),
         "plan.schedule": get_args(Schedule),

@@ -70,6 +70,7 @@ _RECIPE = {
     "cuda_graphs": "CUDA graphs",
     "cp_exchange": "CP exchange",
     "offload": "Offload",
+    "offload_share": "Share offloaded",
     "recompute_layers": "Layers recomputed",
     "recompute_modules": "Parts recomputed",
     "lora": "Train",

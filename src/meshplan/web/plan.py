@@ -20,6 +20,7 @@ from meshplan.trainers.refusal import refusal
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 from meshplan.web.labels import LABELS, for_page, worded
 from meshplan.web.plan_compare import Versus, side_by_side
+from meshplan.web.plan_offers import Offer, offer
 from meshplan.web.plan_question import STACK_KEYS, Pins, Question, Search, flattened, pins_of
 
 
@@ -31,7 +32,8 @@ class Answer:
     brief: str  # step time and memory in one line
     facts: list[Fact]
     why: str
-    fixes: list[str]
+    is_blocked: bool  # nothing fits, or the trainer refuses the job
+    offers: list[Offer]
     searched: str
     ranking: Table
     pins: list[dict[str, Any]]  # for each row
@@ -127,17 +129,25 @@ def _why(ranking: Ranking, chosen: Plan) -> str:
     return f"Shown: {degrees_text(chosen.job)}, {remark}. {ranking.why}"
 
 
-@lru_cache(maxsize=8)
-def _fixes(asked: Search) -> tuple[str, ...]:
-    ranking = _ranking(asked)
-    if ranking.plans or not asked.trainer:
-        return ranking.fixes
+def _other_trainer(asked: Search) -> Plan | None:
     try:
-        other = fastest(asked.model_copy(update={"trainer": None}).request(), asked.profile)
+        return fastest(asked.model_copy(update={"trainer": None}).request(), asked.profile)
     except InputError:
-        other = None
-    unpin = [f"Leave the trainer unpinned: {other.job.stack.framework} fits."] if other else []
-    return (*unpin, *ranking.fixes)
+        return None
+
+
+@lru_cache(maxsize=8)
+def _offers(asked: Search) -> list[Offer]:
+    """The smallest sacrifice first."""
+    ranking = _ranking(asked)
+    best, changes = (
+        _plans(ranking)[0],
+        {each.change: Plan(each.job, each.estimate) for each in ranking.alternatives},
+    )
+    if not ranking.plans and asked.trainer and (other := _other_trainer(asked)):
+        changes = {f"Leave the trainer unpinned: {other.job.stack.framework} fits.": other} | changes
+    offers = [offer(text, asked, best, other) for text, other in changes.items()]
+    return offers + [Offer(for_page(fix, "plan")) for fix in ranking.fixes if fix not in changes]
 
 
 def _versus(question: Question, chosen: Plan) -> Versus | None:
@@ -170,7 +180,8 @@ def plan(question: Question) -> Answer:
         brief=words.brief_text(estimate),
         facts=_facts(question, chosen),
         why=remark + _why(ranking, chosen),
-        fixes=[for_page(fix, "plan") for fix in _fixes(question.search())],
+        is_blocked=bool(ranking.fixes) or not estimate.fits,
+        offers=_offers(question.search()),
         searched=words.searched_text(ranking) + _pinned(question),
         ranking=words.ranking_table(plans),
         pins=[pins_of(each.job) for each in plans],

@@ -10,6 +10,7 @@ from meshplan.charts.search import cloud_chart, nearby_sizes, scaling_chart
 from meshplan.charts.timeline import timeline_chart
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
+from meshplan.formatting import plain
 from meshplan.search.rank import CloudPoint, cloud
 from meshplan.search.request import Plan
 from meshplan.search.scaling import scaling_table
@@ -47,7 +48,12 @@ def _cloud(asked: Search) -> list[CloudPoint]:
 def every_layout(asked: JobAmongLayouts) -> dict[str, Any]:
     points = _cloud(asked.search.holding(Pins()))
     chosen = Plan(asked.job, estimate_job(asked.job, asked.search.profile))
-    pins = [flattened({"trainer": trainer_of_framework(point.framework), **point.layout}) for point in points]
+    pins = [
+        flattened(
+            {"trainer": trainer_of_framework(point.framework), **point.layout, "recipe": plain(point.recipe)}
+        )
+        for point in points
+    ]
     return {"chart": cloud_chart(points, chosen), "pins": pins}
 
 

@@ -27,7 +27,7 @@ def flattened(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in data.items():
         if isinstance(value, dict):
             flat |= flattened(value, f"{prefix}{key}.")
-        else:
+        elif value is not None:
             flat[prefix + key] = (",".join(value) or "none") if isinstance(value, list) else value
     return flat
 
@@ -129,7 +129,8 @@ class Question(Search):
 
     @property
     def terms(self) -> RunTerms:
-        return RunTerms(self.tokens or (1e8 if self.recipe.lora else 1e12), self.price)
+        is_fine_tuning = self.recipe.lora or self.trainer == "transformers"
+        return RunTerms(self.tokens or (1e8 if is_fine_tuning else 1e12), self.price)
 
 
 def pins_of(job: Job) -> dict[str, Any]:

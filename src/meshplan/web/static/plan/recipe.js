@@ -8,6 +8,7 @@ import { hintedList, hintedNumber, hintedSeveral, hintText, SWITCH } from "./fie
 
 const LORA = "plan.recipe.lora";
 const [RANK, BASE] = [`${LORA}.rank`, `${LORA}.base`];
+const FINE_TUNER = "transformers";
 const USUAL_RANK = 16;
 const DIGEST = ["optimizer", "optimizer_state", "loss", "offload", "dispatcher"].map(
   (key) => `recipe.${key}`,
@@ -15,23 +16,29 @@ const DIGEST = ["optimizer", "optimizer_state", "loss", "offload", "dispatcher"]
 
 const loraKeys = () => Object.keys(current()).filter((key) => key.startsWith(`${LORA}.`));
 
-/** All weights, LoRA or QLoRA, and the adapters' rank. */
+/** Pre-training or a kind of fine-tuning, and the adapters' rank. */
 export function trainingFields() {
-  const kinds = { all: "all weights", lora: "LoRA", qlora: "QLoRA" };
+  const kinds = { scratch: "from scratch", full: "full fine-tune", lora: "LoRA", qlora: "QLoRA" };
   const list = h(
     "select",
     { "aria-label": labelOf(LORA), "data-field": LORA },
     Object.entries(kinds).map(([value, text]) => h("option", { value }, text)),
   );
-  list.onchange = () =>
-    list.value === "all"
-      ? set(Object.fromEntries(loraKeys().map((key) => [key, null])))
-      : set({ [RANK]: current()[RANK] ?? USUAL_RANK, [BASE]: list.value === "qlora" ? "4bit" : null });
+  list.onchange = () => {
+    const adapts = list.value.endsWith("lora");
+    const adapters = adapts
+      ? { [RANK]: current()[RANK] ?? USUAL_RANK, [BASE]: list.value === "qlora" ? "4bit" : null }
+      : Object.fromEntries(loraKeys().map((key) => [key, null]));
+    const leavesFineTuner = list.value === "scratch" && current()["plan.trainer"] === FINE_TUNER;
+    const trainer = list.value === "full" ? FINE_TUNER : leavesFineTuner ? null : current()["plan.trainer"];
+    set({ ...adapters, "plan.trainer": trainer ?? null });
+  };
   const rank = numberField(RANK, { max: 4096, start: USUAL_RANK, placeholder: "none" });
   watch((state) => {
-    list.value = !loraKeys().length ? "all" : state[BASE] === "4bit" ? "qlora" : "lora";
-    list.classList.toggle("changed", list.value !== "all");
-    rank.hidden = list.value === "all" && !rank.contains(document.activeElement);
+    if (loraKeys().length) list.value = state[BASE] === "4bit" ? "qlora" : "lora";
+    else list.value = state["plan.trainer"] === FINE_TUNER ? "full" : "scratch";
+    list.classList.toggle("changed", list.value !== "scratch");
+    rank.hidden = !loraKeys().length && !rank.contains(document.activeElement);
   });
   return [field(labelOf(LORA), h("span", { class: "select" }, list)), rank];
 }

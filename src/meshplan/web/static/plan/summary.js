@@ -3,11 +3,20 @@
 import { clusterFields, precisionField, priceField } from "../shell/cluster.js";
 import { numberField } from "../shell/controls.js";
 import { fill, h } from "../shell/dom.js";
-import { factList, listItems, verdictBadge } from "../shell/parts.js";
-import { current } from "../shell/store.js";
+import { factList, verdictBadge } from "../shell/parts.js";
+import { asState, current, set } from "../shell/store.js";
 import { trainingFields } from "./recipe.js";
 
-export function summary() {
+/** @param {import("./view.js").PlanQuestion} asked */
+export function summary(asked) {
+  /** @param {import("./view.js").Answer} answer */
+  const offerItems = (answer) =>
+    answer.offers.map(({ text, figures, state }) => {
+      const take = () => state && asked.answer === answer && set(asState(state));
+      const button = h("button", { type: "button", onclick: take, "aria-label": `Try it: ${text}` }, "Try");
+      return h("li", {}, state && button, h("span", {}, text, " ", h("span", { class: "muted" }, figures)));
+    });
+
   const tokens = numberField("plan.tokens", { scale: "log", min: 1e6, max: 1e18 });
   const terms = h(
     "div",
@@ -32,8 +41,8 @@ export function summary() {
       );
       if (!current()["plan.tokens"]) tokens.configure({ fallback: answer.tokens });
       fill(facts, factList(answer.facts));
-      fill(reasons, h("p", {}, answer.why), h("ul", {}, listItems(answer.fixes)));
-      reasons.classList.toggle("bad", answer.fixes.length > 0);
+      fill(reasons, h("p", {}, answer.why), h("ul", { class: "offers" }, offerItems(answer)));
+      reasons.classList.toggle("bad", answer.is_blocked);
     },
   };
 }

@@ -24,7 +24,8 @@ import { summary } from "./summary.js";
  * @property {number} tokens
  * @property {import("../shell/parts.js").Fact[]} facts
  * @property {string} why
- * @property {string[]} fixes
+ * @property {boolean} is_blocked
+ * @property {{ text: string, figures: string, state: Record<string, unknown> | null }[]} offers
  * @property {string} searched
  * @property {import("../shell/parts.js").Table} ranking
  * @property {Pins[]} pins
@@ -140,7 +141,7 @@ export function mount(root) {
     },
   });
   const [top, ranked, edits, versus, nearest] = [
-    summary(),
+    summary(asked),
     ranking(asked),
     editor(asked),
     comparison(),

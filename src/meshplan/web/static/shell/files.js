@@ -4,7 +4,7 @@ import { NOT_OF_THE_JOB } from "./defaults.js";
 import { busy, h } from "./dom.js";
 import { clear, report } from "./problems.js";
 import { call, Refusal } from "./python.js";
-import { attach, attached, current, encoded, scene, set, watch } from "./store.js";
+import { asState, attach, attached, current, scene, set, watch } from "./store.js";
 
 const MAX_BYTES = 5 * 2 ** 20; // what fits in a request, once encoded
 
@@ -35,10 +35,6 @@ export function launchBody() {
   const files = beside.split(",").flatMap((id) => attached(`file ${id}`) ?? []);
   return { ...scene(), launch: fileAt("plan.launch"), beside: files, variables, vocab };
 }
-
-/** @param {Record<string, unknown>} values From Python. */
-const asState = (values) =>
-  Object.fromEntries(Object.entries(values).map(([key, value]) => [key, encoded(value)]));
 
 /** Make this the job of the Plan view, with nothing left of the last. @param {Record<string, unknown>} values As from web/job_state.py. */
 export function takeOverJob(values) {

@@ -126,6 +126,10 @@ export function encoded(value) {
   return text;
 }
 
+/** Values from Python, as changes of the state. @param {Record<string, unknown>} values */
+export const asState = (values) =>
+  Object.fromEntries(Object.entries(values).map(([key, value]) => [key, encoded(value)]));
+
 /** A value that may be a whole object, such as a pasted model. @param {string | undefined} text */
 export function decoded(text) {
   try {
