@@ -55,6 +55,16 @@ def test_the_change_behind_a_time_is_named_first(cause, asked, edit):
     assert {"slow-rank", "data-loading"} <= set(causes(result))  # a time alone cannot rule them out
 
 
+def test_an_uncommon_network_speed_is_worked_out():
+    result = diagnose(SOUND, step_time_s=time_of(SOUND, cluster={"scale_out_gbit_per_chip": 1.9}))
+    assert "1.9 Gbit/s a chip" in result.suspects[0].evidence
+
+
+def test_a_job_that_asks_for_a_slow_kernel_is_told_so():
+    asked = changed(SHORT, stack={"attention": "naive"})
+    assert causes(diagnose(asked, step_time_s=time_of(asked)))[0] == "attention-kernel"
+
+
 def test_one_node_has_no_network_to_blame():
     assert "network" not in causes(slow_log("NCCL INFO Using network Socket\n", asked=job(tp=2)))
 

@@ -1,8 +1,8 @@
 """One device's timeline, boiled down to seconds. Kernels overlap, so every figure is a union, not a sum."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,23 +26,18 @@ TRAFFIC = {
 class Union:
     """Stretches of time that do not overlap, in order."""
 
-    def __init__(self, starts: Array, ends: Array) -> None:
-        order = starts.argsort(kind="stable")
-        starts, ends = starts[order], ends[order]
-        np.maximum.accumulate(ends, out=ends)
-        apart = starts[1:] > ends[:-1]
-        self.starts = np.concatenate([starts[:1], starts[1:][apart]])
-        self.ends = np.concatenate([ends[:-1][apart], ends[-1:]])
-
-    @classmethod
-    def of(cls, times: Any, columns: int = 2) -> "Union":
-        rows = np.asarray(times, dtype=float).reshape(-1, columns)
-        return cls(rows[:, 0], rows[:, 0] + rows[:, 1])
-
-    def __or__(self, other: "Union") -> "Union":
-        if not len(other.starts):
-            return self
-        return Union(np.concatenate([self.starts, other.starts]), np.concatenate([self.ends, other.ends]))
+    def __init__(self, pieces: Iterable[Array]) -> None:
+        """Each piece has rows that begin with a start and a duration."""
+        pieces = [np.empty((0, 2)), *pieces]
+        starts, ends = (np.concatenate([rows[:, column] for rows in pieces]) for column in (0, 1))
+        ends += starts
+        # Sorted apart, which needs no copy, they still show a gap wherever as many have ended as have begun.
+        starts.sort()
+        ends.sort()
+        gaps = np.ones(len(starts) + 1, dtype=bool)
+        gaps[1:-1] = starts[1:] > ends[:-1]
+        self.starts = starts = starts[gaps[:-1]]
+        self.ends = ends[gaps[1:]]
 
     @property
     def total_s(self) -> float:
@@ -54,7 +49,8 @@ class Union:
             return np.zeros(len(windows))
         last = (np.searchsorted(self.starts, windows, side="right") - 1).clip(0)
         lengths = self.ends - self.starts
-        so_far = np.cumsum(lengths)[last] - (self.ends[last] - windows).clip(0, lengths[last])
+        unspent = (self.ends[last] - windows).clip(0, lengths[last])
+        so_far = np.cumsum(lengths, out=lengths)[last] - unspent
         return np.asarray((so_far[:, 1] - so_far[:, 0]) / _SECOND)
 
     def longest_gaps(self, windows: Array) -> Array:
@@ -109,51 +105,56 @@ def _windows(steps: Iterable[tuple[float, float]], busy: Union) -> Array:
     return np.asarray(windows)
 
 
-def activity_of(timeline: Timeline) -> Activity:
-    """Empties the timeline as it goes, since a large trace leaves no room for copies."""
-    layers = {work: Union.of(timeline.work.pop(work, [])) for work in Work if work != Work.TRAFFIC}
-    by_role: dict[str | None, Union] = defaultdict(lambda: Union.of([]))
-    calls = {}
-    for channel, times in timeline.traffic.items():
-        by_role[channel.role] |= Union.of(times, 3)
-        rows = np.asarray(times).reshape(-1, 3)
-        calls[channel] = rows[rows[:, 0].argsort(kind="stable"), 1:] / (_SECOND, 1)
-    compute = layers[Work.MATMUL] | layers[Work.ATTENTION] | layers[Work.SOFTMAX] | layers.pop(Work.OTHER)
-    busy = compute
-    for each in by_role.values():
-        busy |= each
-    marked = _windows(timeline.host.steps.values(), busy)
-    windows = marked if len(marked) else np.array([[busy.starts[0], busy.ends[-1]]])
-    step, working = (windows[:, 1] - windows[:, 0]) / _SECOND, busy.within(windows)
+def _rows(times: Any, columns: int = 2) -> Array:
+    return np.asarray(times, dtype=float).reshape(-1, columns)
 
-    # Each part gets the time that those before it have not covered.
-    unfused = not layers[Work.ATTENTION].total_s and layers[Work.SOFTMAX].total_s > 0.02 * compute.total_s
-    order = {MATMULS: layers[Work.MATMUL], ATTENTION: layers[Work.SOFTMAX if unfused else Work.ATTENTION]}
-    order |= {OTHER: compute} | {name: by_role[role] for role, name in TRAFFIC.items() if role in by_role}
-    parts, covered, before = {}, Union.of([]), np.zeros(len(windows))
-    for name, each in order.items():
-        covered = compute if name == OTHER else covered | each
-        parts[name], before = covered.within(windows) - before, covered.within(windows)
-    parts[IDLE] = step - working
+
+def activity_of(timeline: Timeline) -> Activity:
+    """Only one union is held at a time, since a large trace leaves no room for more."""
+    work = {kind: _rows(timeline.work.get(kind, ())) for kind in Work}
+    traffic = {channel: _rows(times, 3) for channel, times in timeline.traffic.items()}
+    everything = [*work.values(), *traffic.values()]
+    busy = Union(everything)
+    first, last, busy_s = busy.starts[0], busy.ends[-1], busy.total_s
+    marked = _windows(timeline.host.steps.values(), busy)
+    windows = marked if len(marked) else np.array([[first, last]])
+    step, working = (windows[:, 1] - windows[:, 0]) / _SECOND, busy.within(windows)
+    longest_gap = busy.longest_gaps(windows)
+    del busy
+
+    def covered(*pieces: Array) -> Array:
+        return Union(pieces).within(windows)
 
     def idle_during(times: Any) -> Array:
-        return np.asarray((busy | Union.of(times)).within(windows) - working)
+        return np.asarray(covered(*everything, _rows(times)) - working if times else 0 * step)
 
+    compute_s, softmax = Union(work.values()).total_s, covered(work[Work.SOFTMAX])
+    unfused = not len(work[Work.ATTENTION]) and softmax.sum() > 0.02 * compute_s
+    attention = Work.SOFTMAX if unfused else Work.ATTENTION
+    order = {MATMULS: [work[Work.MATMUL]], ATTENTION: [work[attention]]}
+    order[OTHER] = [rows for kind, rows in work.items() if kind not in (Work.MATMUL, attention)]
+    for role, name in TRAFFIC.items():
+        if own := [rows for channel, rows in traffic.items() if channel.role == role]:
+            order[name] = own
+    # Each part gets the time that those before it have not covered.
+    so_far = [covered(*pieces) for pieces in accumulate(order.values())]
+    parts = dict(zip([*order, IDLE], np.diff([0 * step, *so_far, step], axis=0), strict=True))
+    compute = parts[MATMULS] + parts[ATTENTION] + parts[OTHER]
     return Activity(
         rank=timeline.rank,
         stage=timeline.stage,
-        span_s=float(busy.ends[-1] - busy.starts[0]) / _SECOND,
-        busy_s=busy.total_s,
-        exposed_s=max(busy.total_s - compute.total_s, 0.0),
+        span_s=float(last - first) / _SECOND,
+        busy_s=busy_s,
+        exposed_s=max(busy_s - compute_s, 0.0),
         marks_steps=bool(len(marked)),
         step=step,
-        compute=compute.within(windows),
-        exposed=working - compute.within(windows),
+        compute=compute,
+        exposed=working - compute,
         parts=parts,
-        softmax=layers[Work.SOFTMAX].within(windows) * unfused,
+        softmax=softmax * unfused,
         loading=idle_during(timeline.host.loading),
         allocating=idle_during(timeline.host.allocating),
         frees=timeline.host.frees,
-        longest_gap=busy.longest_gaps(windows),
-        calls=calls,
+        longest_gap=longest_gap,
+        calls={channel: rows[rows[:, 0].argsort(), 1:] / (_SECOND, 1) for channel, rows in traffic.items()},
     )

@@ -47,7 +47,8 @@ def how_to_reach(baseline: Baseline, job: Job) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def _runs(baseline: Baseline, job: Job) -> bool:
+def runs(baseline: Baseline, job: Job) -> bool:
+    """Whether the trainer has no objection to it that it did not have to the run itself."""
     trainer = trainer_of_framework(job.stack.framework)
     return trainer not in EXPORT_TARGETS or refusal(job, trainer) in (None, refusal(baseline.job, trainer))
 
@@ -96,7 +97,7 @@ def _single_changes(job: Job) -> Iterator[Edit]:
 def _neighbours(baseline: Baseline) -> list[Plan]:
     """Fastest first."""
     plans = baseline.with_each(_single_changes(baseline.job))
-    runnable = [plan for plan in plans if plan and _runs(baseline, plan.job)]
+    runnable = [plan for plan in plans if plan and runs(baseline, plan.job)]
     return sorted(runnable, key=lambda plan: plan.estimate.step_time_s)
 
 
@@ -143,7 +144,7 @@ def rebalanced(baseline: Baseline) -> str:
     better = [
         plan
         for plan in filter(None, plans)
-        if plan.estimate.step_time_s < baseline.step_s and _runs(baseline, plan.job)
+        if plan.estimate.step_time_s < baseline.step_s and runs(baseline, plan.job)
     ]
     best = min(better, key=lambda plan: plan.estimate.step_time_s, default=None)
     return how_to_reach(baseline, best.job) if best else ""

@@ -11,7 +11,7 @@ from meshplan.diagnosis.steps import Series, shape_of, thinned
 from meshplan.diagnosis.trace_suspects import allows, trace_suspects
 from meshplan.diagnosis.traced import Traced
 from meshplan.diagnosis.verdict import summary_of, verdict_of
-from meshplan.diagnosis.what_if import layout_findings, single_changes, unseen_causes
+from meshplan.diagnosis.what_if import layout_findings, single_changes, switches_left_off, unseen_causes
 from meshplan.errors import InputError
 from meshplan.evidence.links import check_links
 from meshplan.evidence.outliers import is_far_below
@@ -209,7 +209,7 @@ def _slowness(run: _Run, baseline: Baseline | None, verdict: Verdict, notes: lis
         suspects += _from_the_model(run, baseline, step_s, suspects, notes, slow=verdict == "slow")
     better, remarks = layout_findings(baseline)
     notes += remarks
-    return suspects + better
+    return [*suspects, *switches_left_off(baseline), *better]
 
 
 def _from_the_model(

@@ -14,6 +14,7 @@ from meshplan.spec.job import Job
 
 _RUNTIME_BYTES, _RUNTIME_SHARE = 2 * GIB, 0.05  # the most that the driver, NCCL and libraries usually take
 _NOTABLE_SHARE = 0.05  # of the device; also the least that a fix must free
+_CHUNKED_LOSS = "A chunked cross-entropy, such as Liger's, never holds all the logits."
 _XLA_FRAGMENTATION = "Free large arrays before the step starts, and donate its arguments."
 
 
@@ -31,7 +32,7 @@ def _as_logits(requested: float, job: Job) -> tuple[Certainty, str] | None:
     layout, model = job.layout, job.model
     length = job.workload.seq_len // layout.cp
     padded = {ceil(model.vocab / step) * step for step in (1, 64, 128, 256, 128 * layout.tp)}
-    for vocab in (vocab // split for split in {1, layout.tp} for vocab in sorted(padded)):
+    for vocab in (vocab // split for split in (layout.tp, 1) for vocab in sorted(padded)):
         for tokens in (layout.micro_batch * length, layout.micro_batch * (length - 1)):
             for width, kind in ((4, "fp32"), (2, "16 bits")):
                 if not _is_size(requested, tokens * vocab * width):
@@ -154,8 +155,9 @@ def memory_suspects(failure: OutOfMemory, baseline: Baseline | None) -> list[Sus
             evidence = f"{asked} That is the size of the attention scores, which a fused kernel never stores."
             suspects.append(suspect("attention-kernel", "shown", evidence))
         elif logits:
-            usual = suspect("logits", logits[0], f"{asked} {logits[1]}")
-            suspects.append(suspect("logits", logits[0], usual.evidence, fix=f"{usual.fix} {fix}"))
+            suspects.append(
+                suspect("logits", logits[0], f"{asked} {logits[1]}", fix=f"{fix} {_CHUNKED_LOSS}")
+            )
     sure = failure.needed or failure.allocated or (baseline and not baseline.plan.estimate.fits)
     certainty: Certainty = (
         "shown" if sure and not any(each.certainty != "possible" for each in suspects) else "likely"

@@ -18,6 +18,10 @@ _LEAST_CHANGE = 0.04  # of the step; one slow GPU took BLOOM from 149 to 140 TFL
 _LEAST_COST = 0.02  # of the run's time: cheaper pauses are part of any healthy run
 _JITTER = 0.08  # standard deviation over the median
 _DRAWN = 2000
+_EVENTS = {
+    "checkpoint": ("Each comes with a checkpoint.", "Save less often, or asynchronously in another process."),
+    "evaluation": ("Each comes with an evaluation.", "Evaluate less often, or on fewer samples."),
+}
 
 
 @dataclass(frozen=True)
@@ -104,14 +108,15 @@ def _periodic(pauses: list[_Pause], steps: float, interval: float) -> tuple[list
     return None
 
 
-def _at_pauses(pauses: list[_Pause], events: Mapping[str, Sequence[int]], interval: float) -> str:
-    for name in ("checkpoint", "evaluation"):
+def _at_pauses(pauses: list[_Pause], events: Mapping[str, Sequence[int]], interval: float) -> tuple[str, str]:
+    """What the log says at the pauses, and the fix for that."""
+    for name, words in _EVENTS.items():
         if seen := events.get(name):
             at = np.array(seen)
             near = sum(np.abs(at - each.step).min() <= interval for each in pauses[:200])
             if near >= 0.7 * len(pauses[:200]):
-                return f" Each comes with a line about {'a' if name == 'checkpoint' else 'an'} {name}."
-    return " The steps alone cannot tell saving, evaluation and garbage collection apart."
+                return words
+    return "The steps alone cannot tell saving, evaluation and garbage collection apart.", ""
 
 
 def _trend_suspects(kind: str, numbers: Array, usual: Array, *, experts: bool) -> list[Suspect]:
@@ -156,14 +161,15 @@ def shape_of(series: Series, events: Mapping[str, Sequence[int]], *, experts: bo
     pauses = _pauses(numbers, times, usual, widths)
     if rhythm := _periodic(pauses, steps, interval):
         beats, period = rhythm
+        reason, fix = _at_pauses(beats, events, interval)
         lost = sum(each.lost_s for each in beats)
         evidence = (
             f"Every {period:,} steps the run loses {seconds(lost / len(beats))}: {len(beats):,} times, and "
-            f"{lost / total:.0%} of its time.{_at_pauses(beats, events, interval)}"
+            f"{lost / total:.0%} of its time. {reason}"
         )
         if lost >= _LEAST_COST * total:
-            suspects.append(suspect("periodic-pauses", "shown", evidence, lost / steps))
-    elif len(pauses) >= 5 and (lost := sum(sorted(each.lost_s for each in pauses)[:-2])) >= 0.05 * total:
+            suspects.append(suspect("periodic-pauses", "shown", evidence, lost / steps, fix=fix))
+    elif len(pauses) >= 5 and sum(sorted(each.lost_s for each in pauses)[:-2]) >= 0.05 * total:
         lost = sum(each.lost_s for each in pauses)
         evidence = f"The run stalls {len(pauses):,} times with no rhythm, for {lost / total:.0%} of its time."
         suspects.append(suspect("data-loading", "likely", evidence, lost / steps))

@@ -74,6 +74,7 @@ class Traced:
                         )
                     ranks |= {} if timeline.rank is None else {timeline.rank: trace.name}
                     activities.append(_staged(activity_of(timeline), baseline))
+            trace = replace(trace, timelines=())  # makes room for the next
         assert trace
         activities.sort(key=lambda each: (each.rank is None, each.rank or 0))
         named = chip_named_in(trace.device_name)
@@ -125,7 +126,7 @@ class Traced:
                 names.get(name, name), max(time, 0.0), expected.get(name, 0.0) if expected else None
             )
             for name, time in measured.items()
-            if time > 0 or expected.get(name)
+            if time > 1e-9 or expected.get(name)
         }
 
     def excess_s(self, *names: str) -> float:

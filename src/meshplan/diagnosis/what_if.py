@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from math import log
 
-from meshplan.diagnosis.advice import faster_plan, how_to_reach
+import numpy as np
+
+from meshplan.diagnosis.advice import faster_plan, how_to_reach, runs
 from meshplan.diagnosis.baseline import Baseline, Edit
 from meshplan.diagnosis.causes import suspect
 from meshplan.diagnosis.result import Suspect
@@ -13,12 +15,18 @@ from meshplan.formatting import seconds
 from meshplan.search.describe import layout_text
 from meshplan.search.request import Plan
 
-BETTER_LAYOUT = 1.25  # times faster: with less to gain, a layout is no fault
+BETTER_LAYOUT = 1.4  # times faster: with less to gain, a layout is no fault
+_BETTER_SWITCH = 1.25
 _WORTH_A_NOTE = 1.05
 _PORT_GBIT = (1, 10, 25, 40, 50, 100, 200, 400)
 _PCIE_BYTES_PER_S = 25e9  # what 16 lanes of PCIe 4 carry
-# Some network speed fits any slow run, so it must fit a little better than a switch to rank above it.
-_NETWORK_HANDICAP = 0.01
+# Some network speed fits any slow run, so it must fit better than a switch to rank above it.
+_COMMON_SPEED_HANDICAP, _ANY_SPEED_HANDICAP = 0.01, 0.06
+_SWITCHED_OFF: tuple[tuple[str, str, Edit], ...] = (
+    ("attention-kernel", "a fused attention kernel", {"stack": {"attention": None}}),
+    ("expert-kernels", "grouped matmuls for the experts", {"recipe": {"expert_kernels": "grouped"}}),
+    ("overlap", "data-parallel traffic overlapped", {"stack": {"dp_overlap": True}}),
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class _Guess:
     cause: str
     wording: str  # completes "With …, a step would take"
     plan: Plan
+    handicap: float = 0.0
 
     def miss(self, measured_s: float) -> float:
         return abs(log(self.plan.estimate.step_time_s / measured_s))
@@ -60,13 +69,35 @@ def _edits(baseline: Baseline) -> Iterator[tuple[str, str, Edit]]:
         yield "overlap", "expert traffic not overlapped", {"recipe": {"ep_overlap": False}}
 
 
+def _network_between(baseline: Baseline, guesses: list[_Guess], measured_s: float) -> list[_Guess]:
+    """The speed that gives the measured time, where the common ones lie on both sides of it."""
+    known = sorted(
+        (each.plan.estimate.step_time_s, 1 / (each.plan.job.cluster.scale_out_gbit_per_chip or 1))
+        for each in guesses
+        if each.cause == "network"
+    )
+    if not known or measured_s > known[-1][0]:
+        return []
+    times, slowness = zip((baseline.step_s, 1e9 / 8 / baseline.chip.scale_out_bandwidth), *known, strict=True)
+    gbit = float(f"{1 / np.interp(measured_s, times, slowness):.2g}")
+    (plan,) = baseline.with_each([{"cluster": {"scale_out_gbit_per_chip": gbit}}])
+    return (
+        [_Guess("network", f"a network of {gbit:g} Gbit/s a chip", plan, _ANY_SPEED_HANDICAP)] if plan else []
+    )
+
+
 def single_changes(baseline: Baseline, measured_s: float) -> list[Suspect]:
     """Those that give about the measured time, the closest first."""
     expected, slowdown = baseline.step_s, log(measured_s / baseline.step_s)
     causes, wordings, edits = zip(*_edits(baseline), strict=True)
     plans = zip(causes, wordings, baseline.with_each(edits), strict=True)
-    guesses = [_Guess(cause, wording, plan) for cause, wording, plan in plans if plan]
-    guesses.sort(key=lambda each: each.miss(measured_s) + _NETWORK_HANDICAP * (each.cause == "network"))
+    guesses = [
+        _Guess(cause, wording, plan, _COMMON_SPEED_HANDICAP * (cause == "network"))
+        for cause, wording, plan in plans
+        if plan
+    ]
+    guesses += _network_between(baseline, guesses, measured_s)
+    guesses.sort(key=lambda each: each.miss(measured_s) + each.handicap)
     error = log(baseline.plan.estimate.step_time_range_s[1] / expected)
     suspects: dict[str, Suspect] = {}
     for guess in guesses:
@@ -105,6 +136,21 @@ def overhead_text(plan: Plan) -> str:
     return (
         f"{lost / estimate.step_time_s:.0%} of the expected step is {BREAKDOWN_LABELS[estimate.bottleneck]}."
     )
+
+
+def switches_left_off(baseline: Baseline) -> Iterator[Suspect]:
+    """Where the job itself says what makes it slow."""
+    plans = baseline.with_each(edit for _, _, edit in _SWITCHED_OFF)
+    for (cause, wording, _), plan in zip(_SWITCHED_OFF, plans, strict=True):
+        if (
+            plan
+            and runs(baseline, plan.job)
+            and baseline.step_s >= _BETTER_SWITCH * plan.estimate.step_time_s
+        ):
+            quicker = seconds(plan.estimate.step_time_s)
+            evidence = f"The job does not have {wording}, with which a step should take {quicker}."
+            saved = baseline.step_s - plan.estimate.step_time_s
+            yield suspect(cause, "likely", evidence, saved, fix=how_to_reach(baseline, plan.job))
 
 
 def layout_findings(baseline: Baseline) -> tuple[list[Suspect], list[str]]:

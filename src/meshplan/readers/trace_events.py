@@ -74,9 +74,22 @@ class TraceEvents:
             self._at = max(self._at, self._safe_end())
             self._fill()
 
+    def _many(self) -> list[dict[str, Any]]:
+        """All the events in hand, in one call, which is quicker. Empty if more lies among them."""
+        last = _NEXT_EVENT.search(self._text, max(self._safe_end() - 4096, self._at))
+        if last:
+            listed = f"[{self._text[self._at : last.start() + 1].lstrip(', ')}]"
+            with suppress(ValueError, RecursionError):
+                events, end = _DECODE(listed)
+                if end == len(listed):
+                    self._at = last.end()
+                    return [event for event in events if type(event) is dict]
+        return []
+
     def _events(self) -> Iterator[dict[str, Any]]:
         skip = _BETWEEN.match
         while True:
+            yield from self._many()
             text, at, end = self._text, self._at, self._safe_end()
             while (at := skip(text, at).end()) < end:  # type: ignore[union-attr]
                 if text[at] == "]":

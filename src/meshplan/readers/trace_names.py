@@ -24,7 +24,7 @@ _OPERATORS = (
     (re.compile(r"^aten::_scaled_dot_product_(?:flash|efficient|cudnn)"), Work.ATTENTION),
     (re.compile(r"^aten::(?:add|b|badd|_scaled_|_grouped_)?b?mm$"), Work.MATMUL),
     (re.compile(r"^aten::_softmax"), Work.SOFTMAX),
-    (re.compile(r"^(?!autograd|torch::|_?c10d)\w+::"), Work.OTHER),  # the others may wait for a peer
+    (re.compile(r"^(?!autograd|torch::|_?c10d)[a-z_]+::"), Work.OTHER),  # the others may wait for a peer
 )
 # Megatron's and DeviceMesh's names for their groups.
 _GROUPS = (

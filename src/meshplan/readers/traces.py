@@ -172,13 +172,13 @@ def _channel(kernel: str, *arguments: Any) -> Channel:
 
 def _stage(timeline: Timeline, groups: object) -> int | None:
     """A rank's place in its pipeline's group, where the trace names that group."""
-    for group in groups if isinstance(groups, list) else []:
+    for group in reversed(groups) if isinstance(groups, list) else []:  # the latest, if it made several
         if isinstance(group, dict) and re.fullmatch(
             r"mesh_pp|PIPELINE_MODEL_PARALLEL_GROUP", str(group.get("pg_desc"))
         ):
             ranks = group.get("ranks")
-            if isinstance(ranks, list) and len(ranks) > 1 and timeline.rank in ranks:
-                return ranks.index(timeline.rank)
+            if isinstance(ranks, list) and timeline.rank in ranks:
+                return ranks.index(timeline.rank) if len(ranks) > 1 else None
     return None
 
 
