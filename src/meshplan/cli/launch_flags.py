@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from meshplan.cli import options
-from meshplan.cli.options import count_of, given, text_option
+from meshplan.cli.options import cluster_keys, count_of, given, text_option
 from meshplan.errors import InputError, shown
 from meshplan.handoff.launch import Launch, read_launch
 from meshplan.launch_files.config_format import Given
 from meshplan.readers.documents import read_document
-from meshplan.readers.hardware import load_hardware
 from meshplan.readers.jobs import read_job
 from meshplan.readers.models import load_model
 from meshplan.spec.job import Job
@@ -55,11 +54,10 @@ class LaunchFlags:
 
     def known(self, hardware: Text, chips: Text, cluster: dict[str, Any]) -> Given:
         """`cluster` holds further keys of `Cluster`."""
-        chip = None if hardware is None else load_hardware(hardware)
         return Given(
             model=None if self.model is None else load_model(self.model),
             vocab=_number("--vocab", self.vocab),
-            cluster=given(hardware=chip, chips=_number("--chips", chips)) | cluster,
+            cluster=cluster_keys(hardware, chips) | cluster,
             seq_len=_number("--seq-len", self.seq_len),
             batch=_number("--batch", self.batch),
             micro_batch=_number("--micro-batch", self.micro_batch),

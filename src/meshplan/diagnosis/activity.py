@@ -112,6 +112,9 @@ def _rows(times: Any, columns: int = 2) -> Array:
 def activity_of(timeline: Timeline) -> Activity:
     """Only one union is held at a time, since a large trace leaves no room for more."""
     work = {kind: _rows(timeline.work.get(kind, ())) for kind in Work}
+    if waits := sorted(timeline.waits):  # such an operator is no work, though those inside it are
+        for kind, rows in work.items():
+            work[kind] = rows[np.searchsorted(waits, rows[:, 0]) == np.searchsorted(waits, rows.sum(axis=1))]
     traffic = {channel: _rows(times, 3) for channel, times in timeline.traffic.items()}
     everything = [*work.values(), *traffic.values()]
     busy = Union(everything)

@@ -1,11 +1,16 @@
 """A better job, and how to get there in the user's own options."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 from meshplan.diagnosis.baseline import Baseline, Edit
 from meshplan.errors import InputError
 from meshplan.formatting import seconds
+from meshplan.handoff.advice import Adviser
+from meshplan.handoff.edit import edited_launches
+from meshplan.handoff.launch import Launch
+from meshplan.handoff.meaning import differences
 from meshplan.launch_files.options import Change
 from meshplan.search.describe import layout_text
 from meshplan.search.rank import fastest
@@ -37,20 +42,34 @@ def _key_changes(old: Job, new: Job) -> list[str]:
     ]
 
 
-def how_to_reach(baseline: Baseline, job: Job) -> str:
-    """The edits, as a sentence: in the launch file's options, or else in the keys of a job."""
-    edits = []
-    if launch := baseline.launch:
-        settings = launch.dialect.settings_for(with_recipe(job), launch.options)
-        edits = [_option_text(change) for change in launch.options.changes_to(settings)]
-    text = ", ".join(edits or _key_changes(baseline.job, job))
+def _option_changes(launch: Launch, job: Job) -> list[str]:
+    """Empty unless the edited files would be read as that very job."""
+    settings = launch.dialect.settings_for(with_recipe(job), launch.options)
+    for edited in edited_launches(launch, settings):
+        if not differences(job, edited.launch.job):
+            return [_option_text(change) for change in edited.changes]
+    return []
+
+
+def _sentence(edits: list[str]) -> str:
+    text = ", ".join(edits)
     return f"{text[:1].upper()}{text[1:]}."
+
+
+def how_to_reach(baseline: Baseline, job: Job) -> str:
+    """The edits, as a sentence: in the launch file's options where it has them, or else in a job's keys."""
+    edits = _option_changes(baseline.launch, job) if baseline.launch else []
+    return _sentence(edits or _key_changes(baseline.job, job))
 
 
 def runs(baseline: Baseline, job: Job) -> bool:
     """Whether the trainer has no objection to it that it did not have to the run itself."""
-    trainer = trainer_of_framework(job.stack.framework)
-    return trainer not in EXPORT_TARGETS or refusal(job, trainer) in (None, refusal(baseline.job, trainer))
+    trainer = baseline.launch.trainer if baseline.launch else trainer_of_framework(job.stack.framework)
+    return (
+        trainer is None
+        or trainer not in EXPORT_TARGETS
+        or refusal(job, trainer) in (None, refusal(baseline.job, trainer))
+    )
 
 
 @lru_cache(maxsize=8)
@@ -101,13 +120,19 @@ def _neighbours(baseline: Baseline) -> list[Plan]:
     return sorted(runnable, key=lambda plan: plan.estimate.step_time_s)
 
 
-def faster_plan(baseline: Baseline) -> Plan | None:
-    """The fastest that fits, or a single change if that comes near it."""
+def faster_plan(baseline: Baseline) -> tuple[Plan, str] | None:
+    """What `check` advises; or for a job the fastest that fits, or one change that comes near it. And how."""
+    if baseline.launch:
+        with suppress(InputError):  # a search that cannot be made
+            if advice := Adviser(baseline.launch, baseline.plan.estimate, baseline.profile).advice():
+                edits = [_option_text(change) for change in advice.edited.changes]
+                return Plan(advice.edited.launch.job, advice.estimate), _sentence(edits)
+        return None
     single = next((plan for plan in _neighbours(baseline) if plan.estimate.memory.verdict == "fits"), None)
     best = _searched(baseline.job, baseline.profile)
     if single and (not best or single.estimate.step_time_s <= 1.05 * best.estimate.step_time_s):
-        return single
-    return best
+        best = single
+    return best and (best, how_to_reach(baseline, best.job))
 
 
 def cheapest_that_fits(baseline: Baseline, short_gib: float, *, through_loss: bool = False) -> str:
@@ -122,6 +147,8 @@ def cheapest_that_fits(baseline: Baseline, short_gib: float, *, through_loss: bo
         return plan.job.layout == baseline.job.layout and plan.job.recipe.loss != baseline.job.recipe.loss
 
     fitting = list(filter(fits, _neighbours(baseline)))
+    if launch := baseline.launch:
+        fitting = [plan for plan in fitting[:8] if _option_changes(launch, plan.job)] or fitting
     plan = next(filter(keeps_layout, fitting), None) if through_loss else None
     plan = plan or (fitting[0] if fitting else _searched(baseline.job, baseline.profile))
     if plan is None or not fits(plan):

@@ -95,10 +95,11 @@ def diagnose(
 def _launch_notes(launch: Launch | None) -> list[str]:
     if launch is None:
         return []
-    options = ", ".join(launch.unmodelled[:12]) + ", …" * (len(launch.unmodelled) > 12)
+    unread = (*launch.unmodelled, *launch.unseen)
+    listed = ", ".join(unread[:12]) + ", …" * (len(unread) > 12)
     return [
         *launch.notes,
-        *[f"These options may change the time, and are not modelled: {options}"] * bool(options),
+        *[f"These may change time or memory, and are not modelled: {listed}"] * bool(unread),
     ]
 
 

@@ -14,7 +14,7 @@ from meshplan.spec.columns import Array
 
 # The least difference that counts, as a share of the step. Ranks on a CPU share it, and so vary far more.
 _LEAST_SHARE = {False: 0.05, True: 0.25}
-_HEAVY_STAGE = {False: 1.2, True: 1.6}  # times the other stages' work
+_HEAVY_STAGE = {False: 1.2, True: 1.4}  # times the other stages' work
 
 Measure = Callable[[Activity], Array]
 

@@ -155,15 +155,13 @@ def switches_left_off(baseline: Baseline) -> Iterator[Suspect]:
 
 def layout_findings(baseline: Baseline) -> tuple[list[Suspect], list[str]]:
     """A suspect if another layout is much faster, and else a note if one is somewhat faster."""
-    better = faster_plan(baseline)
-    gain = baseline.step_s / better.estimate.step_time_s if better else 1.0
-    if better is None or gain < _WORTH_A_NOTE:
+    better, fix = faster_plan(baseline) or (baseline.plan, "")
+    if (gain := baseline.step_s / better.estimate.step_time_s) < _WORTH_A_NOTE:
         return [], []
     evidence = (
         f"{layout_text(better.job)} should take {seconds(better.estimate.step_time_s)} a step, where this "
         f"layout should take {seconds(baseline.step_s)}."
     )
-    fix = how_to_reach(baseline, better.job)
     if gain < BETTER_LAYOUT:
         return [], [f"{evidence} {fix}"]
     evidence = f"{evidence} {overhead_text(baseline.plan)}".strip()

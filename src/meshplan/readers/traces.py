@@ -60,6 +60,7 @@ class Timeline:
     host: Host = field(default_factory=Host)
     work: dict[Work, "array[float]"] = field(default_factory=lambda: defaultdict(_times))
     traffic: dict[Channel, "array[float]"] = field(default_factory=lambda: defaultdict(_times))
+    waits: "array[float]" = field(default_factory=_times)  # when a CPU's operator began to wait for a peer
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ class _Collector:
             if name != "gloo:send":  # it lasts until it is waited for, which can be a whole step later
                 channel = Channel("pp" if name == "gloo:recv" else None, collective_kind(name))
                 self.cpus[rank].traffic[channel].extend((start, duration, 0))
+        elif name.endswith("::wait_tensor"):
+            self.cpus[rank].waits.append(start)
         elif (work := operator_work(name)) is not None:
             self.cpus[rank].work[work].extend((start, duration))
 
