@@ -32,12 +32,45 @@ def width(estimate):
 @pytest.mark.parametrize("slowdown", [0.85, 1.3, 3.0])
 def test_one_run_is_reproduced_and_narrows_the_interval(slowdown):
     run, other = measured(job(tp=2), slowdown), job("llama-3-70b", chips=64, tp=8, pp=2)
-    profile = profile_of(run)
+    profile = profile_of(run, spread=slowdown > 2)
     assert estimate_job(run, profile).step_time_s == pytest.approx(run.measured.step_time_s, rel=0.01)
     moved = estimate_job(other, profile).step_time_s / estimate_job(other).step_time_s
     assert abs(moved - slowdown) < abs(1 - slowdown) / 2
     assert (
         width(estimate_job(run, profile)) < width(estimate_job(other, profile)) < width(estimate_job(other))
+    )
+
+
+@pytest.mark.parametrize("slowdown", [2.0, 5.0])
+def test_a_run_far_outside_the_interval_is_warned_of_and_moves_only_its_own_work(cli, tmp_path, slowdown):
+    run, others = measured(job(tp=2), slowdown), [job("llama-3-70b", chips=64, tp=8, pp=2), job(chips=64)]
+    (tmp_path / "run.json").write_text(json.dumps(run.to_dict()))
+
+    def calibrated(*flags):
+        done = cli("calibrate", "--runs", tmp_path / "run.json", "-o", tmp_path / "p.json", "--force", *flags)
+        assert "meshplan diagnose" in done.err
+        return Profile.parse(json.loads((tmp_path / "p.json").read_text()))
+
+    kept, spread = calibrated(), calibrated("--spread")
+    assert estimate_job(run, kept).step_time_s == pytest.approx(run.measured.step_time_s, rel=0.01)
+    for other in others:
+        assert estimate_job(other, kept).step_time_s == pytest.approx(estimate_job(other).step_time_s)
+        assert estimate_job(other, spread).step_time_s > 1.5 * estimate_job(other).step_time_s
+    best = search(request(), kept).plans[0]
+    assert best.estimate.step_time_s == pytest.approx(slowdown * estimate_job(best.job).step_time_s, rel=0.05)
+
+
+def test_a_two_node_all_reduce_is_only_an_upper_limit():
+    tree = Link(collective="all_reduce", chips=16, nodes=2, latency_s=5e-5, bus_bandwidth=450e9)
+    gather, asked = (
+        tree.model_copy(update={"collective": "all_gather", "bus_bandwidth": 350e9}),
+        job(chips=16, dp_overlap=False),
+    )
+    assert "up to twice the network's speed" in check_links([tree], hardware_named("h100"))[0]
+    assert check_links([tree, gather], hardware_named("h100")) == []
+    assert (
+        estimate_job(asked, profile_of(links=(tree,))).breakdown_s.dp
+        >= 0.99 * estimate_job(asked).breakdown_s.dp
     )
 
 
@@ -148,6 +181,7 @@ def test_a_launch_script_serves_as_the_job_of_a_log(cli, tmp_path):
     [
         (None, "has no measurement"),
         ({"step_time_s": 0.5}, "of the peak of h100"),
+        ({"step_time_s": 6409}, "in milliseconds"),
         ({"peak_memory_gib": 5e4}, "Check the unit"),
     ],
 )

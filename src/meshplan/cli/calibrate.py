@@ -16,7 +16,7 @@ from meshplan.cli.launch_flags import LaunchFlags, holds_job, job_or_launch
 from meshplan.cli.options import count_of, given, profile_of, text_option
 from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, save_json, say, table, warn
 from meshplan.errors import InputError
-from meshplan.evidence.calibrate import RunFit, check_measured, check_possible, run_fits
+from meshplan.evidence.calibrate import RunFit, check_measured, check_possible, outlier_warnings, run_fits
 from meshplan.evidence.links import check_links, describe
 from meshplan.files import check_writable
 from meshplan.formatting import seconds
@@ -128,6 +128,9 @@ def command(
     ] = None,
     nodes: Annotated[str | None, text_option("--nodes", "N", "Nodes in the test.", _NCCL)] = None,
     launch: LaunchFlags,
+    spread: Annotated[
+        bool, typer.Option("--spread", help="Let runs far from their estimate move unlike jobs too.")
+    ] = False,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -208,8 +211,11 @@ def command(
             "figures": figures,
             "links": (*(link for each in bases for link in each.links), *links),
             "runs": (*(run for each in bases for run in each.runs), *measured),
+            "spread": spread or any(each.spread for each in bases) or None,
         }
     )
+    for note in outlier_warnings(result)[:20]:
+        warn(note)
     fits = run_fits(result)
     summary = {
         when: {

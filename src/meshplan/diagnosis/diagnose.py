@@ -13,8 +13,7 @@ from meshplan.diagnosis.traced import Traced
 from meshplan.diagnosis.verdict import summary_of, verdict_of
 from meshplan.diagnosis.what_if import layout_findings, single_changes, switches_left_off, unseen_causes
 from meshplan.errors import InputError
-from meshplan.evidence.links import check_links
-from meshplan.evidence.outliers import is_far_below
+from meshplan.evidence.links import check_links, is_far_below, may_overstate
 from meshplan.formatting import seconds
 from meshplan.handoff.launch import Launch
 from meshplan.readers import nccl as nccl_tests
@@ -221,7 +220,9 @@ def _from_the_model(
     steady = [each for each in found if each.cause != "periodic-pauses"]  # pauses leave the median alone
     if any(each.certainty == "shown" and (each.explains_s or 0) >= gap_s / 2 for each in steady):
         return [each for each in guesses if each.cause in causes]
-    tested = {"network" if link.nodes > 1 else "node-links" for link in run.links} - causes
+    tested = {
+        "network" if link.nodes > 1 else "node-links" for link in run.links if not may_overstate(link)
+    } - causes
     notes += [
         f"nccl-tests clears the {'network' if each == 'network' else 'links in a node'}."
         for each in sorted(tested)

@@ -8,8 +8,7 @@ from meshplan.diagnosis.baseline import Baseline
 from meshplan.diagnosis.causes import suspect
 from meshplan.diagnosis.result import Suspect
 from meshplan.estimator.estimate import estimate_job
-from meshplan.evidence.links import describe
-from meshplan.evidence.outliers import is_far_below, specified_bandwidth
+from meshplan.evidence.links import describe, is_far_below, specified_bandwidth
 from meshplan.formatting import seconds
 from meshplan.readers.log_clues import Clues
 from meshplan.spec.profile import Link, Profile

@@ -9,7 +9,7 @@ from meshplan.diagnosis.causes import suspect
 from meshplan.diagnosis.ranks import rank_suspects
 from meshplan.diagnosis.result import Certainty, Suspect
 from meshplan.diagnosis.traced import Traced
-from meshplan.evidence.outliers import specified_bandwidth
+from meshplan.evidence.links import specified_bandwidth
 from meshplan.formatting import seconds
 from meshplan.spec.profile import Link
 

@@ -13,6 +13,7 @@ from meshplan.errors import InputError
 from meshplan.evidence.likeness import likeness, work_traits_of
 from meshplan.evidence.links import link_factors
 from meshplan.evidence.observed import Observed
+from meshplan.evidence.outliers import outlying, with_outliers
 from meshplan.evidence.solver import Problem, solve
 from meshplan.evidence.tuning import Tuning
 from meshplan.formatting import GIB
@@ -24,6 +25,7 @@ from meshplan.spec.profile import Profile
 _RUN_NOISE, _CLUSTER_NOISE = 0.02, 0.1
 _UNSHARED = 0.1  # the part of a run's leftover error that not even its twin would have
 _WILD = 1.0  # a run that is further off is likely a slip of units, and must not drag its like along
+_SLIP = 300  # times the estimate: no fault slows a run so much, but milliseconds read as seconds do
 _ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
 
 
@@ -42,7 +44,7 @@ def check_measured(runs: Sequence[Job]) -> None:
 
 
 def check_possible(runs: Sequence[Job]) -> None:
-    """Refuse a run that measured more than its chips can do."""
+    """Refuse a run that measured more than its chips can do, or whose time is in another unit."""
     for place, run in enumerate(runs, 1):
         name, measured, chip = _name(run, place), run.measured or Measured(), chip_of(run.cluster)
         flops = run.model.flops_per_token(run.workload.seq_len) * run.workload.tokens
@@ -58,6 +60,12 @@ def check_possible(runs: Sequence[Job]) -> None:
             raise InputError(
                 f"{name}: measured.peak_memory_gib is {measured.peak_memory_gib:g}, but {chip.name} has "
                 f"{chip.hbm_bytes / GIB:.1f} GiB. Check the unit, or set cluster.hbm_gib."
+            )
+    for place, ratio in outlying(runs, Tuning(fitted_values())).items():
+        if ratio > _SLIP and (measured := runs[place].measured or Measured()).step_time_s:
+            raise InputError(
+                f"{_name(runs[place], place + 1)}: measured.step_time_s is {measured.step_time_s:g}, "
+                f"{ratio:,.0f} times the estimate. If that is in milliseconds, give it in seconds."
             )
 
 
@@ -106,8 +114,8 @@ def _measured_chip(profile: Profile) -> Hardware:
     return Hardware.parse(unknown | links | profile.figures, at="figures")
 
 
-def tuned(profile: Profile, hardware: str) -> Tuning:
-    check_measured(profile.runs)
+def _before_runs(profile: Profile, hardware: str) -> tuple[Tuning, list[Job]]:
+    """What the figures and the links alone say of a chip, and the runs to learn the rest from."""
     k, own = fitted_values(), hardware == profile.hardware
     figures = dict(profile.figures) if own else {}
     if own and profile.links:
@@ -119,7 +127,42 @@ def tuned(profile: Profile, hardware: str) -> Tuning:
         if any(link.nodes > 1 for link in profile.links):
             figures["scale_out_bandwidth"] = chip.scale_out_bandwidth
     runs = [run for run in profile.runs if not figures or run.cluster.hardware_name == hardware]
-    return adjusted(k, runs, hardware, figures) if runs else Tuning(k, figures)
+    return Tuning(k, figures), runs
+
+
+def _untimed(run: Job) -> Job:
+    measured = (run.measured or Measured()).model_copy(update={"step_time_s": None})
+    return run.model_copy(update={"measured": measured})
+
+
+def tuned(profile: Profile, hardware: str) -> Tuning:
+    check_measured(profile.runs)
+    prior, runs = _before_runs(profile, hardware)
+    if not runs:
+        return prior
+    far = {} if profile.spread else outlying(runs, prior)
+    sound = [_untimed(run) if place in far else run for place, run in enumerate(runs)]
+    tuning = adjusted(prior.constants, sound, hardware, prior.figures)
+    own = [runs[place] for place in far if runs[place].cluster.hardware_name == hardware]
+    return with_outliers(tuning, own) if own else tuning
+
+
+def outlier_warnings(profile: Profile) -> list[str]:
+    warnings = []
+    effect = (
+        "It moves every job on that chip."
+        if profile.spread
+        else ("It moves only the same model on the same cluster; --spread applies it to unlike jobs too.")
+    )
+    for hardware in dict.fromkeys(run.cluster.hardware_name for run in profile.runs):
+        prior, runs = _before_runs(profile, hardware)
+        warnings += [
+            f"{_name(runs[place], profile.runs.index(runs[place]) + 1)} took {ratio:.2f} times its estimate, "
+            f"far outside the interval. Look for the cause with `meshplan diagnose`. {effect}"
+            for place, ratio in outlying(runs, prior).items()
+            if runs[place].cluster.hardware_name == hardware
+        ]
+    return warnings
 
 
 @dataclass(frozen=True)

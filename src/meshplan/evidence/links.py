@@ -31,7 +31,7 @@ def _span(link: Link, chip: Hardware) -> Span:
     return Span(float(link.chips), link.chips / domains, float(domains))
 
 
-def _specified(link: Link, chip: Hardware) -> float:
+def specified_bandwidth(link: Link, chip: Hardware) -> float:
     """The bus bandwidth of a plain ring, or a plain exchange, at line rate."""
     span = _span(link, chip)
     fast = chip.scale_up_bandwidth * (2 * (chip.torus_axes or 1) if chip.fabric == "torus" else 1)
@@ -48,6 +48,15 @@ def _specified(link: Link, chip: Hardware) -> float:
     )
 
 
+def is_far_below(link: Link, chip: Hardware) -> bool:
+    return link.bus_bandwidth < _FAR_BELOW * specified_bandwidth(link, chip)
+
+
+def may_overstate(link: Link) -> bool:
+    """Between two nodes a tree sends each byte once, and the bus bandwidth counts it almost twice."""
+    return link.collective == "all_reduce" and link.nodes == 2 and link.chips > 2
+
+
 def describe(link: Link) -> str:
     nodes = f"{link.nodes} nodes" if link.nodes > 1 else "one node"
     return f"{link.collective} over {link.chips} chips in {nodes} reached {link.bus_bandwidth / 1e9:.3g} GB/s"
@@ -57,7 +66,7 @@ def check_links(links: Sequence[Link], chip: Hardware) -> list[str]:
     """Refuse what the chip cannot do, and warn of what it should do much better."""
     warnings = []
     for link in links:
-        specified = _specified(link, chip)
+        specified = specified_bandwidth(link, chip)
         # Switches that reduce, and trees over two nodes, each lift bus bandwidth up to twice the line rate.
         lifted = link.collective == "all_reduce" or link.nodes == 2
         if link.bus_bandwidth > specified * (2.0 if lifted else 1.25):
@@ -66,11 +75,16 @@ def check_links(links: Sequence[Link], chip: Hardware) -> list[str]:
                 "GB/s). "
                 "Check --hardware, or give the network's speed with --scale-out-gbit."
             )
-        if link.bus_bandwidth < _FAR_BELOW * specified:
+        if is_far_below(link, chip):
             warnings.append(
                 f"{describe(link)}, far below the {specified / 1e9:.3g} GB/s that the links of "
                 f"{chip.name} are "
                 "specified for. Check the fabric before you book on it."
+            )
+        elif may_overstate(link) and all(may_overstate(each) or each.nodes == 1 for each in links):
+            warnings.append(
+                f"{describe(link)}, but over two nodes NCCL's tree reports up to twice the network's speed. "
+                "It is taken only as an upper limit. Run all_gather_perf too, or use four nodes."
             )
     return warnings
 
@@ -92,10 +106,11 @@ def link_factors(links: Sequence[Link], chip: Hardware, k: Constants) -> dict[st
             )
             continue
         if where == "inside":
-            assumed, ceiling = inside_rate(machine, k, span), _RING_CEILING * _specified(link, chip)
+            assumed, ceiling = inside_rate(machine, k, span), _RING_CEILING * specified_bandwidth(link, chip)
         else:
             lanes = 1 if link.collective == "send_recv" else span.inside
             assumed, ceiling = lanes * outside_rate(machine, k, span), lanes * chip.scale_out_bandwidth
+            ceiling = min(ceiling, assumed) if may_overstate(link) else ceiling
         gathers = link.collective in ("all_gather", "reduce_scatter")
         found[f"{where}_{'gather' if gathers else 'other'}"].append(
             min(link.bus_bandwidth, ceiling) / assumed

@@ -1,10 +1,26 @@
-"""When a measurement is too far from what was expected for our own error to explain."""
+"""Runs that are too far from their estimate for the estimate's own error to explain."""
 
-from meshplan.evidence.links import _FAR_BELOW, _specified
-from meshplan.spec.hardware import Hardware
-from meshplan.spec.profile import Link
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import exp, log
+from statistics import fmean
+from typing import get_args
+
+import numpy as np
+
+from meshplan.catalog.hardware import chip_of
+from meshplan.cost.table import Constants
+from meshplan.evidence.interval import half_widths
+from meshplan.evidence.likeness import Traits, work_traits_of
+from meshplan.evidence.observed import Observed
+from meshplan.evidence.tuning import Tuning
+from meshplan.spec.job import Framework, Job
 
 FAR = 1.5  # half-widths of the 80% interval, in logarithms: about the ends of a 95% interval
+_FAULTY = 1.5  # times the estimate: sound clusters differ by less, and calibration is there to learn that
+
+Work = tuple[object, ...]
 
 
 def far_limits(expected_s: float, high_s: float) -> tuple[float, float]:
@@ -13,8 +29,48 @@ def far_limits(expected_s: float, high_s: float) -> tuple[float, float]:
     return expected_s / reach, expected_s * reach
 
 
-specified_bandwidth = _specified
+def is_timed(run: Job) -> bool:
+    return bool(run.measured and run.measured.step_time_s)
 
 
-def is_far_below(link: Link, chip: Hardware) -> bool:
-    return link.bus_bandwidth < _FAR_BELOW * _specified(link, chip)
+def outlying(runs: Sequence[Job], tuning: Tuning) -> dict[int, float]:
+    """By their places, the measured time over the estimate of runs that more likely show a fault or a slip.
+
+    Nothing is known of a chip from an unknown maker, such as a probed CPU, so no run on one is surprising.
+    """
+    places = [at for at, run in enumerate(runs) if is_timed(run) and chip_of(run.cluster).vendor != "other"]
+    if not places:
+        return {}
+    timed = [runs[at] for at in places]
+    errors = Observed.of(timed, tuning.figures).time_errors(tuning.constants)
+    far = np.abs(errors) > np.maximum(FAR * half_widths(timed), log(_FAULTY))
+    return {at: exp(-error) for at, error, is_far in zip(places, errors, far, strict=True) if is_far}
+
+
+def _work(traits: Traits) -> Work:
+    """Without the trainer, or a search would flee to another one and leave the fault unpriced."""
+    return (*traits[0], *(label for label in traits[1] if label not in get_args(Framework)))
+
+
+@dataclass(frozen=True)
+class TuningWithOutliers(Tuning):
+    """An outlier moves only the same work: its model, cluster, sequence length and precision."""
+
+    factors: Mapping[Work, float] = field(default_factory=dict)
+
+    def constants_for(self, jobs: Iterable[Traits]) -> Constants:
+        jobs = list(jobs)
+        k = super().constants_for(jobs)
+        own = np.array([self.factors.get(_work(traits), 1.0) for traits in jobs])
+        return {**k, "measured_time": k["measured_time"] * own}
+
+
+def with_outliers(tuning: Tuning, outliers: Sequence[Job]) -> Tuning:
+    """Where the same work also has a sound run, that one is believed."""
+    traits, sound = list(work_traits_of(outliers)), set(map(_work, work_traits_of(tuning.runs)))
+    errors = Observed.of(outliers, tuning.figures).time_errors(tuning.constants_for(traits))
+    by_work = defaultdict(list)
+    for each, error in zip(traits, errors.tolist(), strict=True):
+        by_work[_work(each)].append(-error)
+    factors = {work: exp(fmean(logs)) for work, logs in by_work.items() if work not in sound}
+    return TuningWithOutliers(**vars(tuning), factors=factors)

@@ -39,6 +39,7 @@ class Profile(Value):
     figures: dict[str, Amount] = Field(default_factory=dict)  # measured figures of `Hardware`, by name
     links: Annotated[tuple[Link, ...], Field(max_length=MAX_LINKS)] = ()
     runs: Annotated[tuple[Job, ...], Field(max_length=MAX_RUNS)] = ()
+    spread: bool | None = None  # whether runs far from their estimate also move unlike jobs
 
     def covers(self, hardware: str) -> bool:
         return hardware == self.hardware or any(run.cluster.hardware_name == hardware for run in self.runs)
