@@ -34,7 +34,8 @@ def launch_seconds(
         static * np.where(recipe.has("cuda_graphs", "partial"), k["ungraphed_share"], 1.0) + dropless
     )
     stalled = host * dropless * k["stalled_share"]  # while the host reads them, the chip's queue runs empty
-    gaps = (static + dropless) * (k["kernel_gaps"] * casts)
+    graphed = recipe.has("cuda_graphs", "partial", "full")
+    gaps = (static + dropless) * (k["kernel_gaps"] * casts * np.where(graphed, k["graphed_gaps"], 1.0))
     ready = busy + gaps + stalled
     ready, queued = ready * ready, queued * queued
     return np.sqrt(np.sqrt(ready * ready + queued * queued)) - busy  # the slower of the two sets the pace

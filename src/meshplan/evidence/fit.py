@@ -15,6 +15,7 @@ from meshplan.spec.job import Job
 # Standard deviations of the logarithm of a measurement: within a source, and of a source as a whole.
 TIME_NOISE, MOE_TIME_NOISE, MEMORY_NOISE = 0.04, 0.1, 0.04
 SOURCE_NOISE, MOE_SOURCE_NOISE = 0.06, 0.06
+PROJECT_NOISE = 0.02  # and of a team, over all its sources
 _INDEPENDENT_RUNS = 3  # a source's runs share their faults, so together they count as at most this many
 
 
@@ -35,6 +36,7 @@ def _problem(observed: Observed, kind: str, without: Collection[str]) -> Problem
         noise=np.where(observed.moe & timed, MOE_TIME_NOISE, TIME_NOISE if timed else MEMORY_NOISE),
         source_noise=np.where(observed.moe[first] & timed, MOE_SOURCE_NOISE, SOURCE_NOISE),
         projects=np.unique(observed.projects, return_inverse=True)[1],
+        project_noise=PROJECT_NOISE,
     )
 
 

@@ -24,7 +24,7 @@ from meshplan.spec.validity import check_recipe
 from meshplan.trainers.base import Trainer
 from meshplan.trainers.presets import Situation, check_offered, resolved_recipe, runtime_of
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named, trainer_of_framework
-from meshplan.trainers.table import Figures, dimensions_for, machine_for, working_precision
+from meshplan.trainers.table import Figures, dimensions_for, is_widened, machine_for
 
 MAX_MESHES = 4_000_000  # past this, the degrees are thinned out
 _FINE_TUNER = "transformers"
@@ -92,7 +92,7 @@ def _spaces(choices: Choices, figures: Figures) -> list[Space]:
     request, trainer = choices.request, choices.trainer
     stack, held, workload = _stack(request, trainer), _held(request, trainer), request.workload
     libraries = [held["sharded_by"]] if "sharded_by" in held else trainer.switches.get("sharded_by", [None])
-    machine = machine_for(request.cluster, working_precision(workload, request.recipe), figures)
+    machine = machine_for(request.cluster, workload.precision, is_widened(request.recipe), figures)
     spaces: dict[object, Space] = {}
     for zero, library in product(choices.of("zero", trainer.zero_stages), libraries):
         stated = Recipe.parse({"sharded_by": library if zero else None} | held)

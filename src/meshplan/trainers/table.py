@@ -1,6 +1,7 @@
 """From jobs to the cost model's table, with each recipe resolved by its trainer's presets."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -27,12 +28,16 @@ def check_priceable(job: Job) -> None:
     machine_for(job.cluster, job.workload.precision)
 
 
-def machine_for(cluster: Cluster, precision: str, figures: Figures = None) -> Machine:
-    return machine_of(cluster, with_figures(chip_of(cluster), dict(figures or {}), at="figures"), precision)
+def machine_for(cluster: Cluster, precision: str, widened: bool = False, figures: Figures = None) -> Machine:
+    """`widened` activations are in fp32, though autocast still runs their matmuls in 16 bits."""
+    machine = machine_of(
+        cluster, with_figures(chip_of(cluster), dict(figures or {}), at="figures"), precision
+    )
+    return replace(machine, element_bytes=4.0) if widened else machine
 
 
-def working_precision(workload: Workload, recipe: Recipe) -> str:
-    return "fp32" if recipe.lora and recipe.lora.fp32_activations else workload.precision
+def is_widened(recipe: Recipe) -> bool:
+    return bool(recipe.lora and recipe.lora.fp32_activations)
 
 
 def dimensions_for(model: Model, workload: Workload) -> Dimensions:
@@ -51,7 +56,7 @@ def table_of(jobs: Sequence[Job], figures: Figures = None) -> Jobs:
         jobs, lambda job: (job.model, job.workload.document_len or job.workload.seq_len)
     )
     machines, machine_index = _distinct(
-        jobs, lambda job: (job.cluster, working_precision(job.workload, job.recipe))
+        jobs, lambda job: (job.cluster, job.workload.precision, is_widened(job.recipe))
     )
     runtimes, runtime_index = _distinct(jobs, lambda job: runtime_of(Situation.of(job), job.recipe))
     recipes, recipe_index = _distinct(jobs, lambda job: resolved_recipe(Situation.of(job), job.recipe))
