@@ -29,7 +29,7 @@ lint: .venv/full node_modules
 	npm run check
 
 refit: .venv/base
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit docs/scores.md
 
 bench: .venv/full
 	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done

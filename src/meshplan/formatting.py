@@ -35,6 +35,11 @@ def seconds(value: float) -> str:
     return f"{significant(value * 1e3)} ms" if value >= 1e-3 else f"{significant(value * 1e6)} µs"
 
 
+def chance_text(chance: float) -> str:
+    """Rounded down, and never as a certainty."""
+    return "under 1%" if chance < 0.01 else "over 99%" if chance > 0.99 else f"{math.floor(100 * chance)}%"
+
+
 def unpacked(value: Any) -> dict[str, Any]:
     """One level of a result or a spec. As `default` of `json.dumps`, it is much quicker than `plain`."""
     if isinstance(value, BaseModel):

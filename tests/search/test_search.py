@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from jobs import job, request, sample_jobs
 
-from meshplan.cost.memory import TIGHT
 from meshplan.cost.price import Price
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
@@ -86,7 +85,7 @@ def test_bounds_never_rule_out_a_better_layout(seed):
         priced = Price(tree.space.jobs(rows), tree.k)
         assert (rows["bound"] <= priced.step.total * (1 + 1e-12)).all()
         assert (rows["least_fullness"] <= priced.fullness * (1 + 1e-12)).all()
-        safe = tree.fullness(priced) <= tree.space.safe_fullness
+        safe = tree.fullness(priced) <= tree.space.safe_fullness(rows)
         for family, seconds in zip(families(tree.space, rows)[safe], priced.step.total[safe], strict=True):
             best[family] = min(seconds, best.get(family, np.inf))
     found = [plan.estimate.step_time_s for plan in search(asked).plans]
@@ -127,7 +126,7 @@ def test_well_known_clusters_get_sensible_plans(asked):
     best = plans[0]
     assert best.job.layout.tp <= 8
     assert 0.15 < best.estimate.mfu < 0.65
-    assert best.estimate.memory.allocated_gib < TIGHT * best.estimate.memory.capacity_gib
+    assert best.estimate.memory.fit_probability >= 0.95
     again = estimate_job(job_from(best.job.to_dict()))
     assert again.step_time_s == pytest.approx(best.estimate.step_time_s, rel=1e-12)
     assert again.memory.reserved_gib == pytest.approx(best.estimate.memory.reserved_gib, rel=1e-12)

@@ -13,7 +13,7 @@ MEASURED_LINKS = tuple(
     for span in ("inside", "outside")
     for figure in ("gather", "exchange", "latency")
 )
-MEASURED = (*MEASURED_LINKS, "measured_time", "measured_activations")
+MEASURED = (*MEASURED_LINKS, "measured_time", "measured_activations", "measured_need")
 
 
 @dataclass(frozen=True)

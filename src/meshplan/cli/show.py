@@ -8,9 +8,8 @@ from rich.table import Table
 from meshplan.cli.calendar_options import run_summary
 from meshplan.cli.output import console, say, table
 from meshplan.cost.calendar import TrainingRun
-from meshplan.cost.memory import TIGHT
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
-from meshplan.formatting import count, seconds, significant
+from meshplan.formatting import chance_text, count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text, recipe_text
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.scaling import ScalingRow
@@ -103,12 +102,11 @@ def _peak_text(memory: Memory) -> str:
 
 def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
-    largest = f"The largest microbatch that fits is {memory.max_micro_batch}."
-    cached = memory.verdict == "fits" and memory.reserved_gib > TIGHT * memory.capacity_gib
-    cache = "The allocator gives its cache back when it needs room. " * cached
+    largest, (low, high) = f"The largest microbatch that fits is {memory.max_micro_batch}.", memory.range_gib
     return (
-        f"{verdict}: {memory.allocated_gib:,.1f} GiB allocated and {memory.reserved_gib:,.1f} reserved, "
-        f"of {memory.capacity_gib:,.1f} usable. {cache}"
+        f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval {low:,.1f} to {high:,.1f}) of "
+        f"{memory.capacity_gib:,.1f} usable. The chance that it fits is "
+        f"{chance_text(memory.fit_probability)}. "
         f"{largest if memory.max_micro_batch else 'No microbatch fits.'}"
     )
 
@@ -190,7 +188,7 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
     say(f"\n{ranking.why}", f"A step takes {_range_text(winner)}.{close}")
     if run:
         say(run_summary(run), style="bold")
-    say("", _peak_text(winner.memory), recipe_text(winner.recipe))
+    say("", memory_text(winner.memory), _peak_text(winner.memory), recipe_text(winner.recipe))
     say(f"\nMFU counts causal attention; unmasked, the winner's is {winner.mfu_unmasked:.1%}.", style="dim")
     _print_notes([*ranking.notes, *winner.notes, *(run.assumptions if run else ())])
     _print_nearest(winner, 1)

@@ -20,9 +20,10 @@ from meshplan.cli.output import (
 )
 from meshplan.errors import InputError
 from meshplan.evidence.calibrate import check_measured
+from meshplan.evidence.left_out import in_sample, left_out
 from meshplan.evidence.published import published_runs
 from meshplan.evidence.scores import BASES, Errors, Scores, headlines
-from meshplan.evidence.validate import left_out, validate
+from meshplan.evidence.validate import validate
 from meshplan.files import check_writable, write_text
 from meshplan.readers.jobs import BadJob, read_jobs
 from meshplan.spec.job import Job
@@ -42,8 +43,8 @@ def _own_scores(path: Path, profile: Profile | None) -> Scores:
 
 def _left_out_scores() -> Scores:
     with progress_bar(shown=True) as bar:
-        task = bar.add_task("Refitting without each source", total=None)
-        return left_out(lambda done, total: bar.update(task, completed=done, total=total))[0]
+        task = bar.add_task("Refitting without each project", total=None)
+        return left_out(lambda done, total: bar.update(task, completed=done, total=total)).scores
 
 
 def _print_errors(title: str, groups: dict[str, Errors]) -> None:
@@ -63,7 +64,7 @@ def command(
     ] = None,
     leave_out: Annotated[
         bool,
-        typer.Option("--leave-out", help="Score each published source by a fit without it: the accuracy."),
+        typer.Option("--leave-out", help="Score each published project by a fit without it: the accuracy."),
     ] = False,
     profile: ProfileOption = None,
     report: ReportOption = None,
@@ -80,15 +81,25 @@ def command(
     if leave_out:
         scores = _left_out_scores()
     else:
-        scores = _own_scores(runs, measured) if runs else validate(published_runs(), measured)
+        scores = (
+            _own_scores(runs, measured)
+            if runs
+            else validate(published_runs(), measured)
+            if measured
+            else in_sample()
+        )
     if as_json:
         print_json(scores)
     else:
         say(BASES[scores.basis], style="bold")
         say(*headlines(scores))
+        for title, part in scores.apart.items():
+            say(f"\n{title.capitalize()}:", style="bold")
+            say(*headlines(part))
         _print_errors("step time by kind", scores.by_kind)
         _print_errors("by hardware", scores.by_hardware)
         _print_errors("by trainer", scores.by_trainer)
+        _print_errors("by project", scores.by_project)
         _print_errors("by source", scores.by_source)
         _print_errors("memory by source", scores.memory_by_source)
     if report:

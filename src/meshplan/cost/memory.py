@@ -30,8 +30,6 @@ from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, most, plus, some
 from meshplan.cost.whole_graph_memory import whole_graph_buffers
 
-TIGHT = 0.92  # of capacity: closer than this, the model's own error could decide
-
 
 def _state(rank: Rank) -> Iterator[Buffer]:
     jobs, runtime = rank.jobs, rank.jobs.runtime
@@ -133,7 +131,7 @@ def capacity_of(jobs: Jobs, k: Constants) -> Column:
 
 def needed(jobs: Jobs, k: Constants, allocated: Column) -> Column:
     """The least that the allocator can make do with, once it has given back all that it only caches."""
-    return allocated * (1 + np.where(jobs.runtime.whole_graph, 0.0, k["fragmentation"]))
+    return allocated * (1 + np.where(jobs.runtime.whole_graph, 0.0, k["fragmentation"])) * k["measured_need"]
 
 
 def _pooled(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:

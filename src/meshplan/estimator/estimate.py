@@ -53,7 +53,9 @@ def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> 
         ]
     ).tolist()
     estimates = []
-    rows = zip(jobs, numbers, memories(jobs, priced), nearest_runs(jobs), refusals(jobs), strict=True)
+    rows = zip(
+        jobs, numbers, memories(jobs, priced, tuning.sized), nearest_runs(jobs), refusals(jobs), strict=True
+    )
     for index, (job, (step_s, low, high, speed, mfu, unmasked), memory, nearest, refusal) in enumerate(rows):
         seconds = {cause: values[index] for cause, values in causes.items()}
         estimates.append(

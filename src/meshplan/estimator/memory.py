@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 
 from meshplan.cost.memory import (
-    TIGHT,
     buffers_of,
     capacity_of,
     host_bytes,
     moment_bytes,
+    needed,
     reserved,
     runtime_bytes,
 )
@@ -24,6 +24,7 @@ from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, take
 from meshplan.estimator.result import Alive, Memory, StageMemory
+from meshplan.evidence.memory_odds import SAFE, Doubts, shipped_odds
 from meshplan.formatting import GIB
 from meshplan.spec.base import divisors
 from meshplan.spec.columns import Array
@@ -34,8 +35,8 @@ _KINDS = ("weights", "gradients", "optimizer", "activations", "buffers")
 _LEAST_LISTED = 2**10  # bytes; less is what rounding leaves of a buffer that is gone
 
 
-def verdict_of(fullness: float) -> Literal["fits", "tight", "out of memory"]:
-    return "fits" if fullness <= TIGHT else "tight" if fullness <= 1 else "out of memory"
+def verdict_of(fullness: float, chance: float) -> Literal["fits", "tight", "out of memory"]:
+    return "out of memory" if fullness > 1 else "fits" if chance >= SAFE else "tight"
 
 
 class _Stages:
@@ -112,22 +113,38 @@ def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants, fits:
     return list(largest.tolist())
 
 
-def memories(jobs: Sequence[Job], priced: Price) -> list[Memory]:
+def memories(jobs: Sequence[Job], priced: Price, sized: Sequence[Job]) -> list[Memory]:
+    """`sized` are the user's own runs that measured their memory."""
     table, k = priced.jobs, priced.k
     stages = _Stages(table, k)
     allocated, cached = stages.largest(stages.allocated), stages.largest(stages.reserved)
     fullness = priced.fullness_at(allocated)
     host = stages.largest(host_bytes(stages.rank)) * table.machine.host_chips
-    figures = allocated, cached, capacity_of(table, k), cached + runtime_bytes(table, k), host
+    odds, doubts, need = shipped_odds(), Doubts.of(jobs, sized), needed(table, k, allocated)
+    figures = allocated, cached, capacity_of(table, k), cached + runtime_bytes(table, k), host, need
     rows = zip(
-        (np.column_stack(figures) / GIB).tolist(),
+        (np.column_stack([*figures, *(need * factor for factor in odds.interval(doubts))]) / GIB).tolist(),
         fullness.tolist(),
+        odds.fit_probability(doubts, fullness).tolist(),
         _largest_micro_batches(jobs, table, k, fullness <= 1),
         stages.reports(),
         stages.peaks(),
         strict=True,
     )
     return [
-        Memory(used, kept, capacity, verdict_of(full), largest, reports, device, offloaded, *peak)
-        for (used, kept, capacity, device, offloaded), full, largest, reports, peak in rows
+        Memory(
+            used,
+            kept,
+            room,
+            verdict_of(full, chance),
+            largest,
+            reports,
+            device,
+            away,
+            *peak,
+            needs,
+            (low, high),
+            chance,
+        )
+        for (used, kept, room, device, away, needs, low, high), full, chance, largest, reports, peak in rows
     ]

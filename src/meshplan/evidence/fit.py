@@ -1,4 +1,4 @@
-"""Fit the constants to runs, and predict each source from a fit that left it out."""
+"""Fit the constants to runs, and again without each project."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -56,10 +56,13 @@ class Fitter:
             )
         )
 
-    def fit(self, without: Collection[str] = ()) -> dict[str, float]:
+    def fit(
+        self, without: Collection[str] = (), kinds: Collection[str] = ("memory", "time")
+    ) -> dict[str, float]:
         """Always from the priors, so that nothing of a left-out source reaches the result."""
         values = fitted_values() | {name: each.prior for name, each in constants().items()}
-        for kind, observed in (("memory", self.sized), ("time", self.timed)):
+        for kind in kinds:
+            observed = self.timed if kind == "time" else self.sized
             values = solve(_problem(observed, kind, without), values)[0]
         return values
 
@@ -75,4 +78,22 @@ def left_out_constants(
         found[project] = fitter.fit(sources[project])
         if progress:
             progress(done, len(sources))
+    return found
+
+
+def lone_constants(runs: Sequence[Job], least: float = 0.01) -> dict[str, str]:
+    """The fitted constants that move only one project's runs, each with that project.
+
+    To move a run is to change it by `least` when the constant changes by its prior's spread.
+    """
+    fitter, values, found = Fitter.of(runs), fitted_values(), {}
+    for name, each in constants().items():
+        observed = fitter.timed if each.fitted_to == "time" else fitter.sized
+        errors = observed.time_errors if each.fitted_to == "time" else observed.memory_errors
+        if each.spread:
+            moved = (
+                np.abs(errors(values | {name: values[name] * np.exp(-each.spread)}) - errors(values)) > least
+            )
+            if len(projects := set(observed.projects[moved].tolist())) == 1:
+                found[name] = projects.pop()
     return found

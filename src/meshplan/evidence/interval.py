@@ -1,4 +1,4 @@
-"""The 80% interval of a step time, from the errors on sources that the fit had not seen."""
+"""The 80% interval of a step time, from the errors on projects that the fit had not seen."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,31 +10,32 @@ import numpy as np
 
 from meshplan.catalog.constants import constants_file
 from meshplan.evidence.likeness import likeness, traits_of
+from meshplan.evidence.observed import project_of
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 
 COVERAGE = 0.8
 # Shares of a job's error that all jobs on a cluster have, and that jobs within reach of each other have.
 _COMMON, _LOCAL = 0.3, 0.62
-_SCARCITY = 0.5  # how much wider the interval is where no source at all covers the hardware, or the trainer
+_SCARCITY = 0.5  # how much wider the interval is where no project at all covers the hardware, or the trainer
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """How many sources cover each chip and each trainer."""
+    """How many projects cover each chip and each trainer."""
 
     hardware: dict[str, int]
     trainers: dict[str, int]
 
     @classmethod
     def of(cls, runs: Sequence[Job]) -> Self:
-        keyed = [(run.source.key, run) for run in runs if run.source]
+        keyed = [(project_of(run), run) for run in runs]
         hardware = Counter(name for _, name in {(key, run.cluster.hardware_name) for key, run in keyed})
         trainers = Counter(name for _, name in {(key, run.stack.framework) for key, run in keyed})
         return cls(dict(sorted(hardware.items())), dict(sorted(trainers.items())))
 
     def widening(self, job: Job) -> float:
-        # "other" is a different trainer each time, so no source covers it.
+        # "other" is a different trainer each time, so no project covers it.
         trainer = 0 if job.stack.framework == "other" else self.trainers.get(job.stack.framework, 0)
         hardware = self.hardware.get(job.cluster.hardware_name, 0)
         return 1 + _SCARCITY * (1 / (1 + hardware) + 1 / (1 + trainer))

@@ -45,6 +45,7 @@ class Observed:
     time: Array
     memory: Array  # in bytes
     memory_kind: Array
+    ran_out: Array
 
     @classmethod
     def of(cls, runs: Sequence[Job], figures: Mapping[str, float] | None = None) -> Self:
@@ -64,6 +65,7 @@ class Observed:
             np.array([each.step_time_s for each in measured], dtype=float),
             np.array([None if each.oom else each.peak_memory_gib for each in measured], dtype=float) * GIB,
             np.array([each.memory_kind or "allocated" for each in measured]),
+            np.array([bool(each.oom) for each in measured]),
         )
 
     def priced(self, k: Constants, figure: Callable[[Price, Array], Column]) -> Array:

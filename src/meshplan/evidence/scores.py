@@ -1,12 +1,12 @@
-"""How well predictions match runs. Each source weighs the same, however many runs it has."""
+"""How well predictions match runs. Each project weighs the same, however many runs it has."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from meshplan.cost.memory import TIGHT
+from meshplan.evidence.memory_odds import SAFE
 from meshplan.evidence.observed import Observed
 from meshplan.spec.columns import Array
 
@@ -15,7 +15,7 @@ Basis = Literal["left out", "in sample", "unseen"]
 
 
 BASES: dict[Basis, str] = {
-    "left out": "Each source is scored by a fit that never saw it.",
+    "left out": "Each project is scored by a fit that never saw it.",
     "in sample": "In sample: the model was fitted to these runs. For its accuracy, use --leave-out.",
     "unseen": "The model was not fitted to these runs.",
 }
@@ -41,6 +41,9 @@ class Predictions:
     memory_error: Array
     fullness: Array
     half_width: Array
+    fit_probability: Array
+    least_need: Array  # the 80% interval of memory, as factors of the estimate
+    most_need: Array
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,12 @@ class Errors:
     median: float
     p90: float
     bias: float
+    projects: int
 
 
 @dataclass(frozen=True)
 class FitCalls:
-    """Over the runs that say whether they ran out of memory."""
+    """Over all runs: one that has a time or a peak did not run out of memory."""
 
     runs: int
     right: float
@@ -64,6 +68,10 @@ class FitCalls:
     false_oom: int
     near_capacity_runs: int
     near_capacity_right: float | None
+    ran_out: int
+    ran_out_called_safe: int  # the verdict was "fits", and not just "tight"
+    safe_right: float | None  # the share of the verdicts "fits" that held
+    tight: float  # the share of all verdicts
 
 
 @dataclass(frozen=True)
@@ -91,32 +99,43 @@ class Scores:
     by_trainer: dict[str, Errors]
     memory_by_source: dict[str, Errors]
     points: tuple[Point, ...]
+    memory_coverage: float | None = None
+    by_project: dict[str, Errors] = field(default_factory=dict)
+    memory_by_project: dict[str, Errors] = field(default_factory=dict)
+    # Only for the published runs, whose own figures above are those of pre-training.
+    apart: dict[str, "Scores"] = field(default_factory=dict)
 
 
-def _errors(relative: Array, sources: Array) -> Errors | None:
-    known = np.isfinite(relative)
-    relative, sources = relative[known], sources[known]
-    if not known.any():
-        return None
-    median, p90 = (weighted_quantile(np.abs(relative), sources, share) for share in (0.5, 0.9))
-    return Errors(len(relative), len(set(sources)), median, p90, weighted_quantile(relative, sources, 0.5))
+@dataclass(frozen=True)
+class _Labels:
+    sources: Array
+    projects: Array
+
+    def errors(self, relative: Array, among: Array | bool = True) -> Errors | None:
+        known = np.isfinite(relative) & among
+        relative, projects = relative[known], self.projects[known]
+        if not known.any():
+            return None
+        median, p90 = (weighted_quantile(np.abs(relative), projects, share) for share in (0.5, 0.9))
+        bias = weighted_quantile(relative, projects, 0.5)
+        return Errors(len(relative), len(set(self.sources[known])), median, p90, bias, len(set(projects)))
+
+    def grouped(self, relative: Array, labels: Sequence[str] | Array) -> dict[str, Errors]:
+        groups = np.array(labels)
+        found = {str(label): self.errors(relative, groups == label) for label in np.unique(groups)}
+        return {label: errors for label, errors in found.items() if errors}
+
+    def share(self, holds: Array, among: Array) -> float | None:
+        return (
+            float(np.average(holds[among], weights=source_weights(self.projects[among])))
+            if among.any()
+            else None
+        )
 
 
-def _grouped(relative: Array, sources: Array, labels: Sequence[str] | Array) -> dict[str, Errors]:
-    groups = np.array(labels)
-    found = {
-        str(label): _errors(relative[groups == label], sources[groups == label])
-        for label in np.unique(groups)
-    }
-    return {label: errors for label, errors in found.items() if errors}
-
-
-def _fit_calls(observed: Observed, fullness: Array) -> FitCalls | None:
-    stated = np.array([bool(run.measured and run.measured.oom is not None) for run in observed.runs])
-    if not stated.any():
-        return None
-    ran_out, fullness = _ran_out(observed)[stated], fullness[stated]
-    right, near = (fullness > 1) == ran_out, np.abs(fullness - 1) <= NEAR_CAPACITY
+def _fit_calls(observed: Observed, made: Predictions) -> FitCalls:
+    ran_out, safe = observed.ran_out, made.fit_probability >= SAFE
+    right, near = (made.fullness > 1) == ran_out, np.abs(made.fullness - 1) <= NEAR_CAPACITY
     return FitCalls(
         len(right),
         float(right.mean()),
@@ -124,58 +143,73 @@ def _fit_calls(observed: Observed, fullness: Array) -> FitCalls | None:
         int((~right & ~ran_out).sum()),
         int(near.sum()),
         float(right[near].mean()) if near.any() else None,
+        int(ran_out.sum()),
+        int((safe & ran_out).sum()),
+        float(1 - ran_out[safe].mean()) if safe.any() else None,
+        float((~safe & (made.fullness <= 1)).mean()),
     )
 
 
-def _ran_out(observed: Observed) -> Array:
-    return np.array([bool(run.measured and run.measured.oom) for run in observed.runs])
-
-
-def _regrets(observed: Observed, predicted_s: Array, fullness: Array) -> dict[str, float]:
+def _regrets(observed: Observed, made: Predictions) -> dict[str, float]:
     """How much slower than the best of its sweep the planner's pick really was; 100% if it ran out."""
     sweeps = np.array([(run.source and run.source.sweep) or "" for run in observed.runs])
-    ran_out, found = _ran_out(observed), dict[str, list[float]]()
+    tokens = np.array([run.workload.tokens for run in observed.runs])  # the batch may change within a sweep
+    ran_out, found = observed.ran_out, dict[str, list[float]]()
+    measured, predicted = observed.time / tokens, made.step_s / tokens
     for sweep in sorted(set(sweeps) - {""}):
-        rows = np.flatnonzero((sweeps == sweep) & (np.isfinite(observed.time) | ran_out))
+        rows = np.flatnonzero((sweeps == sweep) & (np.isfinite(measured) | ran_out))
         if len(rows) > 1 and not ran_out[rows].all():
-            pick = rows[np.lexsort((predicted_s[rows], fullness[rows] > TIGHT, fullness[rows] > 1))[0]]
-            regret = 1.0 if ran_out[pick] else observed.time[pick] / np.nanmin(observed.time[rows]) - 1
+            pick = rows[
+                np.lexsort((predicted[rows], made.fit_probability[rows] < SAFE, made.fullness[rows] > 1))[0]
+            ]
+            regret = 1.0 if ran_out[pick] else measured[pick] / np.nanmin(measured[rows]) - 1
             found.setdefault(str(observed.sources[pick]), []).append(regret)
     return {source: float(np.median(regrets)) for source, regrets in found.items()}
 
 
 def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping[str, int]) -> Scores:
     """`unpriced` counts each source's rows that could not be read."""
-    runs, sources, predicted_s = observed.runs, observed.sources, made.step_s
-    time, memory, timed = np.expm1(made.time_error), np.expm1(made.memory_error), np.isfinite(observed.time)
+    runs, labels, timed = (
+        observed.runs,
+        _Labels(observed.sources, observed.projects),
+        np.isfinite(observed.time),
+    )
+    time, memory = np.expm1(made.time_error), np.expm1(made.memory_error)
     failed = np.array([source for source, rows in unpriced.items() for _ in range(rows)], dtype=str)
-    all_time, all_sources = np.concatenate([time, np.ones(len(failed))]), np.concatenate([sources, failed])
-    covered = (np.abs(made.time_error) <= made.half_width)[timed]
-    finished = timed
+    projects = dict(zip(labels.sources.tolist(), labels.projects.tolist(), strict=True))
+    all_time = np.concatenate([time, np.ones(len(failed))])
+    with_failed = _Labels(
+        np.concatenate([labels.sources, failed]),
+        np.array([*labels.projects.tolist(), *(projects.get(source, source) for source in failed.tolist())]),
+    )
+    need = np.exp(-made.memory_error)
     return Scores(
         basis=basis,
         unpriced=len(failed),
-        step_time=_errors(all_time, all_sources),
-        coverage=float(np.average(covered, weights=source_weights(sources[timed]))) if timed.any() else None,
-        memory=_errors(memory, sources),
-        fits=_fit_calls(observed, made.fullness),
-        finished_said_to_fit=float((made.fullness[finished] <= 1).mean()) if finished.any() else None,
-        regret=_regrets(observed, predicted_s, made.fullness),
-        by_kind=_grouped(time, sources, np.where(observed.moe, "moe", "dense")),
-        by_source=_grouped(all_time, all_sources, all_sources),
-        by_hardware=_grouped(time, sources, [run.cluster.hardware_name for run in runs]),
-        by_trainer=_grouped(time, sources, [run.stack.framework for run in runs]),
-        memory_by_source=_grouped(memory, sources, sources),
+        step_time=with_failed.errors(all_time),
+        coverage=labels.share(np.abs(made.time_error) <= made.half_width, timed),
+        memory=labels.errors(memory),
+        fits=_fit_calls(observed, made),
+        finished_said_to_fit=float((made.fullness[timed] <= 1).mean()) if timed.any() else None,
+        regret=_regrets(observed, made),
+        by_kind=labels.grouped(time, np.where(observed.moe, "moe", "dense")),
+        by_source=with_failed.grouped(all_time, with_failed.sources),
+        by_hardware=labels.grouped(time, [run.cluster.hardware_name for run in runs]),
+        by_trainer=labels.grouped(time, [run.stack.framework for run in runs]),
+        memory_by_source=labels.grouped(memory, labels.sources),
         points=tuple(
             Point(
                 runs[at].id,
-                str(sources[at]),
+                str(labels.sources[at]),
                 bool(observed.moe[at]),
                 float(observed.time[at]),
-                float(predicted_s[at]),
+                float(made.step_s[at]),
             )
             for at in np.flatnonzero(timed)
         ),
+        memory_coverage=labels.share((made.least_need <= need) & (need <= made.most_need), np.isfinite(need)),
+        by_project=with_failed.grouped(all_time, with_failed.projects),
+        memory_by_project=labels.grouped(memory, labels.projects),
     )
 
 
@@ -188,12 +222,15 @@ def headlines(scores: Scores) -> list[str]:
     if time:
         lines.append(
             f"Step time: median error {time.median:.1%}, 90th percentile {time.p90:.1%} "
-            f"({_counted(time.runs, 'run')} from {_counted(time.sources, 'source')})."
+            f"({_counted(time.runs, 'run')} from {_counted(time.projects, 'project')})."
         )
     if scores.coverage is not None:
         lines.append(f"The 80% interval covers {scores.coverage:.0%}.")
     if memory:
-        lines.append(f"Peak memory: median error {memory.median:.1%} ({_counted(memory.runs, 'run')}).")
+        lines.append(
+            f"Peak memory: median error {memory.median:.1%} ({_counted(memory.runs, 'run')} from "
+            f"{_counted(memory.projects, 'project')}). Its 80% interval covers {scores.memory_coverage:.0%}."
+        )
     if fits:
         near = fits.near_capacity_right
         lines.append(
@@ -207,6 +244,9 @@ def headlines(scores: Scores) -> list[str]:
         )
     if scores.finished_said_to_fit is not None:
         lines.append(f"Of the runs that finished, {scores.finished_said_to_fit:.0%} are said to fit.")
-    return lines + [
-        f"Median regret of the top pick in {key}: {value:.1%}." for key, value in scores.regret.items()
-    ]
+    if regrets := list(scores.regret.values()):
+        lines.append(
+            f"Median regret of the top pick: {np.median(regrets):.1%}, over the sweeps of "
+            f"{_counted(len(regrets), 'source')}."
+        )
+    return lines

@@ -84,10 +84,10 @@ class Finalists:
     ) -> Array:
         """Where a layout that takes at least this time and this share of the memory could still be shown."""
         family = families(space, rows)
-        safe = (fullness <= space.safe_fullness) & (seconds <= self.safe.bars(family))
+        safe = (fullness <= space.safe_fullness(rows)) & (seconds <= self.safe.bars(family))
         return np.asarray(safe | ((fullness <= 1) & (seconds <= self.possible.bars(family))))
 
     def offer(self, space: Space, rows: Columns, seconds: Array, fullness: Array) -> None:
         scores = seconds * (1 + 1e-9 * fullness)  # of two as fast, the leaner
-        self.safe.offer(space, rows, np.where(fullness <= space.safe_fullness, scores, np.inf))
+        self.safe.offer(space, rows, np.where(fullness <= space.safe_fullness(rows), scores, np.inf))
         self.possible.offer(space, rows, np.where(fullness <= 1, scores, np.inf))

@@ -4,7 +4,7 @@ import time
 from dataclasses import asdict
 
 from meshplan.estimator.result import BREAKDOWN_LABELS
-from meshplan.formatting import seconds
+from meshplan.formatting import chance_text, seconds
 from meshplan.search.describe import degrees_text, layout_text
 from meshplan.search.finalists import Finalists
 from meshplan.search.numerics import numerics_advice
@@ -43,16 +43,17 @@ def _why_it_wins(plans: list[Plan]) -> str:
     return reason + "."
 
 
-def _margin_note(found: Finalists) -> list[str]:
+def _margin_note(found: Finalists, profile: Profile | None) -> list[str]:
     if not found.safe.best:
         return ["Every layout that fits is tight, and may run out of memory. Try one before you book."]
     safe, daring = found.safe.ranked()[0], found.possible.ranked()[0]
     if daring.score > 0.97 * safe.score:
         return []
-    job = daring.job()
+    (plan,) = plans_of([daring], profile)
     return [
-        f"{job.stack.framework} {layout_text(job)} would be {1 - daring.score / safe.score:.0%} quicker, "
-        "but it is a tight fit and may run out of memory."
+        f"{plan.job.stack.framework} {layout_text(plan.job)} would be "
+        f"{1 - daring.score / safe.score:.0%} quicker, "
+        f"but it is tight: the chance that it fits is {chance_text(plan.estimate.memory.fit_probability)}."
     ]
 
 
@@ -93,7 +94,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
     close = sum(plan.estimate.step_time_s <= bar for plan in shown[1:])
     options = tuple(numerics_advice(request, profile, trees, plans[0]))
-    notes += [*_margin_note(found), *(each.against(plans[0]) for each in options)]
+    notes += [*_margin_note(found, profile), *(each.against(plans[0]) for each in options)]
     return Ranking(
         *counts, tuple(shown), _why_it_wins(plans), close, None, (), tuple(notes), ruled_out, options
     )

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from meshplan.catalog.hardware import chip_of
-from meshplan.cost.memory import TIGHT
 from meshplan.cost.table import Jobs
+from meshplan.evidence.memory_odds import Doubts, is_unverified, shipped_odds
 from meshplan.search.choices import SCHEDULE_KEYS, Choices
 from meshplan.search.columns import Columns, Options, columns_of, cross, keep, size_of
 from meshplan.search.request import PlanRequest
@@ -47,6 +47,7 @@ class Space:
     zeros: list[int]
     usual: Recipe  # resolved, with the request's pins
     table: Jobs  # with any layout
+    is_measured: bool  # the user has measured a peak of memory on this trainer
     unmet: list[str] = field(default_factory=list)  # rules that have refused all that they were shown
 
     @property
@@ -57,9 +58,12 @@ class Space:
     def trainer(self) -> Trainer:
         return self.choices.trainer
 
-    @property
-    def safe_fullness(self) -> float:
-        return TIGHT
+    def safe_fullness(self, rows: Columns) -> Array:
+        """The most at which a layout is still said to fit."""
+        uneven = (rows["ep"] > 1) & (self.usual.routing == "learned" and not self.usual.capacity_factor)
+        return shipped_odds().safe_fullness(
+            Doubts(is_unverified(self.stack, self.request.recipe), uneven, self.is_measured)
+        )
 
     def _filled(self, rows: Columns, shape: tuple[int, ...]) -> tuple[Layouts, Recipes]:
         layout = {key: rows[key] if key in rows else np.full(shape, _UNCHOSEN[key]) for key in _LAYOUT_KEYS}

@@ -24,6 +24,7 @@ from meshplan.spec.columns import FULL, NO_RECOMPUTE, ZERO_BUBBLE, Array
 
 _AT_ONCE = 40_000  # rows priced together: few enough to stay in the processor's cache
 _FIRST_BATCH = 200  # branches; the first finalists set a bar that spares most of the work on the rest
+_UNKNOWN_HOST_BYTES = 128 * 2**30  # for each chip, where the catalogue does not say
 _TIMES = ("layer_s", "head_s", "embedding_s")
 
 
@@ -172,9 +173,8 @@ class Tree:
         """A search offloads no more than the hosts can take, unless it is told to."""
         if self.space.request.recipe.offload is not None:
             return np.asarray(priced.fullness)
-        return np.asarray(
-            np.where(priced.host_bytes > priced.jobs.machine.host_bytes, np.inf, priced.fullness)
-        )
+        room = np.where(np.isfinite(known := priced.jobs.machine.host_bytes), known, _UNKNOWN_HOST_BYTES)
+        return np.asarray(np.where(priced.host_bytes > room, np.inf, priced.fullness))
 
     def _finish(self, rows: Columns, priced: Price, found: Finalists) -> None:
         space, most = (

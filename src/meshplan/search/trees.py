@@ -9,7 +9,7 @@ from meshplan.catalog.hardware import chip_of
 from meshplan.cost.table import Jobs
 from meshplan.errors import InputError
 from meshplan.evidence.likeness import work_traits
-from meshplan.evidence.tuning import tuning_for
+from meshplan.evidence.tuning import Tuning, tuning_for
 from meshplan.search.choices import FEW, Choices
 from meshplan.search.columns import size_of
 from meshplan.search.request import PlanRequest
@@ -24,7 +24,7 @@ from meshplan.spec.validity import check_recipe
 from meshplan.trainers.base import Trainer
 from meshplan.trainers.presets import Situation, check_offered, resolved_recipe, runtime_of
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named, trainer_of_framework
-from meshplan.trainers.table import Figures, dimensions_for, is_widened, machine_for
+from meshplan.trainers.table import dimensions_for, is_widened, machine_for
 
 MAX_MESHES = 4_000_000  # past this, the degrees are thinned out
 _FINE_TUNER = "transformers"
@@ -88,11 +88,12 @@ def _held(request: PlanRequest, trainer: Trainer) -> dict[str, Any]:
     return held | request.recipe.stated()
 
 
-def _spaces(choices: Choices, figures: Figures) -> list[Space]:
+def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
     request, trainer = choices.request, choices.trainer
     stack, held, workload = _stack(request, trainer), _held(request, trainer), request.workload
     libraries = [held["sharded_by"]] if "sharded_by" in held else trainer.switches.get("sharded_by", [None])
-    machine = machine_for(request.cluster, workload.precision, is_widened(request.recipe), figures)
+    machine = machine_for(request.cluster, workload.precision, is_widened(request.recipe), tuning.figures)
+    is_measured = any(run.stack.framework == stack.framework for run in tuning.sized)
     spaces: dict[object, Space] = {}
     for zero, library in product(choices.of("zero", trainer.zero_stages), libraries):
         stated = Recipe.parse({"sharded_by": library if zero else None} | held)
@@ -116,7 +117,7 @@ def _spaces(choices: Choices, figures: Figures) -> list[Space]:
         any_layout = Layouts(*[np.array(1)] * len(Layouts.__dataclass_fields__))
         sizes = float(workload.seq_len), float(workload.global_batch)
         table = Jobs(dimensions_for(request.model, workload), machine, runtime, recipe, *sizes, any_layout)
-        spaces[alike] = Space(choices, stack, zeros, usual, table)
+        spaces[alike] = Space(choices, stack, zeros, usual, table, is_measured)
     return list(spaces.values())
 
 
@@ -127,11 +128,7 @@ def trees_of(
     (trainers, notes), tuning = trainers_for(request), tuning_for(profile, request.cluster.hardware_name)
 
     def spaces(*, sparse: bool) -> list[Space]:
-        return [
-            space
-            for trainer in trainers
-            for space in _spaces(Choices(request, trainer, sparse), tuning.figures)
-        ]
+        return [space for trainer in trainers for space in _spaces(Choices(request, trainer, sparse), tuning)]
 
     found = spaces(sparse=False)
     if any(size_of(space.dense) * size_of(space.experts) > (limit or MAX_MESHES) for space in found):

@@ -1,0 +1,105 @@
+"""The accuracy: each project's runs, predicted by constants and intervals that the other projects give."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from meshplan.catalog.constants import constants, fitted_values
+from meshplan.cost.tree import take
+from meshplan.evidence.fit import left_out_constants
+from meshplan.evidence.interval import COVERAGE, Evidence
+from meshplan.evidence.memory_odds import Doubts, Odds
+from meshplan.evidence.observed import Observed, is_doubtful
+from meshplan.evidence.published import PRETRAINING, published_runs, rows_in
+from meshplan.evidence.scores import Basis, Predictions, Scores, score, source_weights, weighted_quantile
+from meshplan.evidence.tuning import Tuning
+from meshplan.evidence.validate import predict
+from meshplan.spec.columns import Array
+from meshplan.spec.job import Job
+
+PRIORS, FINETUNING, DOUBTFUL = "pre-training, by the priors alone", "fine-tuning", "runs that are not fitted"
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    scores: Scores
+    interval: dict[str, float]  # these two are learnt from all projects' errors, and ship
+    odds: Odds
+
+
+def _score(runs: Sequence[Job], made: Predictions, among: Array, basis: Basis) -> Scores:
+    rows = np.flatnonzero(among)
+    return score(Observed.of([runs[row] for row in rows.tolist()]), take(made, rows), basis, {})
+
+
+def published_scores(made: Predictions, basis: Basis) -> Scores:
+    """Those of pre-training, with the other runs' apart."""
+    runs = published_runs()
+    doubtful, pretraining = (
+        np.array(list(map(is_doubtful, runs))),
+        np.arange(len(runs)) < len(rows_in(PRETRAINING)),
+    )
+    priors = Tuning(fitted_values() | {name: each.prior for name, each in constants().items()})
+    apart = {
+        FINETUNING: _score(runs, made, ~pretraining & ~doubtful, basis),
+        DOUBTFUL: _score(runs, made, doubtful, "unseen"),
+        PRIORS: _score(
+            runs, predict(runs, np.zeros(len(runs)), lambda _: priors), pretraining & ~doubtful, "unseen"
+        ),
+    }
+    return replace(_score(runs, made, pretraining & ~doubtful, basis), apart=apart)
+
+
+def in_sample() -> Scores:
+    runs = published_runs()
+    return published_scores(
+        predict(runs, np.zeros(len(runs)), lambda _: Tuning(fitted_values())), "in sample"
+    )
+
+
+def _widths(errors: Array, observed: Observed, among: Array) -> dict[str, float]:
+    """The half-widths that would have covered 80% of some runs' errors."""
+    rows = {
+        kind: chosen & among & np.isfinite(errors)
+        for kind, chosen in (("dense", ~observed.moe), ("moe", observed.moe))
+    }
+    return {
+        kind: weighted_quantile(np.abs(errors)[chosen], observed.projects[chosen], COVERAGE)
+        for kind, chosen in rows.items()
+    }
+
+
+def _odds(made: Predictions, observed: Observed, doubts: Doubts, among: Array) -> Odds:
+    """A reading that includes the allocator's cache overstates the need, so it shows only that the run fitted.
+
+    A project's peaks count as much as all its other runs.
+    """
+    errors = np.where(observed.memory_kind == "allocated", made.memory_error, np.nan)
+    weights = source_weights(np.char.add(observed.projects, np.isfinite(errors).astype(str))) * among
+    return Odds.learnt(doubts, errors, made.fullness, observed.ran_out, weights)
+
+
+def left_out(progress: Callable[[int, int], None] | None = None) -> LeftOut:
+    runs = published_runs()
+    observed, doubts, fits = Observed.of(runs), Doubts.of(runs), left_out_constants(runs, progress)
+    made, trusted = (
+        predict(runs, observed.projects, lambda project: Tuning(fits[project])),
+        ~np.array(list(map(is_doubtful, runs))),
+    )
+    widening = np.empty(len(runs))
+    for project in fits:
+        own = observed.projects == project
+        evidence = Evidence.of([run for run, is_own in zip(runs, own, strict=True) if not is_own])
+        widening[own] = [evidence.widening(runs[row]) for row in np.flatnonzero(own).tolist()]
+    for project in fits:
+        own = observed.projects == project
+        widths, odds = (
+            _widths(made.time_error / widening, observed, trusted & ~own),
+            _odds(made, observed, doubts, trusted & ~own),
+        )
+        made.half_width[own] = (np.where(observed.moe, widths["moe"], widths["dense"]) * widening)[own]
+        made.fit_probability[own] = odds.fit_probability(doubts, made.fullness)[own]
+        made.least_need[own], made.most_need[own] = (factor[own] for factor in odds.interval(doubts))
+    interval = _widths(made.time_error / widening, observed, trusted)
+    return LeftOut(published_scores(made, "left out"), interval, _odds(made, observed, doubts, trusted))
