@@ -106,7 +106,7 @@ def test_more_recomputation_never_takes_more_memory(jobs):
                 changed(
                     each,
                     layout={"recompute": kind},
-                    recipe={"recompute_layers": None, "recompute_modules": None},
+                    recipe={"recompute_layers": None, "recompute_modules": None, "offload": []},
                 )
                 for each in jobs
             ]

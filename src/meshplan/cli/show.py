@@ -102,12 +102,16 @@ def _peak_text(memory: Memory) -> str:
 
 def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
-    largest, (low, high) = f"The largest microbatch that fits is {memory.max_micro_batch}.", memory.range_gib
+    low, high = memory.range_gib
+    largest = f"The largest microbatch that fits is {memory.max_micro_batch}."
+    longest = f" At this microbatch, the longest sequence is {memory.max_seq_len:,} tokens." * bool(
+        memory.max_seq_len
+    )
     return (
         f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval {low:,.1f} to {high:,.1f}) of "
         f"{memory.capacity_gib:,.1f} usable. The chance that it fits is "
         f"{chance_text(memory.fit_probability)}. "
-        f"{largest if memory.max_micro_batch else 'No microbatch fits.'}"
+        f"{largest if memory.max_micro_batch else 'No microbatch fits.'}{longest}"
     )
 
 
@@ -163,7 +167,7 @@ def _print_plans(plans: Sequence[Plan]) -> None:
     rows = [
         (
             [str(place), plan.job.stack.framework, degrees_text(plan.job), *_speed_cells(plan.estimate)],
-            details_text(plan.job),
+            details_text(plan.job) + ", cannot be exported" * (not plan.exportable),
         )
         for place, plan in enumerate(plans, 1)
     ]

@@ -115,7 +115,7 @@ def expert_operations(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[
         yield Collective(Passes(backward=shares), "tp", "all_gather", weights, route)
 
 
-def exposed_ep(jobs: Jobs, k: Constants, traffic: Passes, arithmetic: Column) -> Passes:
+def exposed_ep(jobs: Jobs, k: Constants, traffic: Passes, work: Column) -> Passes:
     """With ep_overlap, one microbatch's forward pass runs beside another's backward pass.
 
     That leaves out the step's first forward pass and last backward pass, which have no partner.
@@ -123,5 +123,5 @@ def exposed_ep(jobs: Jobs, k: Constants, traffic: Passes, arithmetic: Column) ->
     if not some(jobs.recipe.ep_overlap):
         return traffic
     share, total = jobs.recipe.ep_overlap * k["ep_overlap"] * (1 - 1 / jobs.microbatches), traffic.total
-    left: Passes = traffic * (exposed(total, arithmetic, share) / np.maximum(total, 1e-30))
+    left: Passes = traffic * (exposed(total, work, share) / np.maximum(total, 1e-30))
     return left

@@ -25,11 +25,9 @@ def activation_transfers(offloaded_bytes: Column) -> Iterator[Operation]:
     yield HostTransfer(Passes(1.0, 1.0), offloaded_bytes)
 
 
-def exposed_offload(k: Constants, traffic: Passes, arithmetic: Passes) -> Passes:
-    share, backward = k["offload_overlap"], arithmetic.total - arithmetic.forward
-    return Passes(
-        exposed(traffic.forward, arithmetic.forward, share), exposed(traffic.backward, backward, share)
-    )
+def exposed_offload(k: Constants, traffic: Passes, work: Passes) -> Passes:
+    share, backward = k["offload_overlap"], work.total - work.forward
+    return Passes(exposed(traffic.forward, work.forward, share), exposed(traffic.backward, backward, share))
 
 
 def host_update_seconds(jobs: Jobs, k: Constants, params: Column) -> Column:

@@ -72,11 +72,14 @@ def work_of(jobs: Jobs, k: Constants, operations: Counted, fixed_s: Column = 0.0
         seconds["tp"] = exposed_tp(jobs, k, seconds["tp"], seconds["matmul"])
     if "cp" in seconds:
         seconds["cp"] = exposed_cp(jobs, k, seconds["cp"], seconds["attention"])
+    # These two run beside all that comes before them, so that no second of work hides two transfers.
+    busy = arithmetic + seconds.get("tp", Passes()) + seconds.get("cp", Passes())
     if "ep" in seconds:
-        seconds["ep"] = exposed_ep(jobs, k, seconds["ep"], arithmetic.total)
+        seconds["ep"] = exposed_ep(jobs, k, seconds["ep"], busy.total)
+        busy += seconds["ep"]
     if "offload" in seconds:
-        seconds["offload"] = exposed_offload(k, seconds["offload"], arithmetic)
-    busy = sum((each for cause, each in seconds.items() if cause not in _ARITHMETIC), arithmetic)
+        seconds["offload"] = exposed_offload(k, seconds["offload"], busy)
+        busy += seconds["offload"]
     seconds["launch"] = Passes(fixed_s, fixed_s) * 0.5
     if launches := [(count, each) for count, each in operations if isinstance(each, Launches)]:
         total = busy.total

@@ -23,6 +23,7 @@ from meshplan.cost.rank import Rank
 from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, take
+from meshplan.estimator.longest import longest_sequences
 from meshplan.estimator.result import Alive, Memory, StageMemory
 from meshplan.evidence.memory_odds import SAFE, Doubts, shipped_odds
 from meshplan.formatting import GIB
@@ -127,6 +128,7 @@ def memories(jobs: Sequence[Job], priced: Price, sized: Sequence[Job]) -> list[M
         fullness.tolist(),
         odds.fit_probability(doubts, fullness).tolist(),
         _largest_micro_batches(jobs, table, k, fullness <= 1),
+        longest_sequences(jobs, table, k, (fullness <= 1).tolist()),
         stages.reports(),
         stages.peaks(),
         strict=True,
@@ -145,6 +147,16 @@ def memories(jobs: Sequence[Job], priced: Price, sized: Sequence[Job]) -> list[M
             needs,
             (low, high),
             chance,
+            longest,
         )
-        for (used, kept, room, device, away, needs, low, high), full, chance, largest, reports, peak in rows
+        for (
+            used,
+            kept,
+            room,
+            device,
+            away,
+            needs,
+            low,
+            high,
+        ), full, chance, largest, longest, reports, peak in rows
     ]

@@ -87,6 +87,7 @@ class Memory:
     needed_gib: float = 0.0  # the figure that decides: `allocated_gib`, and what fragmentation always takes
     range_gib: tuple[float, float] = (0.0, 0.0)  # its 80% interval
     fit_probability: float = 0.0  # "fits" means at least 0.95
+    max_seq_len: int = 0  # the longest sequence that does not run out, at this microbatch
 
 
 @dataclass(frozen=True)

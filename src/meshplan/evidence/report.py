@@ -106,7 +106,8 @@ def report(scores: Scores) -> str:
             ("", "Pre-training", "Fine-tuning"), *zip(_CALLS, _calls(scores), _calls(tuning), strict=True)
         ),
         "On the 43 sources of the first release, with one source left out at a time, the median "
-        f"error in time is\n{first['dense']:.1%} for dense models and {first['moe']:.1%} for mixtures of experts.",
+        f"error in time is\n{first['dense']:.1%} for dense models and {first['moe']:.1%} for "
+        "mixtures of experts.",
         "## By project",
         "Pre-training comes first, and then fine-tuning.",
         _table(("Project", "Timed runs", "Median error", "90th percentile", "Bias", "Memory"), *by_project),

@@ -30,6 +30,7 @@ class PlanRequest(Value):
 class Plan(Result):
     job: Job
     estimate: Estimate
+    exportable: bool = False  # whether `meshplan export` can write its launch files
 
     def row(self) -> dict[str, Any]:
         """One flat record, for a data frame."""

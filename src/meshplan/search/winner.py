@@ -1,16 +1,31 @@
 """The best layout alone, for callers that try many requests."""
 
+from functools import lru_cache
+
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.search.finalists import Candidate
 from meshplan.search.request import Plan, PlanRequest
 from meshplan.search.sweep import Tree, finalists
 from meshplan.search.trees import trees_of
+from meshplan.spec.job import Job
+from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
+
+
+@lru_cache(maxsize=256)
+def can_build(trainer: str, model: Model, seq_len: int) -> bool:
+    return not EXPORT_TARGETS[trainer].exporter.lacks(model, seq_len)
+
+
+def is_exportable(job: Job) -> bool:
+    """Of a job that its trainer's rules allow."""
+    return can_build(trainer_of_framework(job.stack.framework), job.model, job.workload.seq_len)
 
 
 def plans_of(candidates: list[Candidate], profile: Profile | None) -> list[Plan]:
     jobs = [candidate.job() for candidate in candidates]
-    return list(map(Plan, jobs, estimate_jobs(jobs, profile)))
+    return list(map(Plan, jobs, estimate_jobs(jobs, profile), map(is_exportable, jobs)))
 
 
 def leanest(trees: list[Tree]) -> Candidate | None:

@@ -1,0 +1,35 @@
+"""The longest sequence that a job's layout has room for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from meshplan.cost.price import Price
+from meshplan.cost.table import Constants, Jobs
+from meshplan.cost.tree import take
+from meshplan.spec.job import Job
+
+_STEP, _MOST_STEPS = (
+    128,
+    2**17,
+)  # lengths are multiples of this many tokens for each rank, as kernels like them
+_TRIED = 8  # lengths in each round
+
+
+def longest_sequences(jobs: Sequence[Job], table: Jobs, k: Constants, own_fits: Sequence[bool]) -> list[int]:
+    """0 where not even the shortest fits. The microbatch stays, and no model's own limit is applied."""
+    unit, own = _STEP * table.layout.cp, np.array([job.workload.seq_len for job in jobs])
+    fitting = np.where(
+        own_fits, own // unit, 0
+    )  # in units: the most that is known to fit, and the least known not to
+    failing = np.where(own_fits, _MOST_STEPS // table.layout.cp + 1, -(-own // unit))
+    while (rows := np.flatnonzero(failing - fitting > 1)).size:
+        low, high = fitting[rows], failing[rows]
+        shares = np.arange(1, _TRIED + 1)[:, None] / (_TRIED + 1)
+        tried = np.clip(np.round(np.maximum(low, 1) ** (1 - shares) * high**shares), low + 1, high - 1)
+        some = {name: take(each, rows) for name, each in k.items()}
+        fits = Price(replace(take(table, rows), seq_len=tried * unit[rows]), some).fullness <= 1
+        failing[rows] = np.where(fits, high, tried).min(axis=0)
+        fitting[rows] = np.where(fits & (tried < failing[rows]), tried, low).max(axis=0)
+    return list(np.maximum(fitting * unit, own * np.array(own_fits)).tolist())
