@@ -10,11 +10,11 @@ demo: .venv/base
 
 # Needs only Python.
 test: .venv/dev
-	$(PYTEST) -n auto -m "not (engine or browser or docs or peers)" --ignore tests/engine
+	$(PYTEST) -n auto -m "not (engine or browser or docs or peers or accuracy)" --ignore tests/engine
 
-# Real ranks on torch, the page in Chromium (on PATH), and the examples in the docs.
+# Real ranks on torch, the page in Chromium (on PATH), the examples in the docs, and the left-out scores.
 test-full: .venv/full
-	$(PYTEST) -n 2 --dist loadfile -m "engine or browser or docs"
+	$(PYTEST) -n 2 --dist loadfile -m "engine or browser or docs or accuracy"
 
 # The real trainers and transformers check what we write. The first run builds about 3 GB of environments.
 test-peers: .venv/full

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from meshplan.catalog.hardware import chip_of
 from meshplan.cli import options
 from meshplan.cli.job_flags import (
     ClusterFlags,
@@ -31,16 +32,19 @@ from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import print_ranking, print_scaling
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.files import check_writable, write_text
-from meshplan.formatting import plain, significant
+from meshplan.formatting import plain, seconds, significant
 from meshplan.readers.documents import read_document
 from meshplan.readers.models import load_model
+from meshplan.search.describe import layout_text
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest
 from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, ScalingRow, scaling_table, smallest_for_deadline
 from meshplan.search.trees import trainers_for
+from meshplan.search.winner import can_build, fastest, is_exportable
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
+from meshplan.trainers.registry import trainer_named
 
 Several = list[str] | None
 
@@ -124,8 +128,6 @@ def command(
         for name in names
         for number in counts
     ]
-    if export and not trainer:
-        requests = [_exportable(request) for request in requests]
     if len(requests) == 1 and not days:
         winner = _rank(requests[0], measured, terms, report, force, as_json)
     else:
@@ -141,7 +143,7 @@ def command(
     if export:
         from meshplan.handoff.export import export_files, write_export
 
-        files = export_files(winner)
+        files = export_files(_launchable(winner, requests[0], measured))
         warn(
             f"Wrote {', '.join(map(str, write_export(files, export, force=force)))}. "
             "See the top of launch.sh."
@@ -169,13 +171,37 @@ def _is_job(path: Path) -> bool:
     return isinstance(data, dict) and {"model", "cluster"} <= data.keys()
 
 
-def _exportable(request: PlanRequest) -> PlanRequest:
-    """Keep to the trainers that can build the model, if any can."""
-    from meshplan.handoff.export import unexportable
-
-    usual, seq_len = trainers_for(request)[0], request.workload.seq_len
-    able = tuple(each.name for each in usual if not unexportable(request.model, each.name, seq_len))
-    return request.model_copy(update={"trainers": able})
+def _launchable(winner: Job, request: PlanRequest, profile: Profile | None) -> Job:
+    """The winner, or else the best plan of a trainer that can build the model. The user is told of that."""
+    if is_exportable(winner) or request.trainers:
+        return winner
+    request, seq_len = request.model_copy(update={"cluster": winner.cluster}), request.workload.seq_len
+    usual = [
+        *trainers_for(request)[0],
+        *([] if winner.stack.framework == "maxtext" else [trainer_named("accelerate")]),
+    ]
+    able = [
+        each
+        for each in usual
+        if can_build(each.name, request.model, seq_len)
+        and not each.unsupported(request.model, chip_of(winner.cluster), request.workload)
+    ]
+    if not (
+        able
+        and (
+            plan := fastest(
+                request.model_copy(update={"trainers": tuple(each.name for each in able)}), profile
+            )
+        )
+    ):
+        return winner
+    warn(
+        f"The winner cannot be exported, as {winner.stack.framework} cannot build this model. The "
+        "files are for the "
+        f"best plan that can: {plan.job.stack.framework} {layout_text(plan.job)}, at "
+        f"{seconds(plan.estimate.step_time_s)} a step."
+    )
+    return plan.job
 
 
 def _rank(

@@ -1,5 +1,6 @@
 """Estimates and rankings for the terminal."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -160,7 +161,9 @@ def _print_rows(
         )
         out.print("  ".join(cells).rstrip(), style={best: "bold", 0: "underline"}.get(place), soft_wrap=True)
         if details:
-            out.print(indent[: max(out.width - len(details), 0)] + details, style="dim", soft_wrap=True)
+            margin = indent if len(details) > out.width else indent[: out.width - len(details)]
+            lines = textwrap.fill(details, out.width, initial_indent=margin, subsequent_indent=margin)
+            out.print(lines, style="dim", soft_wrap=True)
 
 
 def _print_plans(plans: Sequence[Plan]) -> None:

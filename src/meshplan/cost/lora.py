@@ -11,6 +11,7 @@ from meshplan.cost.tree import Column, most
 
 # Bytes per frozen weight. NF4 has a byte of scale for 64 weights (Dettmers et al. 2023, arXiv 2305.14314).
 _BASE_BYTES = {"16bit": 2.0, "8bit": 1.0, "4bit": 0.5 + 0.127 / 8, "fp32": 4.0}
+_DEEP = 4096.0
 OUTPUT_TARGETS = ("o", "down")  # the others read the part's normed input
 
 
@@ -72,8 +73,9 @@ def lora_operations(
     """For a part with `params` frozen weights. An adapter's two matmuls are so thin that memory binds
     them."""
     adapters, size, rank = adapters_of(jobs, part), jobs.machine.element_bytes, jobs.recipe.lora_rank
-    width, lora = _active_width(jobs, adapters) / jobs.layout.tp, rank > 0
-    yield Gemm(Passes(1.0, 1.0, 1.0, redone) * lora, jobs.tokens, rank, width)
+    width = _active_width(jobs, adapters) / jobs.layout.tp
+    # Their FLOPs go at the rate of a deep matmul. What their thin shape costs is in the memory passes.
+    yield Gemm(Passes(1.0, 1.0, 1.0, redone) * (rank / _DEEP), jobs.tokens, width, _DEEP)
     passes = np.where(jobs.recipe.fused_kernels, k["fused_lora_passes"], k["lora_passes"])
     yield MemoryPass(Passes(1.0, 1.5, redone=redone), jobs.tokens * width * size * passes)
     yield Launches(Passes(1 / 3, 2 / 3, redone=redone / 3), adapters.count * k["lora_kernels"])

@@ -26,6 +26,8 @@ _RUN_NOISE, _CLUSTER_NOISE = 0.02, 0.1
 _UNSHARED = 0.1  # the part of a run's leftover error that not even its twin would have
 _WILD = 1.0  # a run that is further off is likely a slip of units, and must not drag its like along
 _SLIP = 300  # times the estimate: no fault slows a run so much, but milliseconds read as seconds do
+# A cluster's own links stray much further from the usual than its chips do.
+_LINKS, _LINK_SPREAD = ("scale_up_efficiency", "scale_out_efficiency"), 0.5
 _ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
 
 
@@ -71,7 +73,7 @@ def check_possible(runs: Sequence[Job]) -> None:
 
 def _free(kind: str, k: Mapping[str, float]) -> dict[str, Constant]:
     return {
-        name: replace(each, prior=k[name])
+        name: replace(each, prior=k[name], spread=max(each.spread, _LINK_SPREAD * (name in _LINKS)))
         for name, each in constants().items()
         if each.fitted_to == kind and each.spread
     }

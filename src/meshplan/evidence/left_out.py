@@ -71,7 +71,7 @@ def _widths(errors: Array, observed: Observed, among: Array) -> dict[str, float]
 
 
 def _odds(made: Predictions, observed: Observed, doubts: Doubts, among: Array) -> Odds:
-    """A reading that includes the allocator's cache overstates the need, so it shows only that the run fitted.
+    """A reading that includes the allocator's cache overstates the need: it shows only that the run fitted.
 
     A project's peaks count as much as all its other runs.
     """

@@ -40,6 +40,7 @@ class Choices:
     request: PlanRequest
     trainer: Trainer
     sparse: bool = False
+    streams_weights: bool = True  # offloading them is among the switches
 
     def _holder(self, key: str) -> Value:
         return self.request.stack if key == "tp_overlap" else self.request.layout

@@ -1,10 +1,16 @@
 """Layouts in words."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshplan.spec.job import Job
 from meshplan.spec.recipe import SWITCHES
+
+# Where a switch has nothing to act on.
+_IDLE: dict[str, Callable[[Job], bool]] = {
+    "loss_parallel": lambda job: job.layout.tp == 1,
+    "reduce_each_microbatch": lambda job: job.microbatches == 1 or job.cluster.chips == 1,
+}
 
 
 def degrees_text(job: Job) -> str:
@@ -28,6 +34,7 @@ def details_text(job: Job) -> str:
     if layout.tp > 1:
         words += ["no sp"] * (not layout.sp) + ["tp overlap"] * job.stack.tp_overlap
     recipe = job.recipe.stated()
+    recipe = {key: value for key, value in recipe.items() if not _IDLE.get(key, lambda _: False)(job)}
     if layers := recipe.pop("recompute_layers", None):
         words.append(f"recompute {layers} layer{'s' * (layers > 1)}")
     elif modules := recipe.pop("recompute_modules", None):

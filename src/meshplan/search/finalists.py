@@ -11,6 +11,8 @@ from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 from meshplan.trainers.registry import EXPORT_TARGETS
 
+_MIXER = 2_097_169  # a prime above any degree. Products wrap round, and two families all but never collide.
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -27,11 +29,18 @@ class Candidate:
 
 
 def families(space: Space, rows: Columns) -> Array:
-    """A number for each trainer and set of degrees. A ranking shows only the best of each."""
-    number = np.array(list(EXPORT_TARGETS).index(space.trainer.name))
-    for key, bits in (("tp", 11), ("cp", 21), ("pp", 11), ("ep", 17)):
-        number = (number << bits) + rows[key]
-    return np.asarray(number)
+    """A number for each trainer and set of degrees. A ranking shows only the best of each.
+
+    Fine-tuning and single chips have few degrees to choose, so there the ways to save memory count too.
+    Rows that have not yet chosen those get a number that no finished layout has.
+    """
+    request, keys = space.request, ["tp", "cp", "pp", "ep"]
+    if request.cluster.chips == 1 or request.recipe.lora:
+        keys += ["zero", "offload", "recompute", "loss"]
+    number = np.array([list(EXPORT_TARGETS).index(space.trainer.name)])
+    for key in keys:
+        number = number * _MIXER + rows.get(key, -1)
+    return number
 
 
 @dataclass

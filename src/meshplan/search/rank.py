@@ -11,10 +11,10 @@ from meshplan.search.numerics import numerics_advice
 from meshplan.search.remedies import no_layout, remedies
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.sample import CloudPoint, cloud
-from meshplan.search.sweep import Tree, finalists
-from meshplan.search.trees import trees_of
-from meshplan.search.winner import fastest, leanest, plans_of
+from meshplan.search.sweep import Tree
+from meshplan.search.winner import explore, fastest, leanest, plans_of
 from meshplan.spec.profile import Profile
+from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 __all__ = ["CloudPoint", "cloud", "fastest", "search"]
 
@@ -57,6 +57,13 @@ def _margin_note(found: Finalists, profile: Profile | None) -> list[str]:
     ]
 
 
+def _lacking(plan: Plan) -> str:
+    job = plan.job
+    trainer = EXPORT_TARGETS[trainer_of_framework(job.stack.framework)]
+    missing = trainer.exporter.lacks(job.model, job.workload.seq_len)
+    return f"{trainer.title} cannot build its {', '.join(missing)}."
+
+
 def _idle_trainers(trees: list[Tree]) -> list[str]:
     busy = {tree.space.trainer.title for tree in trees if tree.size}
     idle = {
@@ -71,8 +78,7 @@ def _idle_trainers(trees: list[Tree]) -> list[str]:
 def search(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Ranking:
     """The winner is the true one: a layout goes unpriced only where a bound shows that it could not place."""
     start = time.process_time()
-    trees, notes = trees_of(request, profile, limit)
-    found = finalists(trees, max(request.top, 2))
+    trees, found, notes = explore(request, profile, max(request.top, 2), limit)
     counts = found.searched, time.process_time() - start
     ruled_out = sum(tree.size for tree in trees) - found.searched
     notes += _idle_trainers(trees)
@@ -94,6 +100,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
     close = sum(plan.estimate.step_time_s <= bar for plan in shown[1:])
     options = tuple(numerics_advice(request, profile, trees, plans[0]))
+    notes += [] if plans[0].exportable else [f"The winner cannot be exported: {_lacking(plans[0])}"]
     notes += [*_margin_note(found, profile), *(each.against(plans[0]) for each in options)]
     return Ranking(
         *counts, tuple(shown), _why_it_wins(plans), close, None, (), tuple(notes), ruled_out, options

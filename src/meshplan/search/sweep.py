@@ -143,7 +143,7 @@ class Tree:
             "least_fullness": priced.fullness_at(least_bytes(priced.jobs, priced.held, priced.state)),
         }
         if found:
-            legal &= found.could_place(space, rows, bound, grid["least_fullness"])
+            legal &= found.could_place(space, grid, bound, grid["least_fullness"])
         variant, row = np.nonzero(legal)
         order = np.argsort(
             np.broadcast_to(grid["bound" if found else "least_fullness"], legal.shape)[legal], kind="stable"

@@ -37,7 +37,10 @@ class Switches:
         if getattr(request.recipe, key) is not None or not applies:
             return [usual]
         lacking = never_on(chip_of(request.cluster)).get(key, ())
-        return [each for each in self.choices.trainer.switches.get(key, ()) if each not in lacking] or [usual]
+        offered = [each for each in self.choices.trainer.switches.get(key, ()) if each not in lacking]
+        if key == "offload" and not self.choices.streams_weights:
+            offered = [each for each in offered if set(each) <= {"activations"}]
+        return offered or [usual]
 
     def _recomputations(self) -> Iterator[tuple[str, Any, float]]:
         """Each kind, with its modules and the share of a stage's layers. A share of 0 leaves them to

@@ -33,7 +33,7 @@ _FINE_TUNER = "transformers"
 def _usual_trainers(request: PlanRequest) -> list[Trainer]:
     chip = chip_of(request.cluster)
     usual = [each for each in TRAINERS.values() if each.default_on(chip)]
-    if chip.fabric == "torus" or _FINE_TUNER not in EXPORT_TARGETS:
+    if chip.fabric == "torus":
         return usual
     if request.recipe.lora or request.recipe.sharded_by:
         return [EXPORT_TARGETS[_FINE_TUNER]]
@@ -122,13 +122,21 @@ def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
 
 
 def trees_of(
-    request: PlanRequest, profile: Profile | None = None, limit: int | None = None
+    request: PlanRequest,
+    profile: Profile | None = None,
+    limit: int | None = None,
+    *,
+    streams_weights: bool = True,
 ) -> tuple[list[Tree], list[str]]:
     """Each trainer's trees, and notes on what was left out. `limit` bounds the meshes of one tree."""
     (trainers, notes), tuning = trainers_for(request), tuning_for(profile, request.cluster.hardware_name)
 
     def spaces(*, sparse: bool) -> list[Space]:
-        return [space for trainer in trainers for space in _spaces(Choices(request, trainer, sparse), tuning)]
+        return [
+            space
+            for trainer in trainers
+            for space in _spaces(Choices(request, trainer, sparse, streams_weights), tuning)
+        ]
 
     found = spaces(sparse=False)
     if any(size_of(space.dense) * size_of(space.experts) > (limit or MAX_MESHES) for space in found):

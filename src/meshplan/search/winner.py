@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from meshplan.estimator.estimate import estimate_jobs
-from meshplan.search.finalists import Candidate
+from meshplan.search.finalists import Candidate, Finalists
 from meshplan.search.request import Plan, PlanRequest
 from meshplan.search.sweep import Tree, finalists
 from meshplan.search.trees import trees_of
@@ -32,13 +32,27 @@ def leanest(trees: list[Tree]) -> Candidate | None:
     return min(filter(None, map(Tree.leanest, trees)), key=lambda each: each.score, default=None)
 
 
+def explore(
+    request: PlanRequest, profile: Profile | None, top: int, limit: int | None = None
+) -> tuple[list[Tree], Finalists, list[str]]:
+    """The trees, their finalists, and notes on what was left out.
+
+    Adapters have next to no state, so offloading it means streaming the frozen model. That takes another library
+    and much of the host's memory, and is tried only when nothing else fits safely.
+    """
+    for streams_weights in (False, True) if request.recipe.lora else (True,):
+        trees, notes = trees_of(request, profile, limit, streams_weights=streams_weights)
+        if (found := finalists(trees, top)).safe.best:
+            break
+    return trees, found, notes
+
+
 def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Plan | None:
     """None if nothing is legal or fits."""
-    return next(iter(plans_of(finalists(trees_of(request, profile, limit)[0], 1).ranked(), profile)), None)
+    return next(iter(plans_of(explore(request, profile, 1, limit)[1].ranked(), profile)), None)
 
 
 def winner_or_miss(request: PlanRequest, profile: Profile | None) -> Plan | None:
     """The fastest layout that fits, or else the nearest miss. None if nothing is legal."""
-    trees = trees_of(request, profile)[0]
-    best = finalists(trees, 1).ranked() or list(filter(None, [leanest(trees)]))
-    return next(iter(plans_of(best, profile)), None)
+    trees, found, _ = explore(request, profile, 1)
+    return next(iter(plans_of(found.ranked() or list(filter(None, [leanest(trees)])), profile)), None)
