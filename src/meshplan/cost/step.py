@@ -149,11 +149,13 @@ def _exposed_over_step(
 ) -> Column:
     """Each transfer hides in what the ones before it have left of a microbatch's forward or backward pass."""
     layout, count = jobs.layout, jobs.microbatches
-    # An interleaved rank finishes with its later chunks a whole round of the pipeline early.
-    window = slowest * (1 + (layout.pp - 1) * (1 - 1 / layout.vpp))
-    forward = window * (times.layer.forward / times.layer.total)
-    rooms, total = {"forward": forward, "backward": window - forward}, 0.0
-    for traffic, repeats in ((each, count), (once, 1.0)):
+    share_forward, total = times.layer.forward / times.layer.total, 0.0
+    rooms = {"forward": 0.0, "backward": 0.0}
+    # What runs once has more room: an interleaved rank finishes with its later chunks a whole round early.
+    head_start = slowest * (layout.pp - 1) * (1 - 1 / layout.vpp)
+    for traffic, repeats, more in ((each, count, slowest), (once, 1.0, head_start)):
+        rooms["forward"] = rooms["forward"] + more * share_forward
+        rooms["backward"] = rooms["backward"] + more * (1 - share_forward)
         for seconds, room, hides in (
             (traffic.forward, "forward", share),
             (traffic.backward, "backward", share),

@@ -9,6 +9,7 @@ import numpy as np
 
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_jobs
+from meshplan.search.finalists import Candidate
 from meshplan.search.request import Alternative, Plan, PlanRequest
 from meshplan.search.sweep import Tree, finalists
 from meshplan.search.winner import plans_of
@@ -49,15 +50,25 @@ def _smaller_state(
     own = [tree for tree in trees if tree.space.stack.framework == winner.job.stack.framework]
     is_tight = winner.estimate.memory.verdict != "fits"
     ceiling = np.inf if is_tight else winner.estimate.step_time_s / WORTHWHILE
-    for change, keys in SMALLER_STATE.items():
-        if all(
-            winner.estimate.recipe[key] == "fp32" and getattr(request.recipe, key) is None for key in keys
-        ):
-            better = finalists([_with_state(tree, keys) for tree in own], 1, ceiling).safe.ranked()
-            with suppress(InputError):  # the trainer has no such switch
-                yield from (
-                    Alternative(change, plan.job, plan.estimate) for plan in plans_of(better, profile)
-                )
+    changes = {
+        change: keys
+        for change, keys in SMALLER_STATE.items()
+        if all(winner.estimate.recipe[key] == "fp32" and getattr(request.recipe, key) is None for key in keys)
+    }
+
+    def best_with(keys: dict[str, Any]) -> list[Candidate]:
+        return finalists([_with_state(tree, keys) for tree in own], 1, ceiling).safe.ranked()
+
+    # Mostly not even all of them together pay, and then one search is enough.
+    if len(changes) > 1 and not best_with(
+        {key: value for keys in changes.values() for key, value in keys.items()}
+    ):
+        return
+    for change, keys in changes.items():
+        with suppress(InputError):  # the trainer has no such switch
+            yield from (
+                Alternative(change, plan.job, plan.estimate) for plan in plans_of(best_with(keys), profile)
+            )
 
 
 def _faster_arithmetic(request: PlanRequest, profile: Profile | None, winner: Plan) -> Iterator[Alternative]:

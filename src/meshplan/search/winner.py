@@ -37,8 +37,8 @@ def explore(
 ) -> tuple[list[Tree], Finalists, list[str]]:
     """The trees, their finalists, and notes on what was left out.
 
-    Adapters have next to no state, so offloading it means streaming the frozen model. That takes another library
-    and much of the host's memory, and is tried only when nothing else fits safely.
+    Adapters have next to no state, so offloading it means streaming the frozen model. That takes another
+    library and much of the host's memory, so it is tried only when nothing else fits safely.
     """
     for streams_weights in (False, True) if request.recipe.lora else (True,):
         trees, notes = trees_of(request, profile, limit, streams_weights=streams_weights)
