@@ -5,13 +5,15 @@ import sys
 
 import torch
 from probing import fake_world, serve, torchrun
-from torchtitan.components.quantization import float8
+from torchtitan.components.quantization import float8, mx
 from torchtitan.config import ConfigManager
 from torchtitan.distributed import ParallelDims, parallel_dims, pipeline_parallel
+from torchtitan.tools import utils
 
+utils.get_cuda_flash_attention_impl = lambda: None
 parallel_dims.device_type = "cpu"
 ENDS = itertools.cycle((0, -1))  # the first rank and the last, in turn
-float8.has_cuda_capability = lambda *_: True
+float8.has_cuda_capability = mx.has_cuda_capability = utils.has_cuda_capability = lambda *_: True
 
 
 def parse(arguments):
@@ -68,7 +70,10 @@ def probe(launch):
         model = config.model_spec.model.build()
     model.verify_module_protocol()
     params = sum(each.numel() for name, each in model.named_parameters() if not name.startswith("mtp"))
-    is_float8 = any("Float8" in type(module).__name__ for module in model.modules())
+    kinds = {type(module).__name__ for module in model.modules()}
+    quantised = [
+        ours for theirs, ours in {"Float8Linear": "fp8", "MXFP8Linear": "mxfp8"}.items() if theirs in kinds
+    ]
     placed = {"micro_batch": training.local_batch_size}
     if "PROBE_PARSE_ONLY" not in os.environ:
         with fake_world(world, next(ENDS) % world):
@@ -78,6 +83,7 @@ def probe(launch):
     batch = training.global_batch_size if training.global_batch_size > 0 else training.local_batch_size * dp
     assert batch % (training.local_batch_size * dp) == 0
     checkpointing = type(config.activation_checkpoint).__qualname__
+    compiled = config.compile.components if config.compile.enable else []
     return {
         **placed,
         **{name: getattr(dims, name) for name in ("tp", "cp", "pp", "ep")},
@@ -87,15 +93,21 @@ def probe(launch):
         "zero": 2 if parallelism.fsdp_reshard_after_forward == "never" else 3,
         "sp": parallelism.enable_sequence_parallel and dims.tp > 1,
         "tp_overlap": config.compile.enable_async_tensor_parallel,
-        "compile": config.compile.enable and "model" in config.compile.components,
+        "compile": "model" in compiled,
         "global_batch": batch,
         "seq_len": training.seq_len,
         "recompute": {"NoneType": "none", "SelectiveAC.Config": "selective", "FullAC.Config": "full"}[
             checkpointing
         ],
-        "precision": "fp8"
-        if is_float8
-        else {"bfloat16": "bf16", "float32": "fp32"}[training.mixed_precision_param],
+        "precision": (*quantised, {"bfloat16": "bf16", "float32": "fp32"}[training.mixed_precision_param])[0],
+        "cuda_graphs": "none" if training.disable_cuda_graphs else "full",
+        "master_weights": "fp32" if training.dtype == "float32" else "none",
+        "offload": ["optimizer", "weights"] * training.enable_cpu_offload,
+        "loss": "chunked"
+        if hasattr(config.loss, "num_chunks")
+        else "fused"
+        if "loss" in compiled
+        else "plain",
         "params": params,
     }
 
