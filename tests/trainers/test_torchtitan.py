@@ -6,6 +6,7 @@ import pytest
 from jobs import job
 from torchtitan_jobs import HYBRIDS, STRUCTURES, random_jobs
 
+from meshplan.catalog.models import model_named
 from meshplan.errors import InputError
 from meshplan.handoff.check import check_and_fix
 from meshplan.handoff.export import export_files
@@ -133,11 +134,20 @@ def test_each_release_is_read_with_its_own_names_and_defaults(text, right):
     assert set(launch.unread) <= {"model.norm-type"}
 
 
-def test_what_is_not_modelled_is_listed_or_refused():
+def test_what_is_not_modelled_is_listed():
     launch = read(f"{CURRENT} --compile.enable --override.imports mine activation-checkpoint:memory-budget")
     assert set(launch.unread) == {"override.imports", "activation-checkpoint"}
-    with pytest.raises(InputError, match="'mine', which torchtitan does not ship"):
-        read(OF_JUNE_2025.replace('["float8"]', '["float8", "mine"]'))
+    converted = read(OF_JUNE_2025.replace('["float8"]', '["float8", "mine"]'))
+    assert (set(converted.unread), converted.job.workload.precision) == ({"model.converters"}, "fp8")
+
+
+def test_a_configuration_of_the_users_own_leaves_the_verdict_open():
+    command, cluster = CURRENT.replace("llama3_8b", "mine"), {"hardware": "h100"}
+    with pytest.raises(InputError, match="--model") as error:
+        parse_launch(command, "train.sh", Given(cluster=cluster))
+    assert "--seq-len" in str(error.value)
+    given = Given(model=model_named("llama-3-8b"), cluster=cluster, seq_len=1024, micro_batch=1)
+    assert check_and_fix(parse_launch(command, "train.sh", given))[0].undecided_by == ("--config mine",)
 
 
 @pytest.mark.parametrize(

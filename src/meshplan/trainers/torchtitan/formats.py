@@ -18,12 +18,12 @@ _HARMLESS = re.compile(
     r"|^training\.(steps|warmup-steps|max-norm|seed|dataset|dataset-path)$|^(training\.)?dataloader\."
     r"|^debug\.(no-)?(seed|print-config|save-config-file|enable-structured-logging)$"
     r"|^activation-checkpoint\.(no-)?(preserve-rng-state|determinism-check)$"
-    r"|(float8|mx)\.(filter-)?fqns$|float8\.precompute-float8-dynamic-scale-for-fsdp$|mx\.recipe-name$"
+    r"|float8\.precompute-float8-dynamic-scale-for-fsdp$|mx\.recipe-name$"
 )
 _SPEED_ONLY = re.compile(
     r"deterministic|^training\.gc-|^debug\.detect-anomaly|^compile\.backend|^optimizer\.fused$"
     r"|context-parallel-(load-balancer|ptrr)|^model\.norm-type$|enable-compiled-autograd|^fault-tolerance\."
-    r"|float8\.(scaling-type|emulate)|mx\..*kernel|^activation-checkpoint\.(early-stop|debug)"
+    r"|float8\.(scaling-type|emulate)|mx\..*kernel|(float8|mx)\.(filter-)?fqns$|^activation-checkpoint\.(early-stop|debug)"
 )
 _SAVES_MEMORY = re.compile(
     r"^activation-checkpoint(\.mode|\.memory-budget|\.per-op-sac.*|\.force-recompute.*)?$"

@@ -5,9 +5,9 @@ from math import ceil
 from typing import Any
 
 from meshplan.errors import InputError, shown
-from meshplan.launch_files.config_format import Invocation, Reading, batch_of, data_parallel
-from meshplan.launch_files.options import Options
-from meshplan.launch_files.shell.unknown import readable
+from meshplan.launch_files.config_format import Given, Invocation, Reading, batch_of, data_parallel
+from meshplan.launch_files.options import Options, ask_for
+from meshplan.launch_files.shell.unknown import doubts, readable
 from meshplan.launch_files.splits import lighter_ends
 from meshplan.spec.model import Model
 from meshplan.trainers.torchtitan.model import read_module
@@ -38,16 +38,23 @@ def _gather(call: Invocation) -> Options:
 def _read_code(release: Release, call: Invocation, notes: list[str]) -> tuple[Model | None, CodeSwitches]:
     """The model and switches of the named Python configuration. Its other settings become the defaults."""
     module = release.options.text("--module") or call.variables.get("MODULE", "")
-    name = release.options.text("--config") or call.variables.get("CONFIG", "")
+    name = release.options.peek("--config") or call.variables.get("CONFIG", "")
     if (found := call.open(module.replace(".", "/") + ".py")) and (ours := read_module(found[1], found[0])):
+        release.options.accept("--config")
         return ours[0], CodeSwitches.parse(ours[1], at="RECIPE")
     if shipped := SHIPPED.get(name):
+        release.options.accept("--config")
         release.set_defaults(shipped.options)
         return shipped_model(shipped.model), CodeSwitches.parse(shipped.switches)
     if call.given.model is None:
+        if doubts(name):
+            raise ask_for("--config", name)
         raise InputError(
-            f"the configuration {shown(readable(name))} is Python code, which is never run. Pass --model."
+            f"the configuration {shown(name)} is Python code, which is never run. Pass --model.",
+            field="model",
         )
+    if name and not release.options.has("--config"):  # left unread, since the code may set anything
+        release.options.add("CONFIG", name)
     release.options.set_defaults({release.name(ours): None for ours in ("seq_len", "local_batch")})
     notes.append(f"Options that the command leaves to {shown(readable(name))} get torchtitan's defaults.")
     return None, CodeSwitches()
@@ -115,6 +122,15 @@ def _read_mesh(release: Release, call: Invocation) -> tuple[int, dict[str, Any]]
     }
 
 
+def _local_batch(release: Release, given: Given, pp: int, dp: int) -> int:
+    """Without a pipeline it is the microbatch. A pipeline splits it into microbatches."""
+    options, name = release.options, release.name("local_batch")
+    if pp == 1:
+        return options.count(name, flag="--micro-batch", given=given.micro_batch)
+    implied = max(given.batch // dp, 1) if given.batch and options.peek(name) is None else None
+    return options.count(name, flag="--batch" if options.peek(name) is None else None, given=implied)
+
+
 def _micro_batch(release: Release, local_batch: int, pp: int) -> int:
     if pp == 1:
         return local_batch
@@ -138,12 +154,12 @@ def read(call: Invocation) -> Reading:
     )
     model = given.model or stated
     if model is None:
-        raise InputError("its model is not among the presets. Pass --model, with its config.json.")
+        raise InputError(
+            "its model is not among the presets. Pass --model, with its config.json.", field="model"
+        )
     chips, layout = _read_mesh(release, call)
     pp, dp = layout["pp"], layout["dp"]
-    local_batch = options.count(
-        release.name("local_batch"), flag="--micro-batch", given=given.micro_batch if pp == 1 else None
-    )
+    local_batch = _local_batch(release, given, pp, dp)
     batch = batch_of(options, "training.global_batch_size", given, local_batch * dp)
     if pp > 1 and batch > local_batch * dp:
         notes.append("It fills and drains the pipeline several times a step; one long pipeline is priced.")

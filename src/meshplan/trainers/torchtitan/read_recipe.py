@@ -4,8 +4,9 @@ import re
 from math import ceil
 from typing import Any
 
-from meshplan.errors import InputError, shown
 from meshplan.launch_files.config_format import Invocation, Reading
+from meshplan.launch_files.options import Options, ask_for, key_of
+from meshplan.launch_files.shell.unknown import doubts
 from meshplan.spec.model import Model
 from meshplan.trainers.torchtitan.attention import KERNEL_OF, is_hopper_or_later
 from meshplan.trainers.torchtitan.recipe_rules import largest_capacity
@@ -21,30 +22,33 @@ _FLOAT8_SWITCHES = (
     "training.enable_fp8_linear",
 )
 _CONVERTER = re.compile(r"(?:quantize\.(?:linear|grouped_mm)\.)?(float8|mx)")
+_CONVERTER_SECTIONS = "quantize.", "float8.", "mx."
+_USUAL_FILTERS = {"output", "lm_head", "router.gate", "experts"}
 _OPTIMIZERS = {"Adam": "adamw", "AdamW": "adamw", "Muon": "muon", "DistMuon": "muon", "SGD": "sgd"}
 
 
-def _listed(release: Release, name: str) -> list[str]:
-    """A list is JSON in a document, and words or commas on a command line."""
-    text = " ".join(release.options.words(name)) or release.options.text(name) or ""
-    return re.findall(r"[\w.]+", text[:2000])
+def _listed(options: Options, name: str) -> list[str]:
+    """A list is JSON in a document, and words or commas on a command line. The option stays unread."""
+    words = options.values.get(key_of(name)) or [options.peek(name) or ""]
+    if missing := doubts(*words):
+        raise ask_for(options.spelled(name), missing)
+    return re.findall(r"[\w.]+", " ".join(words)[:2000])
 
 
 def toml_switches(release: Release, flavor: str) -> CodeSwitches:
     """The releases that read TOML have options for what is now Python code."""
-    options, kinds = release.options, set[str]()
-    for converter in _listed(release, "model.converters"):
-        if not (known := _CONVERTER.fullmatch(converter)):
-            raise InputError(
-                f"model.converters has {shown(converter)}, which torchtitan does not ship, so its effect is "
-                "not known. Check a copy without it."
-            )
-        kinds.add(known[1])
+    options = release.options
+    converters = [_CONVERTER.fullmatch(each) for each in _listed(options, "model.converters")]
+    kinds = {each[1] for each in converters if each}
+    if all(converters):  # one that torchtitan does not ship may do anything
+        options.accept("model.converters")
+    filters = (key for key in options.values if key.endswith("fqns") and key.startswith(_CONVERTER_SECTIONS))
+    options.accept(*(key for key in filters if set(_listed(options, key)) <= _USUAL_FILTERS))
     switched_on = [options.truth(name) for name in _FLOAT8_SWITCHES]
     if any(switched_on) or options.text("training.fp8_linear") not in (None, "false"):
         kinds.add("float8")
     if not kinds:  # their sections then do nothing
-        options.accept(*(key for key in options.values if key.startswith(("quantize.", "float8.", "mx."))))
+        options.accept(*(key for key in options.values if key.startswith(_CONVERTER_SECTIONS)))
     stated = {
         "attention": toml_backend(flavor) or "cudnn",
         "quantization": "mxfp8" if "mx" in kinds else "float8" if kinds else None,
@@ -131,7 +135,8 @@ def read_recipe(
     reading.workload["precision"] = precisions.get(switches.quantization or "", computed)
     _attention(reading, release, switches, model, call)
 
-    parts = _listed(release, release.name("compiled_parts"))
+    options.accept(release.name("compiled_parts"))
+    parts = _listed(options, release.name("compiled_parts"))
     if not release.name("compiled_parts"):
         parts = ["model"] if release.generation == OF_2024 else ["model", "loss"]
     compiled = parts if release.is_on("compile") else []

@@ -8,6 +8,6 @@ REQUIREMENTS = (
     "torchao==0.18.0",
     "triton",
     "tokenizers<1",
-    "fla-core==0.4.2",
+    "fla-core==0.5.2",
 )
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}

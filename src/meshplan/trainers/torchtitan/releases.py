@@ -115,7 +115,9 @@ class Release:
         for generation, sign in _SIGNS.items():
             if any(re.search(sign, key[:200]) for key in options.values):
                 return cls(options, generation)
-        reads_toml = any(map(options.has, ("model.name", "model.flavor", "job.config_file")))
+        reads_toml = any(map(options.has, ("model.name", "model.flavor", "job.config_file"))) or any(
+            "." in name and not name.startswith("--") for name in options.spellings.values()
+        )
         return cls(options, V0_2 if reads_toml else V0_3)
 
     @property
