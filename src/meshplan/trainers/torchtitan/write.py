@@ -130,7 +130,7 @@ def write(job: Job) -> Draft:
     }
     supply, meeting = scripts.meeting_place(job)
     packages = [_PACKAGES[value] for _, value in switches if value in _PACKAGES]
-    packages += ["fla-core 0.5"] * bool(job.model.linear_attention)
+    packages += ["fla-core 0.5 (which fails with triton 3.9)"] * bool(job.model.linear_attention)
     return Draft(
         environment=scripts.ALLOCATOR,
         prelude=[*meeting, 'export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'],

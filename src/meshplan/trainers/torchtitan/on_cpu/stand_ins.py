@@ -39,6 +39,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 replace(torch, compile=_compile_if_ours)
+replace(import_module("triton"), autotune=lambda *_, **__: lambda kernel: kernel)  # none of them runs
 replace(torch._utils, _get_available_device_type=lambda: "cpu")
 replace(
     torch.cpu,
