@@ -90,6 +90,7 @@ def test_the_attention_is_the_one_that_is_priced(keys, backend):
         ({"model": "qwen3-30b-a3b", "ep": 8, "dispatcher": "deepep", "compile": True}, "compile off"),
         ({"model": "qwen3-30b-a3b", "ep": 8, "capacity_factor": 1}, "hybridep for a capacity_factor"),
         ({"model": "qwen3-next-80b-a3b", "cp": 2}, "cp 1 for linear attention"),
+        ({"model": "qwen3-30b-a3b", "ep": 8, "tp": 2, "routing": "balanced"}, "tp 1 for routing balanced"),
         ({"model": "olmo-2-7b", "tp": 2}, "a norm over all heads"),
     ],
 )

@@ -23,7 +23,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule  # noqa: E402
 from torch.distributed.tensor import distribute_tensor  # noqa: E402
-from torch.nn.attention.flex_attention import create_mask  # noqa: E402
+from torch.nn.attention.flex_attention import AuxOutput, create_mask  # noqa: E402
 from torchtitan.components.optimizer.optimizer import canonical_fqn  # noqa: E402
 from torchtitan.distributed import fsdp  # noqa: E402
 from torchtitan.models import deepseek_v3, qwen3  # noqa: E402, F401  (imported once, before the ranks fork)
@@ -49,7 +49,7 @@ def masked_attention(query, key, value, visible, scale):
 def flex(query, key, value, *, block_mask, scale, **_):
     visible = create_mask(block_mask.mask_mod, len(query), 1, query.size(2), key.size(2), "cpu")
     out, log_sums = masked_attention(query, key, value, visible, scale)
-    return out, SimpleNamespace(lse=log_sums)
+    return out, AuxOutput(lse=log_sums)
 
 
 def visible_to(query, key, causal):

@@ -166,6 +166,11 @@ def _current_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     if jobs.model.moe:
         yield recipe.has("expert_kernels", "grouped"), "expert_kernels grouped"
         yield np.logical_not(recipe.ep_overlap), "ep_overlap off"
+        # models/common/moe.py then indexes a DTensor with a plain tensor.
+        yield (
+            recipe.has("routing", "learned") | (layout.tp == 1),
+            "tp 1 for routing balanced, with the partial_dtensor backend that exports use",
+        )
         yield (
             eager | (layout.ep == 1) | (recipe.capacity_factor > 0),
             "cuda_graphs none with expert parallelism, unless hybridep has a capacity_factor",

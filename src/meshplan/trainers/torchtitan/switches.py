@@ -7,6 +7,8 @@ from pydantic import Field
 from meshplan.catalog.hardware import chip_of
 from meshplan.spec.base import Amount, Count, Value
 from meshplan.spec.job import AttentionKernel, Job
+from meshplan.spec.runtime import KERNELS
+from meshplan.trainers.presets import Situation, runtime_of
 from meshplan.trainers.torchtitan.attention import backend_for, is_hopper_or_later
 from meshplan.trainers.torchtitan.recipe_rules import largest_capacity
 
@@ -15,16 +17,14 @@ ROTATIONS = {"all-gather": "allgather", "ring": "alltoall"}
 
 
 def priced_kernel(job: Job) -> AttentionKernel:
-    chip = chip_of(job.cluster)
-    usual: AttentionKernel = (
-        "flash3" if is_hopper_or_later(chip) else "flash2" if chip.bf16_flops else "naive"
-    )
-    return job.stack.attention or usual
+    return KERNELS[int(runtime_of(Situation.of(job), job.recipe).attention_kernel)]
 
 
 def backend_of(job: Job) -> str:
-    """The backend of the kernel that is priced. FlexAttention runs every job."""
-    return backend_for(priced_kernel(job), job.model, job.workload) or "flex"
+    """The backend of the kernel that is priced. Failing that FlexAttention, which runs every job."""
+    backend = backend_for(priced_kernel(job), job.model, job.workload)
+    lacks_kernel = backend == "flex_flash" and not is_hopper_or_later(chip_of(job.cluster))
+    return "flex" if backend is None or lacks_kernel else backend
 
 
 class CodeSwitches(Value):

@@ -9,9 +9,10 @@ from meshplan.launch_files.config_format import Draft
 from meshplan.launch_files.options import Options, Settings
 from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
+from meshplan.trainers.torchtitan.attention import KERNEL_OF
 from meshplan.trainers.torchtitan.model import config_module
 from meshplan.trainers.torchtitan.releases import V0_1, V0_2, V0_3, Release
-from meshplan.trainers.torchtitan.switches import ROTATIONS, CodeSwitches
+from meshplan.trainers.torchtitan.switches import ROTATIONS, CodeSwitches, priced_kernel
 
 MODULE = "planned_model"
 SCHEDULES = {
@@ -131,6 +132,9 @@ def write(job: Job) -> Draft:
     supply, meeting = scripts.meeting_place(job)
     packages = [_PACKAGES[value] for _, value in switches if value in _PACKAGES]
     packages += ["fla-core 0.5 (which fails with triton 3.9)"] * bool(job.model.linear_attention)
+    notes = [f"Beside torchtitan, install {', '.join([_TORCH, *packages])}."]
+    if (kernel := KERNEL_OF[switches.attention]) != priced_kernel(job):
+        notes.append(f"Its attention is of the {kernel} generation. Set stack.attention so, to price that.")
     return Draft(
         environment=scripts.ALLOCATOR,
         prelude=[*meeting, 'export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'],
@@ -149,5 +153,5 @@ def write(job: Job) -> Draft:
             **supply,
             **scripts.SUPPLY_STEPS,
         },
-        notes=[f"Beside torchtitan, install {', '.join([_TORCH, *packages])}."],
+        notes=notes,
     )

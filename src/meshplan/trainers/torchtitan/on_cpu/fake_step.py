@@ -26,7 +26,7 @@ from torch.distributed.pipelining import schedules
 from torch.distributed.pipelining.stage import PipelineStage
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 from torchtitan import trainer as training
@@ -52,7 +52,7 @@ def _use_gpu_kernels() -> None:
 
     def flex(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Any]:
         out, log_sums = attend(query, key, value, options["scale"])
-        return out, SimpleNamespace(lse=log_sums.flatten(2))
+        return out, AuxOutput(lse=log_sums.flatten(2))
 
     def even_counts(_: Any, sent: Tensor, arriving: Tensor, ranks: int) -> tuple[Tensor, None, None]:
         return arriving.reshape(-1), None, None
