@@ -94,7 +94,7 @@ def test_calibrate_reads_the_log_of_twenty_steps(tmp_path):
 
 def test_a_rehearsal_holds_twelve_bytes_of_state_for_each_sharded_parameter():
     model = model_named("llama-3-8b").model_copy(update={"layers": 2})
-    planned = job(model, chips=64, batch=128, framework="torchtitan", tp=2, compile=True)
+    planned = job(model, chips=64, batch=128, framework="torchtitan", tp=2, compile=True, recompute="full")
     rehearsal = rehearse_with_trainer(planned, PYTHON)
     state = rehearsal.parts["weights"] + rehearsal.parts["optimizer state"]
     assert state == pytest.approx(12 * model.params / 64, rel=0.001)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from live_bytes import LiveBytes
 from torch import Tensor, UntypedStorage, nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch import partitioners
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools import fake_collectives  # noqa: F401  (lets fake tensors into collectives)
@@ -110,10 +110,11 @@ def _watch(meter: LiveBytes) -> None:
         replace(run, _boxed_call=True)
         return run
 
+    replace(partitioners, has_recomputable_rng_ops=lambda _: False)  # attention has no dropout to replay
     # Inductor's own choice of what to save for the backward pass, without its kernels.
     compiler = aot_autograd(
         fw_compiler=run_graph,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partitioners.min_cut_rematerialization_partition,
         decompositions=select_decomp_table(),
     )
     torch._dynamo.register_backend(lambda graph, inputs: compiler(graph, inputs), name=BACKEND)
