@@ -1,0 +1,110 @@
+"""What a front end must say of itself, and how that becomes a format."""
+
+import re
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from meshplan.launch_files.config_format import ConfigFormat, Invocation, Reading
+from meshplan.launch_files.options import Options, Settings, key_of
+from meshplan.spec.job import Job
+from meshplan.trainers.deepspeed import config as deepspeed
+from meshplan.trainers.transformers import settings
+from meshplan.trainers.transformers.arguments import Script
+from meshplan.trainers.transformers.front_ends.translation import Translation
+from meshplan.trainers.transformers.gather import base_names
+from meshplan.trainers.transformers.option_classes import format_of
+from meshplan.trainers.transformers.read import reading_of
+
+_PRIORITY = 60  # they share flags with Megatron and the Trainer, and are known by more than flags
+# The newest Trainer has these, but the front ends set up recomputation and Liger themselves.
+_NEVER_ADVISED = ("gradient-checkpointing-kwargs", "liger-kernel-config")
+_REPLICA_BYTES = {"fp32": 16, "none": 8}  # a parameter under AdamW, by its master weights
+_DEEPSPEED_KEYS = ("zero-optimization.", "config.", "train-micro-batch-size-per-gpu")
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    name: str  # of its table in options.toml
+    script: Script
+    arguments_at: Callable[[list[str]], int | None]  # in a command's base names, if the command is its own
+    owns: Callable[[dict[Any, Any]], bool]  # a configuration file
+    # Collects the options and states what they imply. It returns the call, with the chips that it starts.
+    translate: Callable[[Translation, Invocation, int], Invocation]
+    switches: Callable[[Job, Translation], Settings]  # in its own keys, what `translate` only implies
+
+    def format(self) -> ConfigFormat:
+        def read(call: Invocation) -> Reading:
+            return self._read(call, shared)
+
+        shared = format_of(
+            self.script.title,
+            "transformers",
+            self._recognises,
+            read,
+            priority=_PRIORITY,
+            speed_only=self._listed("speed_only"),
+            saves_memory=self._listed("saves_memory", "saves_memory_*"),
+            costs_memory=self._listed("costs_memory", "costs_memory_*"),
+        )
+        return replace(shared, settings_for=self._settings_for)
+
+    def _listed(self, effect: str, *more: str) -> str:
+        """A regular expression for the options with this effect."""
+        names = [*_option_classes()[self.name].get(effect, "").split(), *more]
+        return "|".join(key_of(name).replace(".", r"\.").replace("*", ".*") for name in names)
+
+    def _recognises(self, words: list[str], document: dict[Any, Any]) -> bool:
+        return self.arguments_at(base_names(words)) is not None or self.owns(document)
+
+    def _read(self, call: Invocation, classes: ConfigFormat) -> Reading:
+        arguments = Translation(self.script)
+        call = self.translate(arguments, call, self.arguments_at(base_names(call.words)) or 0)
+        # The translation has taken --precision in. The reader would also turn autocast on for it.
+        reading = reading_of(arguments, replace(call, given=replace(call.given, precision=None)))
+        _doubt_replicas(arguments, call, reading)
+        # These two are compiled here, for one front end only, so that commands start fast.
+        harmless, either_way = (re.compile(f"({self._listed(each)})$") for each in ("harmless", "either_way"))
+        arguments.accept(*(key for key in arguments.values if harmless.match(key[:200])))
+        arguments.accept_switched_off(
+            either_way, classes.speed_only, classes.saves_memory, classes.costs_memory
+        )
+        return replace(
+            reading,
+            cluster=reading.cluster | arguments.cluster,
+            layout=reading.layout | arguments.layout,
+            recipe=reading.recipe | arguments.recipe,
+        )
+
+    def _settings_for(self, job: Job, arguments: Options) -> Settings:
+        assert isinstance(arguments, Translation)
+        has_deepspeed_file = key_of(deepspeed.STAGE) in arguments.values
+        foreign = _NEVER_ADVISED + _DEEPSPEED_KEYS * (not has_deepspeed_file)
+        shared = {
+            name: value
+            for name, value in settings.settings_for(job, arguments).items()
+            if key_of(name) not in arguments.implied and not key_of(name).startswith(foreign)
+        }
+        own = self.switches(job, arguments)
+        return shared | (settings.as_flags(own) if arguments.as_flags else own)
+
+
+def _doubt_replicas(arguments: Translation, call: Invocation, reading: Reading) -> None:
+    """A file alone may be started by a launcher that shards it. That matters where a replica cannot fit."""
+    model, recipe = call.given.model or reading.model, reading.recipe
+    if call.words or arguments.sharded_by or reading.cluster["chips"] == 1 or "lora" in recipe or not model:
+        return
+    if model.params * _REPLICA_BYTES[recipe["master_weights"]] > call.chip.hbm_bytes:
+        arguments.list_unmodelled("saves", "the launcher's sharding,", "if it has any")
+        arguments.notes.append(
+            "It sets up no sharding, so every chip holds a whole replica. If the command that launches it "
+            "adds FSDP or DeepSpeed, check that command instead."
+        )
+
+
+@cache
+def _option_classes() -> dict[str, dict[str, str]]:
+    return tomllib.loads(files(__package__).joinpath("options.toml").read_text(encoding="utf-8"))
