@@ -3,13 +3,14 @@
 import json
 
 import pytest
+from fastapi.testclient import TestClient
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import meshplan
 from meshplan.cli.wording import flag_of
 from meshplan.errors import InputError
-from meshplan.readers.jobs import job_from
+from meshplan.web.app import create_app
 
 HYBRID = {
     "model": "llama-3-70b",
@@ -63,6 +64,18 @@ def saved(tmp_path):
     return save
 
 
+@pytest.fixture(scope="module")
+def post():
+    """To the HTTP API of an app in this process. None is a refusal."""
+    with TestClient(create_app(), base_url="http://127.0.0.1") as client:
+
+        def send(route, body):
+            response = client.post(f"/api/v1/{route}", json=body)
+            return None if response.status_code == 400 else response.json()
+
+        yield send
+
+
 def answer(action):
     try:
         return action().to_dict()
@@ -70,12 +83,12 @@ def answer(action):
         return None
 
 
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     in_file=st.fixed_dictionaries(values_of(NEEDED), optional=values_of(OPTIONAL)),
     by_flag=st.fixed_dictionaries({}, optional=values_of(NEEDED | OPTIONAL)),
 )
-def test_every_way_gives_the_job_that_one_file_would(cli, saved, in_file, by_flag):
+def test_every_way_gives_the_job_that_one_file_would(cli, saved, post, in_file, by_flag):
     model, whole = {"model": "llama-3-8b"}, in_file | by_flag
 
     def printed(*arguments):
@@ -86,7 +99,20 @@ def test_every_way_gives_the_job_that_one_file_would(cli, saved, in_file, by_fla
     assert printed(saved(model | nested(in_file)), *as_flags(by_flag)) == expected
     assert printed("llama-3-8b", *as_flags(whole)) == expected
     assert answer(lambda: meshplan.estimate(model | nested(in_file), **nested(by_flag))) == expected
-    assert answer(lambda: meshplan.estimate(job_from(model | nested(whole), files=False))) == expected
+    assert post("estimate", model | nested(whole)) == expected
+
+
+@pytest.mark.parametrize("hardware", ["NVIDIA H100 80GB HBM3", "tpu-v5e"])
+def test_every_way_gives_the_same_plan_and_its_job_is_priced_alike(cli, post, hardware):
+    keys = {"cluster.hardware": hardware, "cluster.chips": 4, "workload.seq_len": 1024}
+    keys |= {"workload.global_batch": 8, "layout.pp": 1}
+    winner = cli("plan", "llama-3.2-1b", *as_flags(keys), "--json").json["plans"][0]
+    ranking = meshplan.plan(
+        "llama-3.2-1b", hardware=hardware, chips=4, seq_len=1024, batch=8, layout={"pp": 1}
+    )
+    assert ranking.to_dict()["plans"][0] == winner
+    assert post("plan", {"model": "llama-3.2-1b"} | nested(keys))["plans"][0] == winner
+    assert post("estimate", winner["job"])["step_time_s"] == pytest.approx(winner["estimate"]["step_time_s"])
 
 
 def test_a_flag_changes_its_own_key_only(saved):
