@@ -192,3 +192,12 @@ def test_every_key_of_a_recipe_has_a_field_and_a_label():
     offered = ask("choices", {})
     names = {f"plan.{field['name']}" for field in offered["recipe"]} | {"plan.recipe.lora"}
     assert {f"plan.recipe.{key}" for key in Recipe.model_fields} <= names <= set(offered["labels"])
+
+
+def test_a_launch_that_check_gives_no_verdict_on_gets_none_on_the_page():
+    script = (EXAMPLES / "megatron-qwen3-30b-a3b.sh").read_text()
+    unknown = upload("run.sh", script.replace("--num-layers", "--some-new-option --num-layers"))
+    assert ask("plan/check", SCENE, launch=unknown)["verdict"] is None
+    answer = planned(ask("open", unknown, page=SCENE)["state"])
+    assert answer["verdict"] == "no verdict"
+    assert not re.search("out of memory|: fits", json.dumps([answer["facts"], answer["verdicts"]]))

@@ -42,21 +42,22 @@ def brief_text(estimate: Estimate) -> str:
     return f"{seconds(estimate.step_time_s)} a step; {memory_text(estimate.memory)}"
 
 
-def plan_facts(estimate: Estimate, run: TrainingRun | None = None) -> list[Fact]:
+def memory_fact(memory: Memory, *, is_decided: bool = True) -> Fact:
+    detail = f"of {significant(memory.capacity_gib)} usable" + f": {memory.verdict}" * is_decided
+    on_host = f"; {significant(memory.host_gib)} GiB on the host" * (memory.host_gib > 0)
+    return Fact("Memory", f"{significant(memory.reserved_gib)} GiB", detail + on_host)
+
+
+def plan_facts(estimate: Estimate, run: TrainingRun | None = None, *, is_decided: bool = True) -> list[Fact]:
+    """`is_decided` is false where something that is not modelled could change whether it fits."""
     low, high = map(seconds, estimate.step_time_range_s)
-    memory = estimate.memory
     return [
         Fact("Step time", seconds(estimate.step_time_s), f"80%: {low} to {high}"),
         Fact(
             "Tokens per second", count(estimate.tokens_per_s), f"{count(estimate.tokens_per_s * DAY_S)} a day"
         ),
         Fact("MFU", f"{estimate.mfu:.1%}", f"{estimate.mfu_unmasked:.1%} with no causal mask"),
-        Fact(
-            "Memory",
-            f"{significant(memory.reserved_gib)} GiB",
-            f"of {significant(memory.capacity_gib)} usable: {memory.verdict}"
-            + f"; {significant(memory.host_gib)} GiB on the host" * (memory.host_gib > 0),
-        ),
+        memory_fact(estimate.memory, is_decided=is_decided),
         *(run_facts(run) if run else ()),
     ]
 
@@ -91,7 +92,8 @@ def ranking_table(plans: Sequence[Plan]) -> Table:
 def searched_text(ranking: Ranking) -> str:
     close = ranking.too_close_to_call
     tie = f" The first {close + 1} are too close to call." * bool(close)
-    return f"{ranking.searched:,} legal layout{'s' * (ranking.searched > 1)} priced.{tie}"
+    spared = f", and {ranking.ruled_out:,} ruled out" * bool(ranking.ruled_out)
+    return f"{ranking.searched:,} layout{'s' * (ranking.searched != 1)} priced{spared}.{tie}"
 
 
 def nearest_links(estimate: Estimate) -> list[Link]:

@@ -9,7 +9,9 @@ from pydantic import Field
 
 from meshplan.catalog.hardware import hardware_names
 from meshplan.errors import InputError
+from meshplan.estimator.estimate import estimate_job
 from meshplan.formatting import count
+from meshplan.handoff.check import undecided_by
 from meshplan.handoff.launch import MAX_BYTES
 from meshplan.handoff.training_call import source_of, training_calls
 from meshplan.readers.documents import parse_document
@@ -78,7 +80,9 @@ def _as_launch(file: Offered) -> Opened:
         raise InputError(f"{file.name} is too long for a launch file, and is no log or table of losses.")
     try:
         asked = launch.LaunchQuestion.parse(file.page | {"beside": (), "variables": "", "vocab": None})
-        return Opened("launch", job_state(launch.read(asked, file, own_hardware=True)[0].job))
+        found = launch.read(asked, file, own_hardware=True)[0]
+        undecided = bool(undecided_by(found, estimate_job(found.job, asked.profile)))
+        return Opened("launch", job_state(found.job, undecided=undecided))
     except InputError:
         with naming(file.name):
             source = source_of((file.name, file.text), {}, lambda path: None, as_meant=True)

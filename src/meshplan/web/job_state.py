@@ -45,7 +45,7 @@ def work_state(job: Job) -> dict[str, Any]:
     }
 
 
-def job_state(job: Job) -> dict[str, Any]:
+def job_state(job: Job, *, undecided: bool = False) -> dict[str, Any]:
     """With `plan.exact`, blanks take the trainer's usual values, so the page prices this very job."""
     layout, pins = job.layout, pins_of(job)
     follow_the_chips = {"dp", *["shard"] * (layout.shard == layout.dp)}
@@ -53,4 +53,8 @@ def job_state(job: Job) -> dict[str, Any]:
     stack = {key: getattr(job.stack, key) for key in STACK_KEYS}
     if job.stack.bf16_gradients:
         stack["recipe.gradients"] = "bf16"
-    return work_state(job) | flattened(pins | stack | {"exact": True}, "plan.") | {"view": "plan"}
+    return (
+        work_state(job)
+        | flattened(pins | stack | {"exact": True, "undecided": undecided or None}, "plan.")
+        | {"view": "plan"}
+    )

@@ -129,7 +129,7 @@ def _advice(checked: Check, texts: dict[File, str]) -> Advice | None:
     return Advice(
         f"{headline} and it {memory_text(estimate.memory)}.",
         Table(("Option", "Now", "Change to"), rows, 3),
-        job_state(better.job),
+        job_state(better.job, undecided=bool(checked.undecided_by)),
         {PurePath(name).name: text for (name, _), text in texts.items()},
     )
 
@@ -162,7 +162,7 @@ def check(asked: LaunchQuestion) -> Checked:
             *map(_worded, checked.notes),
             *[f"Not modelled, and no threat to the verdict: {others}."] * bool(others),
         ],
-        state=job_state(job),
+        state=job_state(job, undecided=bool(checked.undecided_by)),
         conclusion="No change to its options is clearly better."
         if is_sound or checked.undecided_by
         else "No change to its options makes it run. “Unpin all” searches for what would.",

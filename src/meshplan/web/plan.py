@@ -16,12 +16,12 @@ from meshplan.search.rank import fastest, search
 from meshplan.search.request import Plan, Ranking
 from meshplan.spec.job import Job
 from meshplan.trainers.presets import recipe_of
-from meshplan.trainers.refusal import refusal
-from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 from meshplan.web.labels import LABELS, for_page, worded
 from meshplan.web.plan_compare import Versus, side_by_side
 from meshplan.web.plan_offers import Offer, offer
 from meshplan.web.plan_question import STACK_KEYS, Pins, Question, Search, flattened, pins_of
+
+_UNDECIDED = "Its launch file has options that are not modelled, and could change whether it fits. "
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,15 @@ def _ranking(asked: Search) -> Ranking:
     if not asked.exact:
         return search(asked.request(), asked.profile)
     job = asked.job()
-    trainer = trainer_of_framework(job.stack.framework)
-    broken = refusal(job, trainer) if trainer in EXPORT_TARGETS else None
+    estimate = estimate_job(job, asked.profile)
     return Ranking(
         searched=1,
         search_cpu_s=0,
-        plans=(Plan(job, estimate_job(job, asked.profile)),),
+        plans=(Plan(job, estimate),),
         why="This job is priced as it was stated, with no search. “Unpin all” looks for faster layouts.",
         too_close_to_call=0,
         nearest_miss=None,
-        fixes=(broken,) if broken else (),
+        fixes=(estimate.refusal,) if estimate.refusal else (),
         notes=(),
     )
 
@@ -107,7 +106,7 @@ def _run(question: Question, plan: Plan) -> tuple[TrainingRun | None, tuple[str,
 
 
 def _facts(question: Question, plan: Plan) -> list[Fact]:
-    return words.plan_facts(plan.estimate, _run(question, plan)[0])
+    return words.plan_facts(plan.estimate, _run(question, plan)[0], is_decided=question.is_decided)
 
 
 def _pinned(question: Question) -> str:
@@ -172,20 +171,22 @@ def plan(question: Question) -> Answer:
     if chosen not in plans:
         plans.append(chosen)
     job, estimate = chosen.job, chosen.estimate
+    verdicts = [each.estimate.memory.verdict if question.is_decided else "no verdict" for each in plans]
+    remark += _UNDECIDED * (not question.is_decided)
     notes = (*ranking.notes, *estimate.notes, *_run(question, chosen)[1])
     return Answer(
         title=f"{job.model.name} on {words.cluster_text(job)}",
         subtitle=words.work_text(job),
-        verdict=estimate.memory.verdict,
+        verdict=verdicts[plans.index(chosen)],
         brief=words.brief_text(estimate),
         facts=_facts(question, chosen),
         why=remark + _why(ranking, chosen),
-        is_blocked=bool(ranking.fixes) or not estimate.fits,
+        is_blocked=bool(ranking.fixes) or (question.is_decided and not estimate.fits),
         offers=_offers(question.search()),
         searched=words.searched_text(ranking) + _pinned(question),
         ranking=words.ranking_table(plans),
         pins=[pins_of(each.job) for each in plans],
-        verdicts=[each.estimate.memory.verdict for each in plans],
+        verdicts=verdicts,
         pick=plans.index(chosen) + 1,
         job=job,
         recipe=_in_full(job),

@@ -121,11 +121,16 @@ class Question(Search):
     price: Price | None = None
     pick: Annotated[Count, Field(le=ROWS)] = 1  # older links name the chosen layout by its place
     chosen: Pins | None = None  # None: whichever layout is first
+    undecided: bool = False  # the job is a launch file's, with options that could change whether it fits
     versus: Pins | None = None  # a second layout, to set beside it
 
     def search(self) -> Search:
         """All that decides the ranking, and nothing else."""
         return Search.model_construct(**{key: getattr(self, key) for key in Search.model_fields})
+
+    @property
+    def is_decided(self) -> bool:
+        return not (self.exact and self.undecided)
 
     @property
     def terms(self) -> RunTerms:

@@ -45,6 +45,7 @@ const NOT_SEARCHED = {
   tokens: undefined,
   price: undefined,
   pick: undefined,
+  undecided: undefined,
   chosen: undefined,
   versus: undefined,
 };

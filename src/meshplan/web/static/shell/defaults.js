@@ -55,6 +55,7 @@ export function outdatedBy(key) {
   const inWhy = (/** @type {string[]} */ names) => names.map((name) => `why.${name}`);
   if (key === "model") return [...CHOSEN_ROW, ...inWhy(MODEL_EDITS)];
   if (key === "budget.table") return COLUMN_ROLES.map((role) => `budget.${role}_column`);
+  if (key === "plan.exact") return ["plan.undecided", ...CHOSEN_ROW];
   if (key === "plan.launch") return ABOUT_THE_LAUNCH;
   if (key === "hardware") return [...CHOSEN_ROW, ...inWhy(HARDWARE_EDITS)];
   return key.startsWith("plan.") && !NOT_PINS.includes(key) ? CHOSEN_ROW : [];

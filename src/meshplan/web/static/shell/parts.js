@@ -16,7 +16,11 @@ export function factList(facts) {
 
 /** @param {string} verdict */
 export function verdictBadge(verdict) {
-  return h("span", { class: `badge ${{ fits: "good", tight: "warn" }[verdict] ?? "bad"}` }, verdict);
+  return h(
+    "span",
+    { class: `badge ${{ fits: "good", tight: "warn", "no verdict": "warn" }[verdict] ?? "bad"}` },
+    verdict,
+  );
 }
 
 /** @param {Table} content */
