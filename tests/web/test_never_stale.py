@@ -1,6 +1,7 @@
 """One rule: what is not the answer to the present state is dimmed, says why, and cannot be handed on."""
 
 import json
+import os
 import random
 from urllib.parse import urlsplit
 
@@ -86,15 +87,16 @@ def check_the_rule(page, *, at_rest, connected):
     return is_right
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEQUENCES", 1))))
 @pytest.mark.parametrize("view", ["plan", "why", "budget"])
-def test_random_edits_bad_values_reloads_and_cuts(explorer, view):
-    draw = random.Random(f"{view} {explorer.is_static}")
-    page, connected, outcomes = explorer.open(f"view={view}&{SMALL}"), True, set()
+def test_random_edits_bad_values_reloads_and_cuts(explorer, view, seed):
+    draw = random.Random(f"{view} {explorer.is_static} {seed}")
+    page, connected = explorer.open(f"view={view}&{SMALL}"), True
+    assert check_the_rule(page, at_rest=True, connected=True)
     first_entry = page.evaluate("navigation.currentEntry.index")
     # Starting Python again is slow, and the static site needs no connection once it has started.
-    acts = ["edit"] * 6 + ["mend"] * 3 + ["row", "back"] + ["cut", "reload"] * (not explorer.is_static)
-    for _ in range(22):
-        act = draw.choice(acts)
+    acts = ["edit"] * 9 + ["mend"] * 4 + ["row", "back"] + ["cut", "cut", "reload"] * (not explorer.is_static)
+    for act in draw.sample(acts, len(acts)):
         if act == "edit":
             key = draw.choice(sorted(EDITS[view]))
             explorer.field(key).fill(draw.choice(EDITS[view][key]))
@@ -117,8 +119,9 @@ def test_random_edits_bad_values_reloads_and_cuts(explorer, view):
         check_the_rule(page, at_rest=False, connected=connected)
         if draw.random() < 0.6:
             explorer.settle()
-            outcomes.add(check_the_rule(page, at_rest=True, connected=connected))
-    assert outcomes == {True, False}
+            check_the_rule(page, at_rest=True, connected=connected)
+    explorer.type("chips", "none")
+    assert not check_the_rule(page, at_rest=True, connected=connected)
     explorer.faults[:] = [fault for fault in explorer.faults if "ERR_INTERNET_DISCONNECTED" not in fault]
 
 
