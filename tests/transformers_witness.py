@@ -7,13 +7,18 @@ import runpy
 import subprocess
 from pathlib import Path
 
+import numpy as np
 from jobs import job
 
 from meshplan.catalog.models import model_named
+from meshplan.cost.footprint import layer_params
+from meshplan.estimator.estimate import estimate_job
+from meshplan.formatting import GIB
 from meshplan.handoff.export import export_files, write_export
 from meshplan.spec.model import Model
 from meshplan.trainers.presets import with_recipe
 from meshplan.trainers.refusal import refusal
+from meshplan.trainers.table import table_of
 from meshplan.trainers.transformers.rehearsal import ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
@@ -94,3 +99,13 @@ def witnessed(jobs, folder, probe=PROBES / "transformers_memory_probe.py"):
             [PYTHON, probe, *waiting], cwd=folder, env=offline(folder), check=True, capture_output=True
         )
     return [json.loads((export / "witness.json").read_text()) for export in exports]
+
+
+def priced(each):
+    """Our own count of the same two figures."""
+    estimate, table = estimate_job(each), table_of([each])
+    leading, body = layer_params(table)
+    dense = table.model.leading_dense
+    adapters = leading.adapters * dense + body.adapters * (each.model.layers - dense)
+    trained = round(float(np.sum(adapters))) if each.recipe.lora else each.model.params
+    return {"peak_bytes": estimate.memory.stages[0].allocated_gib * GIB, "trained_params": trained}

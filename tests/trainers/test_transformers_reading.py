@@ -87,7 +87,7 @@ def assert_has(job, wanted):
         (f"{OWN} --lora_r 8 --bits 8", {"lora.rank": 8, "lora.base": "8bit", "master_weights": "fp32"}),
         (f"{OWN} --lora_r 8 --use_lora False", {"lora": None}),
         (f"{OWN} --use_lora --use_qlora --lora_rank 32", {"lora.rank": 32, "lora.base": "4bit"}),
-        (f"{OWN} --finetuning_type lora --lora_rank 16", {"lora.rank": 16, "lora.targets": EVERY}),
+        (f"{OWN} --peft_method lora --lora_rank 16", {"lora.rank": 16, "lora.targets": EVERY}),
         (
             f"{OWN} --fsdp 'full_shard auto_wrap offload'",
             {
@@ -199,7 +199,7 @@ def test_what_is_not_modelled_is_listed_with_its_direction(more, listed, kind):
         (f"{OWN} --vision_tower openai/clip", "a.sh", "vision tower"),
         ("model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct", "a.yaml", "vision tower"),
         (f"{OWN} --load_in_4bit", "a.sh", "without adapters"),
-        (f"{OWN} --finetuning_type freeze", "a.sh", "does not price"),
+        (f"{OWN} --peft_method pt", "a.sh", "does not price"),
         ("model_name_or_path: gpt2\nuse_peft: true\nmax_length: null", "a.yaml", "Pass --seq-len"),
     ],
 )

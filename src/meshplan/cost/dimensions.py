@@ -7,9 +7,11 @@ from functools import lru_cache
 
 from meshplan.cost.tree import Column
 from meshplan.spec.model import PASSES, Model
+from meshplan.spec.module_names import BY_FAMILY
 from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor
 
 LAYER_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+_FP32_NORM_FAMILIES = ("gemma", "olmo2", "olmo3", "gpt_oss", "qwen3_5", "qwen3_next")
 _ATTENTION_TARGETS = {"q_down": "q", "q": "q", "kv_down": "k", "kv": "v", "out": "o"}
 
 
@@ -34,6 +36,10 @@ class Adapter:
     inputs: Column
     outputs: Column
     routed_width: Column  # inputs and outputs of all the routed experts' matrices
+    # Hugging Face code keeps some targets in one matrix, which gets one adapter.
+    merged_count: Column  # of this target's matrices, those that are part of another target's
+    merged_inputs: Column
+    stacked_width: Column  # PEFT gives the experts' gate and up one adapter of twice the rank
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class PartShape:
     whole_params: Column
     routed_params: Column
     norms: Column  # over the whole residual stream
+    wide_qk_norms: Column  # those of `norms` that are over the queries or the keys
     normed: Column  # queries and keys that have norms of their own
     latent: Column  # outputs of replicated matmuls
     projected: Column  # outputs of column-split matmuls, and whatever else the part saves
@@ -77,6 +84,8 @@ class Dimensions:
     vocab: Column
     gated: Column
     tied: Column
+    scales_norms_in_fp32: Column  # in Hugging Face's code for the family
+    caps_logits: Column
     mixer: PartShape
     dense: PartShape
     sparse: PartShape
@@ -118,12 +127,17 @@ def _matrices_by_target(part: Part) -> Iterator[tuple[str, Tensor, int]]:
             yield _ATTENTION_TARGETS.get(name, role), tensor, outputs
 
 
-def _adapters(parts: Counter[Part]) -> tuple[Adapter, ...]:
-    sums = {target: [0.0] * 4 for target in LAYER_TARGETS}
+def _adapters(parts: Counter[Part], model: Model) -> tuple[Adapter, ...]:
+    sums = {target: [0.0] * 7 for target in LAYER_TARGETS}
+    followers = {target for held in BY_FAMILY.get(model.family or "", {}).values() for target in held[1:]}
     for part, number in parts.items():
         for target, tensor, outputs in _matrices_by_target(part):
             inputs, plain = tensor.shape[-1], not tensor.experts
-            added = plain, plain * inputs, plain * outputs, tensor.experts * (inputs + outputs)
+            merged, stacked = plain and target in followers, model.gated and target in ("gate", "up")
+            added = (
+                *(plain, plain * inputs, plain * outputs, tensor.experts * (inputs + outputs)),
+                *(merged, merged * inputs, stacked * tensor.experts * outputs),
+            )
             sums[target] = [
                 old + new * number / parts.total() for old, new in zip(sums[target], added, strict=True)
             ]
@@ -150,12 +164,13 @@ def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
     extra = sum(part.extra_saved * number for part, number in parts.items()) / total
     return PartShape(
         per_layer=parts.total() / model.layers,
-        adapters=_adapters(parts),
+        adapters=_adapters(parts, model),
         weights=tuple(replace(shape, count=count) for shape, count in counts.items()),
         split_params=mean(lambda t: t.params * (not t.experts and t.split != "replicated")),
         whole_params=mean(lambda t: t.params * (not t.experts and t.split == "replicated")),
         routed_params=mean(lambda t: t.params * (t.experts > 0)),
         norms=mean(lambda t: t.role == "norm" and t.shape == (model.hidden,)),
+        wide_qk_norms=mean(lambda t: t.name in ("q_norm", "k_norm") and t.shape == (model.hidden,)),
         normed=sum(_normed(part) * number for part, number in parts.items()) / total,
         latent=width("replicated", 0),
         projected=width("column", 0) + extra,
@@ -207,6 +222,8 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
         vocab=float(model.vocab),
         gated=model.gated,
         tied=model.tied,
+        scales_norms_in_fp32=(model.family or "").startswith(_FP32_NORM_FAMILIES),
+        caps_logits=model.family in ("gemma2", "gemma4_text"),
         mixer=_part_shape(mixers, model),
         dense=_part_shape(forwards - sparse, model),
         sparse=_part_shape(sparse, model),

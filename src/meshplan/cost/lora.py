@@ -1,6 +1,7 @@
 """LoRA: small trained adapters beside frozen weights, which may be quantised."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,11 @@ _DEEP = 4096.0
 OUTPUT_TARGETS = ("o", "down")  # the others read the part's normed input
 
 
+def stacks_experts(jobs: Jobs) -> Column:
+    """Grouped kernels need each kind of matrix as one tensor for all the experts."""
+    return jobs.recipe.has("expert_kernels", "grouped")
+
+
 def adapters_of(jobs: Jobs, part: PartShape, targets: tuple[str, ...] = LAYER_TARGETS) -> Adapter:
     """The sum over those of `targets` that the job adapts."""
     chosen = [
@@ -22,8 +28,15 @@ def adapters_of(jobs: Jobs, part: PartShape, targets: tuple[str, ...] = LAYER_TA
         for name, adapter in zip(LAYER_TARGETS, part.adapters, strict=True)
         if name in targets
     ]
-    return Adapter(
+    total = Adapter(
         *(sum(used * getattr(each, key) for used, each in chosen) for key in vars(part.adapters[0]))
+    )
+    by_peft = jobs.runtime.peft_adapters
+    return replace(
+        total,
+        count=total.count - by_peft * total.merged_count,
+        inputs=total.inputs - by_peft * total.merged_inputs,
+        routed_width=total.routed_width + (by_peft & stacks_experts(jobs)) * total.stacked_width,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost import eager_modules
 from meshplan.cost.dimensions import Weight
 from meshplan.cost.matmuls import matmul_operations
 from meshplan.cost.operations import Collective, MemoryPass, Operation, Passes
@@ -52,4 +53,9 @@ def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     # In place, one fp32 copy joins the 16-bit logits. Torch's own loss has three copies, and four when split.
     copied = np.where(in_place, 6.0, 12.0 + 4.0 * (is_split & recipe.has("loss", "plain")))
     each = np.where(recipe.has("loss", "fused") | jobs.runtime.whole_graph, fused, copied)
-    return logits * each * (1 + jobs.model.mtp_layers / 2), logits * jobs.machine.element_bytes
+    peak, alone = logits * each * (1 + jobs.model.mtp_layers / 2), logits * jobs.machine.element_bytes
+    if some(eager := jobs.runtime.eager_modules):
+        # The footprint adds the input and the output of the last norm, which these figures already have.
+        peak = np.where(eager, eager_modules.loss_bytes(jobs, peak) - 2 * jobs.residual_bytes, peak)
+        alone = np.where(eager & recipe.has("loss", "chunked"), 0.0, alone)
+    return peak, alone

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from meshplan.cost.eager_state import eager_state_buffers
 from meshplan.cost.footprint import Footprint
 from meshplan.cost.launches import graph_pool_bytes
 from meshplan.cost.operations import (
@@ -65,7 +66,7 @@ def buffers_of(rank: Rank) -> list[Buffer]:
     """Buffers of one name add up. One of negative bytes says that part of another is not there at some
     moments."""
     techniques = _state, _microbatch, passing_state, unit_buffers, whole_graph_buffers, pipeline_buffers
-    return [buffer for technique in techniques for buffer in technique(rank)]
+    return [buffer for technique in (*techniques, eager_state_buffers) for buffer in technique(rank)]
 
 
 def moment_bytes(buffers: list[Buffer]) -> list[Column]:

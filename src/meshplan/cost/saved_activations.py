@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from meshplan.cost import eager_modules
 from meshplan.cost.context_parallel import cp_saved_bytes
 from meshplan.cost.dimensions import LAYER_TARGETS, PartShape
 from meshplan.cost.experts import gathered_token_bytes, routed_elements, routed_tokens
@@ -13,6 +14,7 @@ from meshplan.cost.precision import saved_operand_bytes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import Column, plus, some
+from meshplan.spec.columns import FULL
 from meshplan.spec.runtime import NAIVE
 
 SCORE_BYTES = 5  # softmax output, dropout mask and dropout output (Korthikanti et al. 2022)
@@ -126,6 +128,20 @@ def _every_other_matmul(jobs: Jobs, t: _Elements) -> Column:
 
 def saved_bytes(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) -> tuple[Column, Column]:
     """Without recomputation, and with the job's. The second leaves out the input of a recomputed layer."""
+    if not some(eager := jobs.runtime.eager_modules):
+        return _saved_by_kernels(jobs, k, part, redone)
+    everything = eager_modules.saved_bytes(jobs, k, part)
+    # A recomputed layer's input is counted elsewhere in 16 bits.
+    wider = jobs.tokens * jobs.model.hidden * (eager_modules.stream_bytes(jobs) - jobs.machine.element_bytes)
+    kept = everything * (1 - redone.layers) + redone.layers * wider * (part is jobs.model.mixer)
+    counted = everything * k["measured_activations"], kept * k["measured_activations"]
+    if np.all(eager):
+        return counted
+    others = _saved_by_kernels(jobs, k, part, redone)
+    return np.where(eager, counted[0], others[0]), np.where(eager, counted[1], others[1])
+
+
+def _saved_by_kernels(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) -> tuple[Column, Column]:
     elements = _Elements.of(jobs, k, part)
     everything: Column = 0.0
     kept: Column = 0.0
@@ -154,4 +170,10 @@ def backward_workspace(jobs: Jobs, k: Constants, layer_bytes: Column) -> Column:
         routed = np.maximum(2 * t.dispatched, 2 * t.routed_activated - t.dispatched)
         largest = np.maximum(inner + np.maximum(inner, t.whole * jobs.layout.sp * (inner > 0)), routed)
         workspace = np.where(stepwise, (t.residual + largest) * jobs.machine.element_bytes, workspace)
+    if some(eager := jobs.runtime.eager_modules):
+        # An unfused norm saves a copy of its input, so a recomputed layer's own input is there besides.
+        apart = (jobs.layout.recompute == FULL) & ~jobs.recipe.fused_kernels
+        workspace = np.where(
+            eager, eager_modules.backward_workspace(jobs, k) + apart * jobs.residual_bytes, workspace
+        )
     return workspace + 2 * gathered_token_bytes(jobs) if some(model.top_k) else workspace

@@ -104,8 +104,8 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
     kept, wire = (
         np.maximum(jobs.recipe.pick(key, _GRADIENT_BYTES), size) for key in ("gradients", "gradient_traffic")
     )
-    # Until it is reduced, a sharded gradient adds up in a whole one. Torch's pipelines make the shard only
-    # then.
+    # Until it is reduced, a sharded gradient adds up in a whole one. Torch's pipelines, and the Trainer's
+    # FSDP, make the shard only then.
     adds_up = (zero >= 2) & (share < 1) & np.logical_not(reduces_every_microbatch(jobs))
     shard = (
         np.where(torch_pipeline, 1.0, np.where(zero >= 2, share, 1.0))
@@ -121,7 +121,7 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
     result = share + (share == 1)  # a lone rank divides into a further copy
     return Storage(
         weights=weights * ~away_weights,
-        gradients=shard * ~away_gradients + whole,
+        gradients=shard * ~(away_gradients | (adds_up & runtime.eager_modules & runtime.fsdp2)) + whole,
         optimizer=optimizer * ~away_optimizer,
         copies=copies,
         fixed_copies=cached + runtime.flat_buffer_bytes * ((zero > 0) & (share < 1) & trained),

@@ -25,11 +25,13 @@ class Runtime:
     stores_master_remainders: Any = False  # with 16-bit moments, only the 16 bits that a bf16 weight lacks
     sgd_has_momentum: Any = False
     copies_adapter_input: Any = False  # each LoRA adapter casts, and so saves, its own copy of its input
+    peft_adapters: Any = False  # one for each module of Hugging Face's code, which may hold several targets
     loads_on_device: Any = False  # each chip holds the whole model before it is sharded
 
     # Data parallelism.
     fsdp2: Any = False  # it runs on PyTorch's FSDP2, DTensor and pipeline schedules
     keeps_embedding_gathered: Any = False  # for the whole step, since it is in the outermost FSDP unit
+    holds_frozen_inputs: Any = False  # and their gradients, of every layer, until the backward pass ends
     syncs_each_microbatch: Any = (
         False  # even weights that stay gathered are fetched again, and replicas reduced
     )
@@ -47,6 +49,10 @@ class Runtime:
 
     # Kernels.
     whole_graph: Any = False  # one compiled program: no kernel launches, and memory that is planned ahead
+    eager_modules: Any = (
+        False  # Hugging Face's model code, uncompiled: cost/eager_modules.py counts its tensors
+    )
+    loss_tile: Any = 0.0  # logits that a chunked loss works on at once, where that is fixed
     calls_each_operator: Any = False  # from Python, even those that are fused
     fuses_norms: Any = False  # even without fused_kernels
     fuses_casts: Any = False  # to a low precision, into the kernels around a matmul

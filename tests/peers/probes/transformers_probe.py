@@ -13,8 +13,6 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[3] / "src/meshplan/trainers/transformers/on_cpu"))
 
-os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiling for a CPU takes minutes
-
 import deepspeed.comm.torch  # noqa: F401
 import export_on_cpu
 import peft  # noqa: F401

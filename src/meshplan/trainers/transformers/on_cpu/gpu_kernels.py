@@ -3,6 +3,7 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock, patch
@@ -30,6 +31,19 @@ class _FlashAttention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
         return *(torch.empty_like(each) for each in context.saved_tensors[:3]), None
+
+
+class _Int8Matmul(torch.autograd.Function):
+    """With frozen weights, the GPU's version saves nothing. The CPU's keeps its input."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, *_: Any) -> Tensor:
+        context.shape = weight.shape
+        return inputs.new_empty(*inputs.shape[:-1], weight.size(0))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return gradient @ gradient.new_empty(context.shape), None, None, None, None
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **_: Any) -> Tensor:
@@ -112,3 +126,5 @@ def install() -> None:
     # On a GPU, TRL's loss works on each tile in place.
     chunked._forward_tile = chunked._backward_tile = chunked._addmm_fp32 = _Kernel()
     _autocast_as_on_cuda()
+    if find_spec("bitsandbytes"):
+        patch("bitsandbytes.autograd._functions.MatMul8bitFp", _Int8Matmul).start()

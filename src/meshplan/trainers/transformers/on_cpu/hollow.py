@@ -26,6 +26,8 @@ _NO_ARITHMETIC = (
     "set_",
     "resize_",
     "_local_scalar_dense",
+    "_wrap_tensor_autograd",
+    "wait_tensor",
 )
 _FILLING = ("zeros", "ones", "full", "rand", "new_zeros", "new_ones", "new_full")
 

@@ -92,6 +92,8 @@ def _uncounted(job: dict[str, Any]) -> str:
     offloads_state = set(job["recipe"].get("offload", ())) - {"activations"}
     remarks = {
         " Offloaded state is counted too, as a CPU cannot tell it apart.": offloads_state,
+        " The experts ran without Liger's kernel.": job["model"].get("moe")
+        and job["recipe"].get("fused_kernels"),
         " It ran without torch.compile.": job["stack"].get("compile"),
         " The keys and values of other context-parallel ranks are left out.": job["layout"].get("cp", 1) > 1,
     }
@@ -134,6 +136,8 @@ def rehearse(export: Path, on_progress: Callable[[str], None], meter: Hollow | N
             for each in trainer.model.parameters()
             if each.requires_grad
         )
+        if job["model"].get("moe"):  # Liger's kernel for experts takes its sizes from the routing
+            trainer.args.liger_kernel_config["swiglu"] = False
         trainer.add_callback(Steps())
         trainer.train()
     return {
