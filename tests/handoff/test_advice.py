@@ -155,6 +155,14 @@ def test_an_edit_to_a_document_changes_one_key(name, path):
         assert re.findall("#.*", text) == re.findall("#.*", TEXTS[name])
 
 
+@pytest.mark.parametrize("indent", ["", "  "])
+def test_a_list_that_grows_keeps_its_lines(indent):
+    text = f"plugins:\n{indent}- a.A  # ours\nb: 1\n"
+    assert with_value(text, "a.yaml", ("plugins",), ["a.A", "b.B"]) == text.replace(
+        "b: 1", f"{indent}- b.B\nb: 1"
+    )
+
+
 def test_changes_to_several_files_go_to_a_folder(cli, tmp_path):
     config = '{ // ours\n "zero_optimization": {"stage": 1},\n "train_batch_size": "auto",\n'
     config += ' "train_micro_batch_size_per_gpu": 16\n}'

@@ -18,6 +18,7 @@ from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 from meshplan.spec.recipe import SWITCHES, Recipe
 from meshplan.trainers.presets import recipe_of, with_recipe
+from meshplan.trainers.transformers import front_ends
 
 WORTHWHILE = 1.03  # a smaller gain is within what the estimate can tell apart
 _MOST_MESHES = 600_000  # past this the search keeps fewer values of each degree, to stay quick
@@ -34,10 +35,17 @@ class Advice:
     estimate: Estimate
 
 
+def _keeps_our_rules(launch: Launch) -> bool:
+    """A trainer's rules are those of what we export. Forks, front ends and DeepSpeed's tp do more."""
+    job = launch.job
+    splits_by_deepspeed = job.layout.tp > 1 and "deepspeed" in (job.stack.framework, job.recipe.sharded_by)
+    return bool(launch.trainer) and launch.dialect not in front_ends.FORMATS and not splits_by_deepspeed
+
+
 def estimates_of(launch: Launch, jobs: list[Job], profile: Profile | None) -> list[Estimate]:
-    """Of the launch's job, or of others like it. A fork is not refused by another trainer's rules."""
+    """Of the launch's job, or of others like it."""
     estimates = estimate_jobs(jobs, profile)
-    return estimates if launch.trainer else [replace(each, refusal=None) for each in estimates]
+    return estimates if _keeps_our_rules(launch) else [replace(each, refusal=None) for each in estimates]
 
 
 class Adviser:

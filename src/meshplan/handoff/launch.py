@@ -45,7 +45,7 @@ class Launch:
     options: Options
     states_model: bool
     notes: tuple[str, ...]
-    trainer: str | None  # whose rules hold for it; None for a fork, which has rules of its own
+    trainer: str | None  # whose layouts are open to it; None for a fork, which has its own
     unread: dict[str, str]  # by key, the options that may change time or memory and are not modelled
     unseen: tuple[str, ...]  # parts of the script that may hold further options
     origin: Origin
@@ -197,15 +197,15 @@ class _Reader:
             options=reading.options,
             states_model=bool(reading.model),
             notes=(*notes, *reading.notes),
-            trainer=_ruling_trainer(dialect, job),
+            trainer=_trainer_of(dialect, job),
             unread=reading.options.unread(dialect.harmless),
             unseen=(*holders, *sorted(edits)),
             origin=Origin(tuple(self._opened), self.open_file, given, script, call),
         )
 
 
-def _ruling_trainer(dialect: ConfigFormat, job: Job) -> str | None:
-    """A fork of Megatron that runs on DeepSpeed keeps the rules of neither."""
+def _trainer_of(dialect: ConfigFormat, job: Job) -> str | None:
+    """A fork of Megatron that runs on DeepSpeed has the layouts of neither."""
     trainer = trainer_of_framework(job.stack.framework)
     is_fork = trainer != "megatron" and dialect in EXPORT_TARGETS["megatron"].formats
     return trainer if trainer in EXPORT_TARGETS and not is_fork else None

@@ -81,6 +81,9 @@ class _Tree:
             node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
         return len(self.text[: self._at(node.end_mark)].rstrip())
 
+    def _line_end(self, node: Any) -> int:
+        return (self.text + "\n").index("\n", self._end(node))
+
     def _spliced(self, start: int, end: int, new: str) -> str:
         return self.text[:start] + new + self.text[end:]
 
@@ -110,6 +113,13 @@ class _Tree:
 
     def _replaced(self, node: Any, value: Any) -> str:
         start, written = self._at(node.start_mark), self._written(value)
+        if isinstance(node, yaml.SequenceNode) and not node.flow_style and isinstance(value, list):
+            old = [item.value for item in node.value]
+            if value[: len(old)] == old:  # a list that only grows keeps its lines
+                dash, end = " " * node.start_mark.column + "-", self._line_end(node)
+                return self._spliced(
+                    end, end, "".join(f"\n{dash} {self._written(each)}" for each in value[len(old) :])
+                )
         if isinstance(node, yaml.CollectionNode) and not node.flow_style:
             written = f"  {written}"  # a block list may stand at its key's own depth, and a value may not
         if isinstance(value, str) and getattr(node, "style", None) in ("'", '"') and written == value:
@@ -128,7 +138,7 @@ class _Tree:
             entry = f"{self._written(path[0])}: {self._written(_nested(path[1:], value))},{gap}"
             return self._spliced(self._at(first), self._at(first), entry)
         lines = "".join(f"\n{indent}{'  ' * depth}{step}:" for depth, step in enumerate(path))
-        end = (self.text + "\n").index("\n", self._end(mapping))
+        end = self._line_end(mapping)
         return self._spliced(end, end, f"{lines} {self._written(value)}")
 
     def _removed(self, mapping: Any, key: Any, value: Any) -> str:
