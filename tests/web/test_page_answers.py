@@ -75,6 +75,15 @@ def test_the_memory_shown_is_the_figure_that_decides():
         assert need == usable or (need > usable) == (answer["verdict"] == "out of memory")
 
 
+def test_memory_has_the_interval_and_the_chance_that_the_command_gives(cli):
+    flags = ("--hardware", "h100", "--chips", 16, "--seq-len", 4096, "--batch", 64, "--json")
+    memory = cli("plan", "llama-3-8b", *flags).json["plans"][0]["estimate"]["memory"]
+    [fact] = [each for each in ask("plan", SCENE)["facts"] if each["label"] == "Memory"]
+    low, high, chance = re.search(r"80%: (\S+) to (\S+);.* (\d+)%", fact["detail"]).groups()
+    assert (float(low), float(high)) == pytest.approx(memory["range_gib"], rel=5e-3)
+    assert int(chance) == pytest.approx(100 * memory["fit_probability"], abs=1)
+
+
 def test_compare_never_praises_a_layout_that_cannot_run():
     unsharded = {"trainer": "megatron", "tp": 1, "pp": 1, "cp": 1, "zero": 0}
     assert ask("plan", SCENE, versus=unsharded)["versus"]["caption"].startswith(
@@ -200,4 +209,4 @@ def test_a_launch_that_check_gives_no_verdict_on_gets_none_on_the_page():
     assert ask("plan/check", SCENE, launch=unknown)["verdict"] is None
     answer = planned(ask("open", unknown, page=SCENE)["state"])
     assert answer["verdict"] == "no verdict"
-    assert not re.search("out of memory|: fits", json.dumps([answer["facts"], answer["verdicts"]]))
+    assert not re.search("out of memory|chance", json.dumps([answer["facts"], answer["verdicts"]]))

@@ -95,7 +95,8 @@ def limit_line(limit: float, along: str) -> dict[str, Any]:
 def memory_chart(memory: Memory) -> Chart:
     stages = memory.stages
     sizes = {kind: [getattr(stage, f"{kind}_gib") for stage in stages] for kind in _MEMORY_KINDS}
-    sizes["slack"] = [stage.reserved_gib - stage.allocated_gib for stage in stages]
+    fragmented = memory.needed_gib / memory.allocated_gib - 1
+    sizes["fragmentation"] = [stage.allocated_gib * fragmented for stage in stages]
     traces = [
         {
             "type": "bar",
@@ -116,7 +117,7 @@ def memory_chart(memory: Memory) -> Chart:
     drawn = figure(
         traces,
         x=axis("pipeline stage", tickvals=ticks, showgrid=False, range=[middle - half, middle + half]),
-        y=axis("GiB per chip", range=[0, 1.06 * max(memory.capacity_gib, memory.reserved_gib)]),
+        y=axis("GiB per chip", range=[0, 1.06 * max(memory.capacity_gib, memory.needed_gib)]),
         height=290,
         barmode="stack",
         bargap=0.3,
@@ -125,4 +126,6 @@ def memory_chart(memory: Memory) -> Chart:
     caption = (
         f"Each stage at its peak, against the {significant(memory.capacity_gib)} GiB that a chip can use."
     )
+    if memory.max_seq_len:
+        caption += f" At this microbatch, the longest sequence that fits is {memory.max_seq_len:,} tokens."
     return Chart("Memory by stage", drawn, caption)

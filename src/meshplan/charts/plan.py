@@ -10,7 +10,7 @@ from meshplan.charts.search import cloud_chart, cost_chart, nearby_sizes, scalin
 from meshplan.charts.timeline import timeline_chart
 from meshplan.cost.calendar import ASSUMED_H100_PRICE, DAY_S, TrainingRun
 from meshplan.estimator.result import Estimate, Memory
-from meshplan.formatting import count, seconds, significant
+from meshplan.formatting import chance_text, count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text
 from meshplan.search.rank import cloud
 from meshplan.search.request import Plan, PlanRequest, Ranking
@@ -34,8 +34,8 @@ def cluster_text(job: Job) -> str:
 
 
 def memory_text(memory: Memory) -> str:
-    """What the allocator reserves decides the verdict, so that is the figure to show."""
-    return f"needs {significant(memory.reserved_gib)} GiB of {significant(memory.capacity_gib)} usable"
+    """The figure that decides the verdict, beside the limit."""
+    return f"needs {significant(memory.needed_gib)} GiB of {significant(memory.capacity_gib)} usable"
 
 
 def brief_text(estimate: Estimate) -> str:
@@ -43,9 +43,11 @@ def brief_text(estimate: Estimate) -> str:
 
 
 def memory_fact(memory: Memory, *, is_decided: bool = True) -> Fact:
-    detail = f"of {significant(memory.capacity_gib)} usable" + f": {memory.verdict}" * is_decided
-    on_host = f"; {significant(memory.host_gib)} GiB on the host" * (memory.host_gib > 0)
-    return Fact("Memory", f"{significant(memory.reserved_gib)} GiB", detail + on_host)
+    low, high = map(significant, memory.range_gib)
+    chance = f"chance of fitting {chance_text(memory.fit_probability)}"
+    details = [f"80%: {low} to {high}", f"{significant(memory.capacity_gib)} usable", *[chance] * is_decided]
+    details += [f"{significant(memory.host_gib)} GiB on the host"] * (memory.host_gib > 0)
+    return Fact("Memory", f"{significant(memory.needed_gib)} GiB", "; ".join(details))
 
 
 def plan_facts(estimate: Estimate, run: TrainingRun | None = None, *, is_decided: bool = True) -> list[Fact]:
@@ -72,7 +74,7 @@ def run_facts(run: TrainingRun) -> list[Fact]:
 
 
 def _speed_cells(estimate: Estimate) -> list[str]:
-    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.reserved_gib)]
+    return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.needed_gib)]
 
 
 def ranking_table(plans: Sequence[Plan]) -> Table:
@@ -81,7 +83,7 @@ def ranking_table(plans: Sequence[Plan]) -> Table:
             str(place),
             degrees_text(plan.job),
             plan.job.stack.framework,
-            details_text(plan.job),
+            details_text(plan.job) + ", cannot be exported" * (not plan.exportable),
             *_speed_cells(plan.estimate),
         ]
         for place, plan in enumerate(plans, 1)

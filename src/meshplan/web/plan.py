@@ -14,6 +14,7 @@ from meshplan.estimator.estimate import estimate_job
 from meshplan.search.describe import degrees_text
 from meshplan.search.rank import fastest, search
 from meshplan.search.request import Plan, Ranking
+from meshplan.search.winner import is_exportable
 from meshplan.spec.job import Job
 from meshplan.trainers.presets import recipe_of
 from meshplan.web.labels import LABELS, for_page, worded
@@ -58,7 +59,7 @@ def _ranking(asked: Search) -> Ranking:
     return Ranking(
         searched=1,
         search_cpu_s=0,
-        plans=(Plan(job, estimate),),
+        plans=(Plan(job, estimate, is_exportable(job)),),
         why="This job is priced as it was stated, with no search. “Unpin all” looks for faster layouts.",
         too_close_to_call=0,
         nearest_miss=None,

@@ -27,7 +27,7 @@ def _headline(chosen: Estimate, other: Estimate) -> str:
     if not chosen.fits:
         return f"Only the other fits. The chosen one {memory_text(chosen.memory)}."
     slower = other.step_time_s / chosen.step_time_s - 1
-    larger = other.memory.reserved_gib - chosen.memory.reserved_gib
+    larger = other.memory.needed_gib - chosen.memory.needed_gib
     if not slower and not larger:
         return "The two take the same time and memory. Choose another row, or edit the layout."
     return (
