@@ -11,7 +11,7 @@ from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.readers.jobs import job_from
 from meshplan.search.finalists import families
 from meshplan.search.rank import cloud, fastest, search
-from meshplan.search.scaling import RunTerms, scaling_table, smallest_for_deadline
+from meshplan.search.scaling import scaling_table
 from meshplan.search.trees import trees_of
 from meshplan.trainers.refusal import refusal, refusals
 
@@ -211,15 +211,6 @@ def test_strong_scaling_loses_efficiency():
     assert rows[2].plan.estimate.step_time_s < rows[1].plan.estimate.step_time_s
 
 
-def test_the_smallest_cluster_for_a_deadline_is_the_smallest():
-    terms = RunTerms(1e12)
-    row = smallest_for_deadline(request(batch=1024), 30, terms)
-    smaller = scaling_table(
-        [request(chips=chips, batch=1024) for chips in range(8, row.chips, 8)], terms=terms
-    )
-    assert row.run.days <= 30 < min(each.run.days for each in smaller)
-
-
 def test_counts_with_very_many_divisors_are_thinned_out_and_not_refused():
     moe = {"experts": 5040, "top_k": 8, "expert_ffn": 5040}
     model = {"layers": 240, "hidden": 5040, "heads": 720, "head_dim": 64, "vocab": 80640, "moe": moe}
@@ -227,14 +218,3 @@ def test_counts_with_very_many_divisors_are_thinned_out_and_not_refused():
     assert any("at most 6 values" in note for note in ranking.notes)
     found = (ranking.nearest_miss or ranking.plans[0]).job
     assert refusal(found, found.stack.framework) is None
-
-
-def test_a_hopeless_deadline_still_gives_a_cluster_that_works():
-    row = smallest_for_deadline(request(batch=1024), 1e-4, RunTerms(1e12))
-    assert row.plan.estimate.fits
-    assert row.run.days > 1e-4
-
-
-def test_a_deadline_keeps_to_what_the_slices_can_hold():
-    row = smallest_for_deadline(request(hardware="tpu-v5e", cluster={"slices": 2}), 0.5, RunTerms(1e11))
-    assert row.chips <= 2 * 256

@@ -1,13 +1,12 @@
 """meshplan plan"""
 
 import os
-import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from meshplan.catalog.hardware import chip_of
 from meshplan.cli import options
 from meshplan.cli.job_flags import (
     ClusterFlags,
@@ -20,54 +19,45 @@ from meshplan.cli.job_flags import (
 from meshplan.cli.options import (
     CLUSTER,
     amount_of,
+    chip_counts,
     cluster_of,
+    count_of,
+    given,
     items_of,
     profile_of,
     required,
     text_option,
     workload_of,
 )
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, say, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, warn
 from meshplan.cli.recipe_flags import RecipeFlags
-from meshplan.cli.show import print_ranking, print_scaling
+from meshplan.cli.show import print_ranking
+from meshplan.cost.machine import host_size
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.files import check_writable, write_text
-from meshplan.formatting import plain, seconds, significant
+from meshplan.formatting import plain
 from meshplan.readers.documents import read_document
+from meshplan.readers.jobs import request_from
 from meshplan.readers.models import load_model
-from meshplan.search.describe import layout_text
 from meshplan.search.rank import search
-from meshplan.search.request import PlanRequest
-from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, ScalingRow, scaling_table, smallest_for_deadline
-from meshplan.search.trees import trainers_for
-from meshplan.search.winner import can_build, fastest, is_exportable
+from meshplan.search.request import PlanRequest, Ranking
+from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, scaling_table
+from meshplan.spec.batch import sequences_between
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
-from meshplan.trainers.registry import trainer_named
 
 Several = list[str] | None
 
 
-def _chip_counts(values: Several) -> list[str]:
-    """Two powers of two such as 256,512 are a list; 4,000 and 16,384 are numbers."""
-    counts = []
-    for value in values or []:
-        grouped = re.fullmatch(r"([0-9]{1,3}),([0-9]{3})", value.strip())
-        if grouped and not all(int(part).bit_count() == 1 and part[0] != "0" for part in grouped.groups()):
-            if grouped[2][0] != "0" and int(grouped[1] + grouped[2]) % 512:
-                raise InputError(
-                    f"--chips {value} could be one number or two. Leave out the comma, or give --chips twice."
-                )
-            counts.append(value)
-        else:
-            counts += items_of([value])
-    return counts
-
-
 @with_flag_groups
 def command(
-    model: options.ModelArgument,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL|PHASES", help="A preset, a config.json or a Hugging Face id; or a file of phases."
+        ),
+    ],
     *,
     hardware: Annotated[
         Several,
@@ -82,7 +72,10 @@ def command(
     run: RunFlags,
     days: Annotated[
         str | None,
-        text_option("--days", "DAYS", "A deadline: find the smallest cluster that meets it.", CLUSTER),
+        text_option("--days", "DAYS", "A deadline: find the smallest and the cheapest cluster.", CLUSTER),
+    ] = None,
+    spare_nodes: Annotated[
+        str | None, text_option("--spare-nodes", "N", "Nodes to hold back for failures.", CLUSTER)
     ] = None,
     trainer: options.TrainersOption = None,
     stack: StackFlags,
@@ -99,24 +92,37 @@ def command(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank the ways to spread a model over a cluster. A layout flag pins that key."""
+    """Rank the ways to spread a model over a cluster. A layout or recipe flag pins that key.
+
+    --batch and --batch-tokens also take a range, such as 3Mi..5Mi.
+    """
     check_writable(filter(None, (output, report)), force=force)
-    terms, measured = run.terms(), profile_of(profile)
+    measured, spares = (
+        profile_of(profile),
+        0 if spare_nodes in (None, "0") else count_of("--spare-nodes", spare_nodes or ""),
+    )
+    pinned = {"layout": pins.keys(), "stack": stack.keys(), "recipe": recipe.keys()}
+    if "phases" in (document := _document(model)):
+        for flag in given(**vars(work), tokens=run.tokens, days=days, output=output, report=report):
+            raise InputError(f"--{flag.replace('_', '-')} does not go with a file of phases. Leave it out.")
+        machine = cluster.keys() | given(
+            hardware=_only("--hardware", items_of(hardware)), chips=_only("--chips", chip_counts(chips))
+        )
+        over = pinned | {"cluster": machine}
+        _plan_phases(
+            Path(model), document, over, items_of(trainer), run, spares, measured, export, force, as_json
+        )
+        return
+    terms = run.terms()
     if days and terms is None:
         raise InputError("--days needs the length of the run. Add --tokens.")
     shape = _model_of(model)
     options.require_setting(hardware, chips or days, work.seq_len, work.batch or work.batch_tokens)
-    common: dict[str, Any] = {
-        "model": shape,
-        "workload": workload_of(**vars(work)),
-        "trainers": tuple(items_of(trainer)),
-        "layout": pins.keys(),
-        "stack": stack.keys(),
-        "recipe": recipe.keys(),
-        "top": top,
-    }
+    least_batch, work = _batch_range(work)
+    workload = workload_of(**vars(work)).model_dump(exclude_unset=True)
+    common = pinned | {"model": shape, "workload": workload, "trainers": tuple(items_of(trainer)), "top": top}
     names = items_of(hardware) or [required("--hardware", None, "h100")]
-    counts = _chip_counts(chips) or [
+    counts = chip_counts(chips) or [
         cluster.slices or "1" if days else required("--chips", None, "512, or --days 30")
     ]
     if len(names) * len(counts) > MAX_CLUSTERS:
@@ -124,30 +130,49 @@ def command(
             f"That is {len(names) * len(counts)} clusters. Compare at most {MAX_CLUSTERS} at once."
         )
     requests = [
-        PlanRequest.parse(common | {"cluster": cluster_of(name, number, **cluster.keys())})
+        PlanRequest.parse(request_from(common | {"cluster": cluster_of(name, number, **cluster.keys())}))
         for name in names
         for number in counts
     ]
+    if spares:
+        warn("The spare nodes are left out of each plan, and counted in its cost.")
+        terms = terms and replace(terms, spare_chips=_spare_chips(requests, spares))
+        requests = [_without_spares(request, spares) for request in requests] if chips else requests
     if len(requests) == 1 and not days:
-        winner = _rank(requests[0], measured, terms, report, force, as_json)
+        request, ranking = _ranking(requests[0], least_batch, measured, terms)
+        winner = _present(request, ranking, measured, terms, report, force, as_json)
+    elif least_batch:
+        raise InputError(
+            "A range of batches is for one cluster. Give one batch, or one cluster and no --days."
+        )
     else:
+        from meshplan.cli.plan_clusters import compare
+        from meshplan.search.deadline import clusters_for_deadline
+
         deadline = amount_of("--days", days) if days else None
-        if deadline and terms and not chips:
-            rows = [smallest_for_deadline(request, deadline, terms, measured) for request in requests]
-        else:
-            rows = scaling_table(requests, measured, terms)
-        winner = _compare(requests[0], rows, deadline, report, force, as_json)
+        found = (
+            [clusters_for_deadline(each, deadline, terms, measured) for each in requests]
+            if deadline and terms and not chips
+            else []
+        )
+        rows = [each.smallest for each in found] or scaling_table(requests, measured, terms)
+        winner = compare(requests[0], rows, found, deadline, report, force=force, as_json=as_json)
     if output:
         save_json(output, winner.to_dict(), force=force)
         warn(f"Wrote {output}.")
     if export:
-        from meshplan.handoff.export import export_files, write_export
+        from meshplan.cli.plan_export import export_winner
 
-        files = export_files(_launchable(winner, requests[0], measured))
-        warn(
-            f"Wrote {', '.join(map(str, write_export(files, export, force=force)))}. "
-            "See the top of launch.sh."
-        )
+        export_winner(winner, requests[0], measured, export, force=force)
+
+
+def _document(name: str) -> dict[str, Any]:
+    """The keys of the file that is named, if it is one."""
+    try:
+        data = read_document(Path(name)) if os.path.isfile(name) else None
+    except InputError:
+        return {}
+    return data if isinstance(data, dict) else {}
 
 
 def _model_of(name: str) -> Model:
@@ -158,61 +183,96 @@ def _model_of(name: str) -> Model:
             raise InputError(
                 f"{name} is a launch script, not a model. Give it to `meshplan check`."
             ) from None
-        if os.path.isfile(name) and _is_job(Path(name)):
+        if {"model", "cluster"} <= _document(name).keys():
             raise InputError(f"{name} is a job, not a model. Give it to `meshplan estimate`.") from None
         raise
 
 
-def _is_job(path: Path) -> bool:
-    try:
-        data = read_document(path)
-    except InputError:
-        return False
-    return isinstance(data, dict) and {"model", "cluster"} <= data.keys()
+def _only(flag: str, values: list[str]) -> str | None:
+    if len(values) > 1:
+        raise InputError(f"A file of phases is planned on one cluster. Give one value of {flag}.")
+    return values[0] if values else None
 
 
-def _launchable(winner: Job, request: PlanRequest, profile: Profile | None) -> Job:
-    """The winner, or else the best plan of a trainer that can build the model. The user is told of that."""
-    if is_exportable(winner) or request.trainers:
-        return winner
-    request, seq_len = request.model_copy(update={"cluster": winner.cluster}), request.workload.seq_len
-    usual = [
-        *trainers_for(request)[0],
-        *([] if winner.stack.framework == "maxtext" else [trainer_named("accelerate")]),
-    ]
-    able = [
-        each
-        for each in usual
-        if can_build(each.name, request.model, seq_len)
-        and not each.unsupported(request.model, chip_of(winner.cluster), request.workload)
-    ]
-    if not (
-        able
-        and (
-            plan := fastest(
-                request.model_copy(update={"trainers": tuple(each.name for each in able)}), profile
-            )
+def _plan_phases(
+    path: Path,
+    document: dict[str, Any],
+    over: dict[str, dict[str, Any]],
+    trainers: list[str],
+    run: RunFlags,
+    spares: int,
+    profile: Profile | None,
+    export: Path | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    from meshplan.cli.plan_phases import plan_run
+    from meshplan.search.phases import phases_from
+
+    for part, keys in over.items():
+        if keys and isinstance(stated := document.get(part) or {}, dict):
+            document[part] = stated | keys
+    if isinstance(name := document.get("model"), str):
+        document["model"] = load_model(name, base=path.parent)
+    phases = phases_from(document | ({"trainers": trainers} if trainers else {}))
+    terms = replace(run, tokens="1").terms()
+    assert terms
+    terms = replace(terms, spare_chips=_spare_chips([phases[0].request], spares))
+    phases = [replace(phase, request=_without_spares(phase.request, spares)) for phase in phases]
+    plan_run(phases, terms, profile, export, force=force, as_json=as_json)
+
+
+def _batch_range(work: WorkloadFlags) -> tuple[int | None, WorkloadFlags]:
+    """The least batch of a range, and the flags with its largest. None for a single batch."""
+    flag, text = ("--batch", work.batch) if work.batch else ("--batch-tokens", work.batch_tokens or "")
+    if ".." not in text or (work.batch and work.batch_tokens):
+        return None, work
+    low, high = (count_of(flag, end) for end in text.split("..", 1))
+    each = 1 if work.batch else count_of("--seq-len", required("--seq-len", work.seq_len, "8192"))
+    least, most = sequences_between(low, high, each, f"{flag} {text}")
+    return least, replace(work, batch=str(most), batch_tokens=None)
+
+
+def _spare_chips(requests: list[PlanRequest], nodes: int) -> int:
+    sizes = {nodes * host_size(request.cluster) for request in requests}
+    if len(sizes) > 1:
+        raise InputError("--spare-nodes needs nodes of one size. Plan for each kind of chip alone.")
+    return sizes.pop()
+
+
+def _without_spares(request: PlanRequest, nodes: int) -> PlanRequest:
+    if not nodes:
+        return request
+    cluster = request.cluster
+    chips = cluster.chips - _spare_chips([request], nodes)
+    if chips < 1:
+        raise InputError(
+            f"--spare-nodes {nodes} leaves none of the {cluster.chips:,} chips to train on. Lower it."
         )
-    ):
-        return winner
-    warn(
-        f"The winner cannot be exported, as {winner.stack.framework} cannot build this model. The "
-        "files are for the "
-        f"best plan that can: {plan.job.stack.framework} {layout_text(plan.job)}, at "
-        f"{seconds(plan.estimate.step_time_s)} a step."
+    return request.model_copy(
+        update={"cluster": cluster.parse(dict(cluster) | {"chips": chips}, at="cluster")}
     )
-    return plan.job
 
 
-def _rank(
+def _ranking(
+    request: PlanRequest, least_batch: int | None, profile: Profile | None, terms: RunTerms | None
+) -> tuple[PlanRequest, Ranking]:
+    if least_batch is None:
+        return request, search(request, profile)
+    from meshplan.search.batch_range import search_batches
+
+    return search_batches(request, least_batch, profile, terms.tokens if terms else None)
+
+
+def _present(
     request: PlanRequest,
+    ranking: Ranking,
     profile: Profile | None,
     terms: RunTerms | None,
     report: Path | None,
     force: bool,
     as_json: bool,
 ) -> Job:
-    ranking = search(request, profile)
     run = terms.of(ranking.plans[0]) if terms and ranking.plans else None
     if as_json:
         print_json(plain(ranking) | {"run": run})
@@ -226,46 +286,3 @@ def _rank(
         write_text(report, plan_report(ranking, run, profile, request=request), force=force)
         warn(f"Wrote {report}.")
     return ranking.plans[0].job
-
-
-def _compare(
-    request: PlanRequest,
-    rows: list[ScalingRow],
-    days: float | None,
-    report: Path | None,
-    force: bool,
-    as_json: bool,
-) -> Job:
-    """The winner is the cheapest cluster that meets the deadline, or without one the fastest."""
-    if as_json:
-        print_json({"clusters": rows})
-    else:
-        print_scaling(request, rows)
-    plans = [row.plan for row in rows if row.plan]
-    if not plans:
-        raise NoAnswerError(
-            "Nothing fits on any of these clusters. Plan for one of them to see the nearest miss."
-        )
-    if report:
-        from meshplan.charts.plan import comparison_report
-
-        write_text(report, comparison_report(rows, days), force=force)
-        warn(f"Wrote {report}.")
-    if days is None:
-        return min(plans, key=lambda plan: plan.estimate.step_time_s).job
-    runs = [(row.run, row.plan.job) for row in rows if row.run and row.plan]
-    in_time = [(run, job) for run, job in runs if run.days <= days]
-    if not in_time:
-        raise NoAnswerError(
-            f"No cluster finishes in {days:g} days: "
-            f"the quickest takes {significant(min(r.days for r, _ in runs))}. "
-            "Allow more days, or a larger batch, which spreads over more chips."
-        )
-    run, job = min(in_time, key=lambda each: each[0].cost)
-    if not as_json:
-        say(
-            f"\nThe cheapest that finishes in {days:g} days{', at these prices,' * run.price_assumed} "
-            f"is {job.cluster.chips:,} {job.cluster.hardware_name}.",
-            style="bold",
-        )
-    return job

@@ -12,6 +12,7 @@ from meshplan.cost.calendar import TrainingRun
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
 from meshplan.formatting import chance_text, count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text, recipe_text
+from meshplan.search.nearby import nearby_change
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.scaling import ScalingRow
 from meshplan.spec.job import Job
@@ -167,10 +168,13 @@ def _print_rows(
 
 
 def _print_plans(plans: Sequence[Plan]) -> None:
+    batches = len({plan.job.workload.global_batch for plan in plans}) > 1
     rows = [
         (
             [str(place), plan.job.stack.framework, degrees_text(plan.job), *_speed_cells(plan.estimate)],
-            details_text(plan.job) + ", cannot be exported" * (not plan.exportable),
+            f"batch {plan.job.workload.global_batch:,}, " * batches
+            + details_text(plan.job)
+            + ", cannot be exported" * (not plan.exportable),
         )
         for place, plan in enumerate(plans, 1)
     ]
@@ -181,6 +185,15 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
     say(heading(request), style="bold")
     spared = f", and ruled out {count(ranking.ruled_out)} more," * bool(ranking.ruled_out)
     say(f"Priced {ranking.searched:,} layouts{spared} in {seconds(ranking.search_cpu_s)}.\n", style="dim")
+    for plan in ranking.nearby:
+        speed = plan.estimate.tokens_per_s
+        gain = (
+            f", {speed / ranking.plans[0].estimate.tokens_per_s - 1:.0%} more than the best below"
+            if ranking.plans
+            else ""
+        )
+        say(f"{nearby_change(request, plan)} gives {count(speed)} tokens/s{gain}:", style="bold")
+        say(f"  {plan.job.stack.framework} {layout_text(plan.job)}\n")
     if ranking.nearest_miss:
         _print_plans([ranking.nearest_miss])
         console().print("", _memory_table(ranking.nearest_miss.estimate.memory), "")
@@ -203,13 +216,13 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
 
 def print_scaling(request: PlanRequest, rows: Sequence[ScalingRow]) -> None:
     runs = [row.run for row in rows if row.run]
-    sizes = len({row.hardware for row in rows}) < len(rows)
+    sizes = len({row.hardware for row in rows}) < len(rows) and any(row.efficiency for row in rows)
     headers = ["hardware", "chips", *_SPEED_HEADERS[:4], *["scaling"] * sizes, *["days", "cost"] * bool(runs)]
     lines = []
     for row in rows:
         cells, details = [row.hardware, f"{row.chips:,}"], "nothing fits"
         if row.plan:
-            cells += [*_speed_cells(row.plan.estimate)[:4], *[f"{row.efficiency:.0%}"] * sizes]
+            cells += [*_speed_cells(row.plan.estimate)[:4], *[f"{row.efficiency or 0:.0%}"] * sizes]
             details = f"{row.plan.job.stack.framework} {layout_text(row.plan.job)}"
         if row.run:
             cells += [significant(row.run.days), f"${count(row.run.cost)}"]

@@ -7,6 +7,7 @@ from meshplan.estimator.result import BREAKDOWN_LABELS
 from meshplan.formatting import chance_text, seconds
 from meshplan.search.describe import degrees_text, layout_text
 from meshplan.search.finalists import Finalists
+from meshplan.search.nearby import nearby_plans
 from meshplan.search.numerics import numerics_advice
 from meshplan.search.remedies import no_layout, remedies
 from meshplan.search.request import Plan, PlanRequest, Ranking
@@ -84,7 +85,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     notes += _idle_trainers(trees)
     if not found.ranked():
         if (nearest := leanest(trees)) is None:
-            raise no_layout(request, [tree.space for tree in trees])
+            raise no_layout(request, [tree.space for tree in trees], nearby_plans(request, profile, None))
         miss = plans_of([nearest], profile)[0]
         memory = miss.estimate.memory
         why = (
@@ -94,7 +95,8 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
         options = tuple(remedies(request, profile, nearest.score))
         last_resort = f"Use at least {nearest.score:,.1f} times the memory: more chips, or a smaller model."
         fixes = tuple(each.change for each in options) or (last_resort,)
-        return Ranking(*counts, (), why, 0, miss, fixes, tuple(notes), ruled_out, options)
+        nearby = tuple(nearby_plans(request, profile, None))
+        return Ranking(*counts, (), why, 0, miss, fixes, tuple(notes), ruled_out, options, nearby)
     plans = plans_of(found.ranked(), profile)
     winner, shown = plans[0].estimate, plans[: request.top]
     bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
@@ -102,6 +104,5 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     options = tuple(numerics_advice(request, profile, trees, plans[0]))
     notes += [] if plans[0].exportable else [f"The winner cannot be exported: {_lacking(plans[0])}"]
     notes += [*_margin_note(found, profile), *(each.against(plans[0]) for each in options)]
-    return Ranking(
-        *counts, tuple(shown), _why_it_wins(plans), close, None, (), tuple(notes), ruled_out, options
-    )
+    why, nearby = _why_it_wins(plans), tuple(nearby_plans(request, profile, plans[0]))
+    return Ranking(*counts, tuple(shown), why, close, None, (), tuple(notes), ruled_out, options, nearby)

@@ -8,7 +8,8 @@ from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, u
 from meshplan.errors import InputError
 from meshplan.formatting import GIB
 from meshplan.search.choices import Choices
-from meshplan.search.request import Alternative, PlanRequest
+from meshplan.search.nearby import nearby_change
+from meshplan.search.request import Alternative, Plan, PlanRequest
 from meshplan.search.space import Space
 from meshplan.search.trees import trainers_for
 from meshplan.search.winner import fastest
@@ -20,10 +21,6 @@ from meshplan.spec.recipe import SWITCHES, Lora
 _LORA_RANK = 16
 _SHORTEST = 512  # tokens
 Change = tuple[str, PlanRequest]
-
-
-def _changed(request: PlanRequest, part: str, **values: object) -> PlanRequest:
-    return request.model_copy(update={part: getattr(request, part).model_copy(update=values)})
 
 
 def pins_of(request: PlanRequest) -> dict[str, object]:
@@ -40,7 +37,7 @@ def _unpinned(request: PlanRequest) -> Iterator[list[Change]]:
         rest = Layout.parse({other: value for other, value in pins.items() if other != key})
         yield [(f"Leave {key} unpinned.", request.model_copy(update={"layout": rest}))]
     for key in filter(recipe.__contains__, SWITCHES):
-        yield [(f"Leave {key} unpinned.", _changed(request, "recipe", **{key: None}))]
+        yield [(f"Leave {key} unpinned.", request.changed("recipe", **{key: None}))]
 
 
 def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
@@ -51,7 +48,7 @@ def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
             yield [
                 (
                     f"Keep the optimizer's moments in {bits} bits (optimizer_state {name}).",
-                    _changed(request, "recipe", optimizer_state=name),
+                    request.changed("recipe", optimizer_state=name),
                 )
                 for bits, name in ((16, "bf16"), (8, "8bit"))
             ]
@@ -61,16 +58,16 @@ def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
                 (
                     f"Train in 16 bits, with {bits}-bit moments (master_weights none, gradients "
                     f"bf16, optimizer_state {name}).",
-                    _changed(request, "recipe", **pure, optimizer_state=name),
+                    request.changed("recipe", **pure, optimizer_state=name),
                 )
                 for bits, name in ((16, "bf16"), (8, "8bit"))
             ]
         adapters = Lora(rank=_LORA_RANK)
-        yield [(f"Train only LoRA adapters (lora {_LORA_RANK}).", _changed(anyone, "recipe", lora=adapters))]
+        yield [(f"Train only LoRA adapters (lora {_LORA_RANK}).", anyone.changed("recipe", lora=adapters))]
     if not recipe.lora or recipe.lora.base != "4bit":
         quantised = (recipe.lora or Lora(rank=_LORA_RANK)).model_copy(update={"base": "4bit"})
         text = f"Train LoRA adapters on a 4-bit base (lora {quantised.rank}, lora_base 4bit)."
-        yield [(text, _changed(request if recipe.lora else anyone, "recipe", lora=quantised))]
+        yield [(text, (request if recipe.lora else anyone).changed("recipe", lora=quantised))]
 
 
 def _other_setting(request: PlanRequest, fullness: float) -> Iterator[list[Change]]:
@@ -81,8 +78,7 @@ def _other_setting(request: PlanRequest, fullness: float) -> Iterator[list[Chang
     yield [
         (
             f"Shorten sequences to {length:,} tokens.",
-            _changed(
-                request,
+            request.changed(
                 "workload",
                 seq_len=length,
                 document_len=workload.document_len and min(workload.document_len, length),
@@ -100,13 +96,13 @@ def _other_setting(request: PlanRequest, fullness: float) -> Iterator[list[Chang
     yield [
         (
             f"Use {other.name}, which has {other.hbm_bytes / GIB:.0f} GiB.",
-            _changed(request, "cluster", hardware=other.name),
+            request.changed("cluster", hardware=other.name),
         )
         for other in sorted(roomier, key=lambda each: (each.hbm_bytes, -usual_flops(each)))[:3]
     ]
     first = max(1, ceil(fullness).bit_length() - 1)
     counts = [chips << doubling for doubling in range(first, first + 3) if chips << doubling <= MAX_CHIPS]
-    yield [(f"Use {more:,} chips.", _changed(request, "cluster", chips=more)) for more in counts]
+    yield [(f"Use {more:,} chips.", request.changed("cluster", chips=more)) for more in counts]
 
 
 def remedies(request: PlanRequest, profile: Profile | None, fullness: float) -> Iterator[Alternative]:
@@ -122,9 +118,15 @@ def remedies(request: PlanRequest, profile: Profile | None, fullness: float) -> 
                     break
 
 
-def no_layout(request: PlanRequest, spaces: list[Space]) -> InputError:
+def no_layout(request: PlanRequest, spaces: list[Space], nearby: list[Plan]) -> InputError:
     """Why a request has no legal layout at all, whatever the memory."""
-    pins = pins_of(request)
+    pins, chips, batch = pins_of(request), request.cluster.chips, request.workload.global_batch
+    if nearby and not pins:
+        ways = " ".join(f"{nearby_change(request, plan)} would work." for plan in nearby)
+        return InputError(
+            f"No layout spreads a batch of {batch:,} sequences over {chips:,} chips. {ways}",
+            field="workload.global_batch",
+        )
     if rule := next(
         (f"{space.trainer.title} needs {space.unmet[-1]}." for space in spaces if space.unmet), None
     ):
@@ -142,7 +144,6 @@ def no_layout(request: PlanRequest, spaces: list[Space]) -> InputError:
         shown = ", ".join(f"{key} {value}" for key, value in pins_of(request).items())
         fix = "Unpin one of them" if len(pins_of(request)) > 1 else "Unpin it"
         return InputError(f"No layout is legal with {shown}. {fix}, or change the chip count.")
-    chips, batch = request.cluster.chips, request.workload.global_batch
     return InputError(
         f"No layout spreads a batch of {batch:,} sequences over {chips:,} chips: "
         "dp must divide the batch, and "

@@ -25,6 +25,9 @@ class PlanRequest(Value):
     recipe: Recipe = Field(default_factory=Recipe)  # likewise
     top: Annotated[Count, Field(le=100)] = 5
 
+    def changed(self, part: str, **values: object) -> "PlanRequest":
+        return self.model_copy(update={part: getattr(self, part).model_copy(update=values)})
+
 
 @dataclass(frozen=True)
 class Plan(Result):
@@ -87,6 +90,7 @@ class Ranking(Result):
     alternatives: tuple[
         Alternative, ...
     ] = ()  # those behind `fixes`, or the changes of numerics that would pay
+    nearby: tuple[Plan, ...] = ()  # over 5% more tokens a second, with another batch or with chips left idle
 
     def __repr__(self) -> str:
         lines = [f"{place}. {plan!r}" for place, plan in enumerate(self.plans, 1)]

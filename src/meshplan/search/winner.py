@@ -1,7 +1,9 @@
 """The best layout alone, for callers that try many requests."""
 
 from functools import lru_cache
+from math import inf
 
+from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.search.finalists import Candidate, Finalists
 from meshplan.search.request import Plan, PlanRequest
@@ -33,7 +35,7 @@ def leanest(trees: list[Tree]) -> Candidate | None:
 
 
 def explore(
-    request: PlanRequest, profile: Profile | None, top: int, limit: int | None = None
+    request: PlanRequest, profile: Profile | None, top: int, limit: int | None = None, ceiling: float = inf
 ) -> tuple[list[Tree], Finalists, list[str]]:
     """The trees, their finalists, and notes on what was left out.
 
@@ -42,7 +44,7 @@ def explore(
     """
     for streams_weights in (False, True) if request.recipe.lora else (True,):
         trees, notes = trees_of(request, profile, limit, streams_weights=streams_weights)
-        if (found := finalists(trees, top)).safe.best:
+        if (found := finalists(trees, top, ceiling)).safe.best:
             break
     return trees, found, notes
 
@@ -50,6 +52,16 @@ def explore(
 def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Plan | None:
     """None if nothing is legal or fits."""
     return next(iter(plans_of(explore(request, profile, 1, limit)[1].ranked(), profile)), None)
+
+
+def quicker_than(request: PlanRequest, profile: Profile | None, step_s: float) -> Plan | None:
+    """The fastest layout that fits safely, if its step is shorter than `step_s`. That spares most of a
+    search."""
+    try:
+        found = explore(request, profile, 1, ceiling=step_s)[1]
+    except InputError:  # a changed chip count may not suit the pins, or the slices
+        return None
+    return next(iter(plans_of(found.safe.ranked(), profile)), None)
 
 
 def winner_or_miss(request: PlanRequest, profile: Profile | None) -> Plan | None:

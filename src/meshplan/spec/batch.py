@@ -14,3 +14,13 @@ def sequences_in(tokens: int, seq_len: int, as_written: object) -> int:
             field="workload.batch_tokens",
         )
     return sequences
+
+
+def sequences_between(low_tokens: int, high_tokens: int, seq_len: int, given_as: str) -> tuple[int, int]:
+    """The least and the most whole sequences in a range of tokens."""
+    least, most = -(-low_tokens // seq_len), high_tokens // seq_len
+    if least > most:
+        raise InputError(
+            f"{given_as} holds no whole number of sequences. Put the smaller end first, or widen it."
+        )
+    return least, most
