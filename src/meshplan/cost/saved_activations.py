@@ -100,7 +100,8 @@ def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, redone: Recomputed) -
     saved += [(t.projected * size, whole), (t.activated * activated, np.maximum(redone.activation, whole))]
     if some(part.routed_params):
         inputs = operand * jobs.trains_weights
-        outputs = size * np.logical_not(runtime.scales_inside_experts)
+        outputs = np.where(runtime.combines_experts_in_fp32, 4.0, size)
+        outputs = outputs * np.logical_not(runtime.scales_inside_experts)
         saved += [
             (t.dispatched * (inputs + outputs) + t.routed_projected * size, whole),
             (t.routed_activated * (inputs + size * eager), redone.expert_activation),
@@ -167,7 +168,8 @@ def backward_workspace(jobs: Jobs, k: Constants, layer_bytes: Column) -> Column:
         # Where each operator runs alone, the tensors can be counted.
         t = _Elements.of(jobs, k, model.sparse)
         inner = t.split * np.maximum(model.dense.activated, model.sparse.activated)
-        routed = np.maximum(2 * t.dispatched, 2 * t.routed_activated - t.dispatched)
+        combining = np.where(jobs.runtime.combines_experts_in_fp32, 4, 2) * t.dispatched
+        routed = np.maximum(combining, 2 * t.routed_activated - t.dispatched)
         largest = np.maximum(inner + np.maximum(inner, t.whole * jobs.layout.sp * (inner > 0)), routed)
         workspace = np.where(stepwise, (t.residual + largest) * jobs.machine.element_bytes, workspace)
     if some(eager := jobs.runtime.eager_modules):

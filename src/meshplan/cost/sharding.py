@@ -104,6 +104,7 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
     kept, wire = (
         np.maximum(jobs.recipe.pick(key, _GRADIENT_BYTES), size) for key in ("gradients", "gradient_traffic")
     )
+    kept = np.where(torch_pipeline & (share < 1), np.maximum(kept, wire), kept)
     # Until it is reduced, a sharded gradient adds up in a whole one. Torch's pipelines, and the Trainer's
     # FSDP, make the shard only then.
     adds_up = (zero >= 2) & (share < 1) & np.logical_not(reduces_every_microbatch(jobs))

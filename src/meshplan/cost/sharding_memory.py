@@ -74,6 +74,9 @@ def unit_buffers(rank: Rank) -> Iterator[Buffer]:
             (reduces & apart) * rank.table("wire"), reduces * (np.maximum(flat + done, reduced) - saved)
         )
         yield Buffer(REDUCING, (reduces & apart) * (rank.table("reducing") - rank.table("fresh")), (HEAD,))
+        # A chunked loss adds up the head's gradient, and reduces it, before any activation is freed.
+        in_chunks = reduces & jobs.recipe.has("loss", "chunked") & np.logical_not(jobs.runtime.eager_modules)
+        yield Buffer("the head's gradient", in_chunks * rank.table("wire"), (LOSS, HEAD))
         yield Buffer(REDUCING, below_head + waiting, (TOP_LAYER,))
         yield Buffer(REDUCING, reduces * np.maximum(flat, reduced - done) + waiting, (BOTTOM_LAYER,))
         yield Buffer(REDUCING, flat, (EMBEDDING,))

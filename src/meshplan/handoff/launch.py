@@ -205,7 +205,8 @@ class _Reader:
 
 
 def _trainer_of(dialect: ConfigFormat, job: Job) -> str | None:
-    """A fork of Megatron that runs on DeepSpeed has the layouts of neither."""
+    """Forks of Megatron, which run on DeepSpeed or add LoRA, do not follow Megatron's rules."""
     trainer = trainer_of_framework(job.stack.framework)
-    is_fork = trainer != "megatron" and dialect in EXPORT_TARGETS["megatron"].formats
+    is_changed = trainer != "megatron" or job.recipe.lora is not None
+    is_fork = is_changed and dialect in EXPORT_TARGETS["megatron"].formats
     return trainer if trainer in EXPORT_TARGETS and not is_fork else None

@@ -65,6 +65,7 @@ class Runtime:
     tuned_grouped_gemm: Any = False  # a vendor's kernels, and not the framework's stock one
     launches_each_expert: Any = False  # its grouped matmul is one kernel for each expert
     scales_inside_experts: Any = False  # by the router's weights, so that the experts' outputs are not saved
+    combines_experts_in_fp32: Any = False  # so it saves their outputs, and makes their gradients, in fp32
 
     # Recomputation.
     recomputes_every_other_matmul: Any = False  # what "selective" means, where no modules are named

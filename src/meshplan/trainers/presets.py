@@ -16,6 +16,7 @@ from meshplan.spec.recipe import CHOICES, EXPERT_KEYS, QUANTISED_KEYS, Recipe
 from meshplan.spec.runtime import KERNELS, Runtime
 from meshplan.spec.validity import modules_of
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
+from meshplan.trainers.torchtitan.attention import is_hopper_or_later
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ def _conditions(situation: Situation, stated: Recipe) -> tuple[tuple[str, Any], 
         ("experts", model.moe is not None),
         ("windows", "W" in model.mixer_pattern and (model.window or 0) < situation.workload.seq_len),
         ("sinks", "sinks" in model.traits),
+        ("sparse_attention", model.sparse is not None),
+        ("linear_attention", model.linear_attention is not None),
+        ("documents", situation.workload.document_len is not None),
+        ("bf16", bool(situation.chip.bf16_flops)),
+        ("hopper_or_later", is_hopper_or_later(situation.chip)),
+        ("offload", bool(stated.offload)),
         ("zero", layout.zero),
         ("pipeline", layout.pp > 1),
         ("expert_parallel", layout.ep > 1),
@@ -95,7 +102,7 @@ def resolved_recipe(situation: Situation, stated: Recipe) -> Recipe:
     values = dict(usual_values(situation, stated)["recipe"])
     if stack.bf16_gradients:
         values |= {"gradients": "bf16", "gradient_traffic": "bf16"}
-    if stated.gradients:
+    if stated.gradients not in (None, values["gradients"]):
         values.pop("gradient_traffic", None)
     modules = tuple(name for name in modules_of(model) if name in values.get("recompute_modules", ()))
     values |= {"offload": (), "recompute_modules": modules or None} | stated.stated()
