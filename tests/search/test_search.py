@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jobs import job, request, sample_jobs
 
+import meshplan
 from meshplan.cost.price import Price
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
@@ -218,3 +219,24 @@ def test_counts_with_very_many_divisors_are_thinned_out_and_not_refused():
     assert any("at most 6 values" in note for note in ranking.notes)
     found = (ranking.nearest_miss or ranking.plans[0]).job
     assert refusal(found, found.stack.framework) is None
+
+
+def test_one_chip_takes_a_sharding_library_only_to_offload_state():
+    ranking = meshplan.plan(
+        "llama-3-8b", hardware="rtx-4090", chips=1, seq_len=2048, batch=16, recipe={"lora": 16}
+    )
+    assert {plan.job.layout.zero for plan in ranking.plans} == {0}
+
+
+def test_a_4_bit_base_is_offered_where_the_frozen_weights_would_wait_on_the_host():
+    # 70B weights take 141 GB in 16 bits and about 40 GB in 4; the chip has 80.
+    ranking = meshplan.plan(
+        "llama-3-70b", hardware="h100", chips=1, seq_len=2048, batch=16, recipe={"lora": 16}
+    )
+    assert "weights" in ranking.plans[0].job.recipe.offload
+    assert [each.job.recipe.lora.base for each in ranking.alternatives] == ["4bit"]
+
+
+def test_a_4_bit_mirror_is_not_priced_in_16_bits_unsaid():
+    ranking = meshplan.plan("unsloth/llama-3-8b-bnb-4bit", hardware="h100", chips=8, seq_len=2048, batch=16)
+    assert any("lora_base 4bit" in note for note in ranking.plans[0].estimate.notes)

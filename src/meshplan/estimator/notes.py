@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import inf
 
 from meshplan.catalog.hardware import chip_of, variant_of
+from meshplan.catalog.models import is_stored_in_4_bits
 from meshplan.cost.machine import host_size
 from meshplan.estimator.result import Memory
 from meshplan.evidence.interval import shipped_evidence
@@ -42,6 +43,12 @@ def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ..
             "hosts. To change that, override scale_up_domain."
         )
     notes += _idle_keys(job)
+    if is_stored_in_4_bits(job.model.name) and not (job.recipe.lora and job.recipe.lora.base == "4bit"):
+        notes.append(
+            f"{job.model.name} loads only as a frozen 4-bit base, so this is the price of its "
+            "16-bit original. "
+            "To price it as it is stored, set lora, and lora_base 4bit."
+        )
     if job.model.moe and job.recipe.routing is None and job.layout.ep > 1:
         notes.append(
             "Routing is taken to be learned, so the fullest rank sets the pace. Benchmarks force "

@@ -54,6 +54,11 @@ class Choices:
     def degrees(self, key: str, usual: Iterable[int]) -> list[int]:
         return self.of(key, _few(list(usual)) if self.sparse else usual)
 
+    def shards_only_to_offload(self) -> bool:
+        """One chip has nothing to shard, but a sharding library is what moves state to the host."""
+        is_asked = self.pinned("zero") or self.request.recipe.sharded_by
+        return self.request.cluster.chips == 1 and "sharded_by" in self.trainer.switches and not is_asked
+
     def pipelines(self) -> list[int]:
         chips, layers = self.request.cluster.chips, self.request.model.layers
         usual = (d for d in divisors(chips) if d <= min(layers, MAX_PP))

@@ -36,7 +36,7 @@ def families(space: Space, rows: Columns) -> Array:
     """
     request, keys = space.request, ["tp", "cp", "pp", "ep"]
     if request.cluster.chips == 1 or request.recipe.lora:
-        keys += ["zero", "offload", "recompute", "loss"]
+        keys += ["offload", "recompute", "loss", *["zero"] * (request.cluster.chips > 1)]
     number = np.array([list(EXPORT_TARGETS).index(space.trainer.name)])
     for key in keys:
         number = number * _MIXER + rows.get(key, -1)

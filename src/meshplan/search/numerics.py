@@ -12,7 +12,7 @@ from meshplan.estimator.estimate import estimate_jobs
 from meshplan.search.finalists import Candidate
 from meshplan.search.request import Alternative, Plan, PlanRequest
 from meshplan.search.sweep import Tree, finalists
-from meshplan.search.winner import plans_of
+from meshplan.search.winner import fastest, plans_of
 from meshplan.spec.columns import coded
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
@@ -90,9 +90,19 @@ def _faster_arithmetic(request: PlanRequest, profile: Profile | None, winner: Pl
             yield Alternative(change, trial, estimate)
 
 
+def _quantised_base(request: PlanRequest, profile: Profile | None, winner: Plan) -> Iterator[Alternative]:
+    """Where frozen weights had to go to the host, a 4-bit copy may stay on the chip."""
+    lora = request.recipe.lora
+    if lora and lora.base != "4bit" and "weights" in (winner.job.recipe.offload or ()):
+        plan = fastest(request.changed("recipe", lora=lora.model_copy(update={"base": "4bit"})), profile)
+        if plan and "weights" not in (plan.job.recipe.offload or ()):
+            yield Alternative("Keep the frozen weights in 4 bits (lora_base 4bit).", plan.job, plan.estimate)
+
+
 def numerics_advice(
     request: PlanRequest, profile: Profile | None, trees: list[Tree], winner: Plan
 ) -> Iterator[Alternative]:
-    """The changes that gain over 5%, or make a tight fit a safe one."""
+    """The changes that gain over 5%, make a tight fit a safe one, or spare the host the weights."""
     yield from _smaller_state(request, profile, trees, winner)
     yield from _faster_arithmetic(request, profile, winner)
+    yield from _quantised_base(request, profile, winner)

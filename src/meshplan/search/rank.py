@@ -26,6 +26,8 @@ CLOSE_SHARE = 0.35  # of the interval's half-width
 def _why_it_wins(plans: list[Plan]) -> str:
     winner = plans[0]
     name = f"{winner.job.stack.framework} {degrees_text(winner.job)}"
+    if any(f"{plan.job.stack.framework} {degrees_text(plan.job)}" == name for plan in plans[1:]):
+        name = "Plan 1"
     if len(plans) == 1:
         useful = winner.estimate.breakdown_s.matmul + winner.estimate.breakdown_s.attention
         return (

@@ -73,6 +73,8 @@ class Alternative(Result):
     def against(self, plan: Plan) -> str:
         gain = self.estimate.tokens_per_s / plan.estimate.tokens_per_s - 1
         brings = f"be {gain:.0%} faster" if gain >= 0.005 else "fit safely"
+        if gain < 0.005 and plan.estimate.memory.verdict == "fits":
+            brings = f"need less of the host's memory ({self.figures()})"
         return f"Your choice, as it changes the numerics: {self.change} That would {brings}."
 
 

@@ -40,6 +40,8 @@ class Switches:
         offered = [each for each in self.choices.trainer.switches.get(key, ()) if each not in lacking]
         if key == "offload" and not self.choices.streams_weights:
             offered = [each for each in offered if set(each) <= {"activations"}]
+        if key == "offload" and self.usual.sharded_by and self.choices.shards_only_to_offload():
+            offered = [each for each in offered if "optimizer" in each]
         return offered or [usual]
 
     def _recomputations(self) -> Iterator[tuple[str, Any, float]]:

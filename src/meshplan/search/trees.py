@@ -95,7 +95,10 @@ def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
     machine = machine_for(request.cluster, workload.precision, is_widened(request.recipe), tuning.figures)
     is_measured = any(run.stack.framework == stack.framework for run in tuning.sized)
     spaces: dict[object, Space] = {}
-    for zero, library in product(choices.of("zero", trainer.zero_stages), libraries):
+    pinned = request.recipe.offload
+    offloads_state = choices.streams_weights if pinned is None else bool(set(pinned) - {"activations"})
+    stages = [0] if choices.shards_only_to_offload() and not offloads_state else trainer.zero_stages
+    for zero, library in product(choices.of("zero", stages), libraries):
         stated = Recipe.parse({"sharded_by": library if zero else None} | held)
         # With expert parallelism, so that no switch is usual here that some layouts cannot have.
         layout = Layout(zero=zero, ep=2, recompute="selective")
