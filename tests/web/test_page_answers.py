@@ -67,12 +67,15 @@ def test_a_refusal_uses_the_words_of_the_page(route, changes, field):
 
 
 def test_the_memory_shown_is_the_figure_that_decides():
-    for hbm_gib in range(20, 32):
-        answer = ask(
-            "plan", SCENE, tp=2, pp=1, cp=1, zero=3, micro_batch=1, trainer="torchtitan", hbm_gib=hbm_gib
-        )
-        need, usable = map(float, re.search(r"needs ([\d.]+) GiB of ([\d.]+)", answer["brief"]).groups())
-        assert need == usable or (need > usable) == (answer["verdict"] == "out of memory")
+    layout = {"trainer": "megatron", "tp": 4, "exact": True}
+    need = float(ask("plan", SCENE, **layout)["facts"][3]["value"].split()[0])
+    verdicts = set()
+    for spare in (0, 0.5, 1, 2, 4):  # around the edge, since the runtime keeps some of a chip
+        answer = ask("plan", SCENE, **layout, hbm_gib=need + spare)
+        shown, usable = map(float, re.search(r"needs ([\d.]+) GiB of ([\d.]+)", answer["brief"]).groups())
+        assert shown == usable or (shown > usable) == (answer["verdict"] == "out of memory")
+        verdicts.add(answer["verdict"] == "out of memory")
+    assert verdicts == {True, False}
 
 
 def test_memory_has_the_interval_and_the_chance_that_the_command_gives(cli):
@@ -210,3 +213,11 @@ def test_a_launch_that_check_gives_no_verdict_on_gets_none_on_the_page():
     answer = planned(ask("open", unknown, page=SCENE)["state"])
     assert answer["verdict"] == "no verdict"
     assert not re.search("out of memory|chance", json.dumps([answer["facts"], answer["verdicts"]]))
+
+
+def test_a_nearby_plan_is_offered_and_is_what_it_promised():
+    page = SCENE | {"batch": 62}  # no more than 2 of the 16 chips can share out this batch
+    [offer] = [each for each in planned(page)["offers"] if "batch" in each["state"]]
+    taken = planned({key: value for key, value in (page | offer["state"]).items() if value is not None})
+    assert offer["state"]["batch"] == 64
+    assert offer["figures"].startswith(f"{taken['facts'][1]['value']} tokens/s")

@@ -19,7 +19,7 @@ from meshplan.spec.job import Job
 from meshplan.trainers.presets import recipe_of
 from meshplan.web.labels import LABELS, for_page, worded
 from meshplan.web.plan_compare import Versus, side_by_side
-from meshplan.web.plan_offers import Offer, offer
+from meshplan.web.plan_offers import Offer, nearby_text, offer
 from meshplan.web.plan_question import STACK_KEYS, Pins, Question, Search, flattened, pins_of
 
 _UNDECIDED = "Its launch file has options that are not modelled, and could change whether it fits. "
@@ -138,7 +138,7 @@ def _other_trainer(asked: Search) -> Plan | None:
 
 @lru_cache(maxsize=8)
 def _offers(asked: Search) -> list[Offer]:
-    """The smallest sacrifice first."""
+    """The smallest sacrifice first, and then the nearby plans."""
     ranking = _ranking(asked)
     best, changes = (
         _plans(ranking)[0],
@@ -146,6 +146,7 @@ def _offers(asked: Search) -> list[Offer]:
     )
     if not ranking.plans and asked.trainer and (other := _other_trainer(asked)):
         changes = {f"Leave the trainer unpinned: {other.job.stack.framework} fits.": other} | changes
+    changes |= {nearby_text(asked.request(), ranking, each): each for each in ranking.nearby}
     offers = [offer(text, asked, best, other) for text, other in changes.items()]
     return offers + [Offer(for_page(fix, "plan")) for fix in ranking.fixes if fix not in changes]
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from meshplan.charts.plan import memory_text
 from meshplan.formatting import count
-from meshplan.search.request import Plan
+from meshplan.search.nearby import nearby_change
+from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.web.job_state import work_state
 from meshplan.web.labels import for_page
 from meshplan.web.plan_question import Search, pins_of
@@ -16,6 +17,13 @@ class Offer:
     text: str
     figures: str = ""
     state: dict[str, Any] | None = None  # the keys that make the change
+
+
+def nearby_text(request: PlanRequest, ranking: Ranking, nearby: Plan) -> str:
+    if not ranking.plans:
+        return f"{nearby_change(request, nearby)} would fit."
+    gain = nearby.estimate.tokens_per_s / ranking.plans[0].estimate.tokens_per_s - 1
+    return f"{nearby_change(request, nearby)} would be {gain:.0%} faster."
 
 
 def offer(text: str, asked: Search, best: Plan, other: Plan) -> Offer:
