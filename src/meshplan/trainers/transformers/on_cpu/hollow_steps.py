@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-not-found, no-untyped-call"
+# mypy: disable-error-code="import-not-found, no-untyped-call, name-defined"
 """Two steps of an export at full size, as its first rank, on hollow tensors and a fake process group."""
 
 import json
@@ -50,12 +50,10 @@ def _stand_in_for_weights(script: dict[str, Any]) -> None:
     script["random_weights"], trl.trainer.sft_trainer.create_model_from_path = hollow_weights, load
 
 
-def _offloading(model: torch.nn.Module) -> Any:
+def _offloading(model: Any) -> Any:
     """As TRL's: what the layers save waits on the host, but not their weights or what the head saves."""
-    weights, in_head = (
-        {id(each.untyped_storage()) for each in model.parameters() if type(each) is torch.nn.Parameter},
-        [],
-    )
+    weights = {id(each.untyped_storage()) for each in model.parameters() if type(each) is torch.nn.Parameter}
+    in_head: list[bool] = []
 
     def send(tensor: torch.Tensor) -> Any:
         stays = in_head or isinstance(tensor, torch.nn.Parameter) or id(tensor.untyped_storage()) in weights
@@ -100,7 +98,7 @@ def _uncounted(job: dict[str, Any]) -> str:
     return "".join(remark for remark, applies in remarks.items() if applies)
 
 
-def rehearse(export: Path, on_progress: Callable[[str], None], meter: Hollow | None = None) -> dict[str, Any]:
+def rehearse(export: Path, on_progress: Callable[[str], None], meter: Any = None) -> dict[str, Any]:
     job, meter = json.loads((export / "job.json").read_text(encoding="utf-8")), meter or Hollow()
     if not (export / "config.json").exists():
         return {"refused": "This model's config.json is only on the Hub, and rehearsals are offline."}
@@ -123,7 +121,7 @@ def rehearse(export: Path, on_progress: Callable[[str], None], meter: Hollow | N
     _stand_in_for_weights(script)
 
     class Steps(transformers.TrainerCallback):
-        def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             on_progress(f"step {state.global_step + 1} of 2")
             if state.global_step == 0:  # until now the host's copy of the model was among the tensors
                 meter.peak_bytes = meter.live_bytes
