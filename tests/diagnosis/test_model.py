@@ -15,7 +15,7 @@ from meshplan.spec.change import changed
 INPUTS = Path(__file__).parent / "inputs"
 SOUND = job(chips=32, batch=64, framework="torchtitan", recompute="selective", compile=True)
 SHORT = job("gpt2", seq_len=4096, batch=256, micro_batch=2)
-EXPERTS = job("qwen3-30b-a3b", chips=8, hardware="b200", seq_len=4096, ep=8)
+EXPERTS = job("qwen3-30b-a3b", chips=16, seq_len=4096, ep=8, recipe={"expert_kernels": "grouped"})
 
 
 def time_of(asked, **edit):
@@ -40,6 +40,7 @@ def test_the_fastest_layout_at_its_expected_speed_has_no_suspect():
         ("network", SOUND, {"cluster": {"scale_out_gbit_per_chip": 10}}),
         ("network", SOUND, {"cluster": {"scale_out_gbit_per_chip": 1.25}}),
         ("attention-kernel", SHORT, {"stack": {"attention": "naive"}}),
+        ("expert-kernels", EXPERTS, {"recipe": {"expert_kernels": "looped"}}),
         ("precision", job(tp=2), {"workload": {"precision": "fp32"}}),
         (
             "overlap",

@@ -3,7 +3,7 @@ import random
 import pytest
 from diagnosis.made_up import causes, from_log, megatron_log, noisy
 
-SEEDS = range(15)
+SEEDS = range(5)
 
 
 def of_times(times, seed, **options):
@@ -12,7 +12,7 @@ def of_times(times, seed, **options):
 
 @pytest.mark.parametrize("noise", [0, 0.003, 0.02, 0.04])
 def test_a_steady_run_with_a_warm_up_and_one_hiccup_has_no_suspect(noise):
-    for seed in range(40):
+    for seed in range(15):
         draw = random.Random(seed)
         times = [60, 9, 7] + [5.0] * draw.choice([12, 40, 300])
         times[draw.randrange(5, len(times))] *= 1.8

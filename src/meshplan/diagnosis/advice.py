@@ -132,7 +132,7 @@ def faster_plan(baseline: Baseline) -> tuple[Plan, str] | None:
     best = _searched(baseline.job, baseline.profile)
     if single and (not best or single.estimate.step_time_s <= 1.05 * best.estimate.step_time_s):
         best = single
-    return best and (best, how_to_reach(baseline, best.job))
+    return (best, how_to_reach(baseline, best.job)) if best else None
 
 
 def cheapest_that_fits(baseline: Baseline, short_gib: float, *, through_loss: bool = False) -> str:

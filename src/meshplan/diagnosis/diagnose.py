@@ -65,7 +65,8 @@ def diagnose(
         baseline, logs, Traced.read(traces, baseline, progress) if traces else None, stated_s, mfu, notes
     )
     run = replace(run, links=links)
-    verdict: Verdict = "out of memory" if run.failure else verdict_of(baseline, run.step_s)
+    estimate = baseline.plan.estimate if baseline else None
+    verdict: Verdict = "out of memory" if run.failure else verdict_of(estimate, run.step_s)
     if run.failure:
         suspects, summary = ranked(memory_suspects(run.failure, baseline)), memory_summary(run.failure)
         if run.series:
@@ -80,7 +81,7 @@ def diagnose(
         verdict=verdict,
         summary=summary,
         expected_s=baseline.step_s if baseline else None,
-        expected_range_s=baseline.plan.estimate.step_time_range_s if baseline else None,
+        expected_range_s=estimate.step_time_range_s if estimate else None,
         measured_s=run.step_s,
         suspects=suspects,
         devices=traced.devices() if traced else (),

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from meshplan.diagnosis.baseline import Baseline
 from meshplan.diagnosis.result import Suspect, Verdict
 from meshplan.diagnosis.what_if import overhead_text
+from meshplan.estimator.result import Estimate
 from meshplan.evidence.outliers import far_limits
 from meshplan.formatting import seconds
 
 
-def verdict_of(baseline: Baseline | None, measured_s: float | None) -> Verdict:
-    if baseline is None or measured_s is None:
+def verdict_of(estimate: Estimate | None, measured_s: float | None) -> Verdict:
+    if estimate is None or measured_s is None:
         return "unknown"
-    high = baseline.plan.estimate.step_time_range_s[1]
-    far_low, far_high = far_limits(baseline.step_s, high)
+    high = estimate.step_time_range_s[1]
+    far_low, far_high = far_limits(estimate.step_time_s, high)
     if measured_s > high:
         return "slow" if measured_s > far_high else "a little slow"
     return "faster than expected" if measured_s < far_low else "as expected"
