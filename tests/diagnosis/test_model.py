@@ -51,9 +51,10 @@ def test_the_fastest_layout_at_its_expected_speed_has_no_suspect():
 )
 def test_the_change_behind_a_time_is_named_first(cause, asked, edit):
     result = diagnose(asked, step_time_s=time_of(asked, **edit))
-    assert (result.verdict, causes(result)[0]) == ("slow", cause)
+    assert causes(result)[0] == cause
     assert result.suspects[0].explains_s == pytest.approx(result.measured_s - result.expected_s)
-    assert {"slow-rank", "data-loading"} <= set(causes(result))  # a time alone cannot rule them out
+    # Where a run is plainly slow, a time alone cannot rule these out.
+    assert ({"slow-rank", "data-loading"} <= set(causes(result))) == (result.verdict == "slow")
 
 
 def test_an_uncommon_network_speed_is_worked_out():

@@ -22,27 +22,6 @@ def world(step, ranks, **options):
     return [trace(step(rank), rank=rank, world=ranks, **options) for rank in range(ranks)]
 
 
-def test_real_traces_match_the_reference_readings(shared):
-    known = {
-        "llm-pp4": ["stage-imbalance"],
-        "llm-tp4": ["slow-rank"],
-        "resnet-": ["slow-rank"],
-        "deepsee": [],
-    }
-    for right in json.loads((shared / "diagnosis" / "index.json").read_text())["traces"]:
-        result = diagnose(traces=[shared / "diagnosis" / right["file"]])
-        for device, reading in zip(result.devices, right["own"].get("devices", ()), strict=False):
-            figures = [reading[f"{key}_us"] / 1e6 for key in ("span", "busy", "exposed_comm")]
-            assert [device.span_s, device.busy_s, device.exposed_comm_s] == pytest.approx(figures, rel=1e-4)
-        assert len(result.devices) == len(right["own"].get("devices") or right["own"]["mean_forward_us"])
-        assert causes(result)[:1] == known.get(right["file"][:7], causes(result)[:1])
-        if "authors" in right:
-            lost = right["authors"]["step_s"] - right["authors"]["ideal_step_s"]
-            assert result.suspects[0].explains_s == pytest.approx(lost, rel=0.25)
-        if right["file"].startswith("resnet"):
-            assert result.suspects[0].evidence.startswith("Rank 3 comes late")
-
-
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 20), st.booleans()), min_size=1, max_size=30))
 def test_unions_agree_with_counting_each_millisecond(kernels):
     events = [

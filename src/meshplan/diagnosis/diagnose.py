@@ -235,5 +235,6 @@ def _from_the_model(
     ]
     if slow:
         return guesses
-    notes += [each.evidence for each in guesses if each.certainty == "likely"][:3]
-    return []
+    likely = [each for each in guesses if each.certainty == "likely"]
+    notes += [each.evidence for each in likely if each.cause == "network"]  # some speed fits any small gap
+    return [each for each in likely if each.cause != "network"]
