@@ -8,7 +8,9 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+from meshplan.catalog.shipped import DATA
 from meshplan.handoff.export import export_files, write_export
+from meshplan.spec.job import Job
 from meshplan.trainers.maxtext.rehearsal import ENVIRONMENT
 from meshplan.trainers.presets import with_recipe
 
@@ -52,3 +54,7 @@ def compile_jobs(jobs, folder, depth):
     folders = [write_for_rehearsal(job, folder / str(job.id or index)) for index, job in enumerate(jobs)]
     probe = HERE / "peers" / "probes" / "maxtext_compile_probe.py"
     return map(json.loads, in_maxtext([probe, depth, *folders], folder))
+
+
+def compiled_runs():
+    return [Job.parse(json.loads(line)) for line in (DATA / "compiled_runs.jsonl").read_text().splitlines()]

@@ -1,7 +1,7 @@
 """Build the environments in which the real trainers check our exports. Finished ones are kept.
 
-They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 4 GB. Name
-torch or jax as an argument to build only that one.
+They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 6 GB. Name
+torch, transformers or jax as an argument to build only that one.
 """
 
 import hashlib
@@ -10,7 +10,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,16 +29,16 @@ def install(folder: Path, *arguments: object, **environment: str) -> None:
     run(folder / "bin" / "python", "-m", "pip", "install", "--no-compile", *arguments, **environment)
 
 
-def build_torch(folder: Path) -> None:
+def build_on_torch(folder: Path, packages: Path) -> None:
     run(sys.executable, "-m", "venv", folder)
     install(folder, "torch==2.13.0")
     # Megatron asks for Python 3.12 only for typing.override, which the probe supplies.
-    install(folder, "--no-deps", "--ignore-requires-python", "-r", HERE / "torch.txt")
+    install(folder, "--no-deps", "--ignore-requires-python", "-r", packages)
     on_cpu = {"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
     install(folder, "--no-deps", "--no-build-isolation", "deepspeed==0.19.8", **on_cpu)
 
 
-def build_jax(folder: Path) -> None:
+def build_jax(folder: Path, packages: Path) -> None:
     if shutil.which("micromamba"):
         run(
             "micromamba",
@@ -56,16 +55,16 @@ def build_jax(folder: Path) -> None:
         run(python, "-m", "venv", folder)
     else:
         sys.exit("MaxText needs Python 3.12. Put python3.12 or micromamba on PATH.")
-    install(folder, "--no-deps", "-r", HERE / "jax.txt")
+    install(folder, "--no-deps", "-r", packages)
 
 
-BUILDERS: dict[str, Callable[[Path], None]] = {"torch": build_torch, "jax": build_jax}
+BUILDERS = {"torch": build_on_torch, "transformers": build_on_torch, "jax": build_jax}
 
 
 def digest_of(name: str) -> str:
-    """Of this environment's own steps and lists of packages, so that a change rebuilds no other."""
-    lists = b"".join(path.read_bytes() for path in sorted(HERE.glob(f"{name}*.txt")))
-    return hashlib.sha256(inspect.getsource(BUILDERS[name]).encode() + lists).hexdigest()
+    """Of this environment's own steps and list of packages, so that a change rebuilds no other."""
+    steps = inspect.getsource(BUILDERS[name]).encode()
+    return hashlib.sha256(steps + (HERE / f"{name}.txt").read_bytes()).hexdigest()
 
 
 def ensure(name: str) -> None:
@@ -75,12 +74,12 @@ def ensure(name: str) -> None:
         print(f"Building {folder}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         ROOT.mkdir(parents=True, exist_ok=True)
-        BUILDERS[name](folder)
+        BUILDERS[name](folder, HERE / f"{name}.txt")
         stamp.write_text(digest)
 
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BUILDERS):
-        sys.exit(f"There is no environment {min(unknown)}. Name {' or '.join(BUILDERS)}, or none for both.")
+        sys.exit(f"There is no environment {min(unknown)}. Name {' or '.join(BUILDERS)}, or none for all.")
     with ThreadPoolExecutor() as pool:
         list(pool.map(ensure, sys.argv[1:] or BUILDERS))

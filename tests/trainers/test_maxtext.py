@@ -31,7 +31,7 @@ def config_of(**keys):
     [
         ({"recompute": "none"}, {"remat_policy": "minimal_with_context"}),
         ({"recompute": "selective"}, {"remat_policy": "minimal"}),
-        ({"recompute_modules": "norms,mlp"}, {"remat_policy": "save_dot_with_context_except_mlp"}),
+        ({"recompute_modules": "norms,mlp"}, {"context": "device", "query_proj": "device", "out_proj": None}),
         ({"recompute_modules": "attention,norms,mlp"}, {"remat_policy": "save_dot_except_mlp"}),
         (
             {"recompute": "full", "offload": "activations"},
@@ -61,6 +61,8 @@ def config_of(**keys):
             {"cp": 4, "cp_exchange": "all-to-all"},
             {"context_parallel_strategy": "ulysses", "context_parallel_load_balance": False},
         ),
+        ({"model": "deepseek-v3.2"}, {"use_indexer": True, "use_tokamax_splash": True}),
+        ({"offload": "weights"}, {"parameter_memory_host_offload": True, "param_scan_axis": 0}),
         ({"cp_exchange": "ring"}, {"context_parallel_strategy": "all_gather"}),
         ({"document_len": 1024}, {"packing": True}),
         ({"hardware": "h100", "document_len": 1024}, {"packing": True, "max_segments_per_seq": 32}),

@@ -33,12 +33,10 @@ def read(arguments, model="llama2-70b"):
     [
         ("", "full", None, ()),
         ("remat_policy=none", "full", None, ()),
-        ("remat_policy=save_out_proj", "full", None, ()),
         ("remat_policy=minimal_flash", "none", None, ()),
         ("remat_policy=minimal", "selective", ("attention", "norms", "activation"), ()),
         ("remat_policy=save_dot_except_mlpwi", "selective", ("attention", "norms", "mlp"), ()),
         ("remat_policy=save_qkv_proj", "selective", ("attention", "norms", "mlp"), ()),
-        ("remat_policy=save_dot_with_context_except_mlp", "selective", ("norms", "mlp"), ()),
         ("remat_policy=qkv_proj_offloaded", "selective", ("attention", "norms", "mlp"), ("activations",)),
         (
             "remat_policy=minimal_offloaded",
@@ -61,6 +59,14 @@ def test_each_policy_is_read_as_what_it_runs_again(arguments, recompute, modules
         offload,
     )
     assert found.unmodelled == ()
+
+
+@pytest.mark.parametrize(
+    ("policy", "modules"), [("save_out_proj", None), ("save_dot_with_context_except_mlp", ("norms", "mlp"))]
+)
+def test_a_policy_that_keeps_much_more_than_is_priced_counts_as_not_modelled(policy, modules):
+    found = read(f"remat_policy={policy}")
+    assert (found.job.recipe.recompute_modules, found.unmodelled) == (modules, (f"remat_policy {policy}",))
 
 
 def test_tensors_that_the_price_leaves_out_are_named():

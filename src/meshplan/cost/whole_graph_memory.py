@@ -1,28 +1,232 @@
-"""The buffers of a step that XLA compiles whole, and whose memory it plans ahead."""
+"""The buffers of a step that XLA compiles whole, and whose memory it plans ahead.
+
+The layers are one loop, so what they save is one stacked array that lives until the loop ends, beside the
+stacked gradients. Each count below is that of XLA's own list of buffers: see docs/trainers/maxtext.md.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from meshplan.cost.operations import BOTTOM_LAYER, EMBEDDING, HEAD, LOSS, TOP_LAYER, Buffer
+import numpy as np
+
+from meshplan.cost.context_parallel import key_value_bytes
+from meshplan.cost.footprint import Params
+from meshplan.cost.offload import offloaded_share
+from meshplan.cost.operations import (
+    BOTTOM_LAYER,
+    EARLY,
+    HEAD,
+    LOADING,
+    LOSS,
+    TOP_LAYER,
+    TRAINING,
+    UPDATE,
+    Buffer,
+)
+from meshplan.cost.optimizers import has_master
+from meshplan.cost.pipeline_memory import ACTIVATIONS, pipeline_buffers
 from meshplan.cost.rank import Rank
-from meshplan.cost.sharding import reduces_by_layer, regathers
-from meshplan.cost.sharding_memory import COPIES, REDUCING
-from meshplan.cost.tree import some
+from meshplan.cost.recompute import recomputed
+from meshplan.cost.saved_activations import SCORE_BYTES
+from meshplan.cost.sharding import reduces_by_layer
+from meshplan.cost.sharding_memory import COPIES, GRADIENTS, passing_state
+from meshplan.cost.table import Jobs
+from meshplan.cost.tree import Column, some
+from meshplan.spec.runtime import NAIVE
+
+_LAYER_PASS = "a layer's backward pass"
+_DISPATCHED_COPIES = 3  # the routed tokens, the experts' outputs and one gradient
+_GATHERED_AT_ONCE = 0.5  # of a layer's dense weights
+_FEWEST_TOGETHER = 2  # layers of a turn that stay alive however short memory is
+_MEMORY_LIMIT = 0.95  # of a chip: libtpu's xla_jf_rematerialization_percent_shared_memory_limit
+_LANES = 128
+_GAPS = 0.03  # that packing the temporaries into one block leaves, against their sum
+
+
+def _routed_share(jobs: Jobs) -> Column:
+    """Room for routed tokens, against an even load. Shapes are fixed, so it is for the worst case."""
+    model, recipe, ep = jobs.model, jobs.recipe, jobs.layout.ep
+    worst = np.minimum(ep, model.experts / np.maximum(model.top_k, 1))
+    dropless = np.where(recipe.has("dispatcher", "allgather"), ep, worst)
+    return np.where(recipe.capacity_factor > 0, recipe.capacity_factor, dropless)
+
+
+def _padded(jobs: Jobs, head_dim: Column) -> Column:
+    """A TPU stores an array's last axis in whole rows of lanes."""
+    return np.where(jobs.machine.torus, np.ceil(head_dim / _LANES) * _LANES, head_dim)
+
+
+def _attention_inputs(jobs: Jobs) -> Column:
+    """Their width. Latent attention repeats its one rotary key for every head."""
+    mixing = jobs.model.mixing
+    key, value = _padded(jobs, mixing.qk_dim), _padded(jobs, mixing.v_dim)
+    heads = mixing.heads * key + mixing.kv_heads * (key + value)
+    return np.maximum(jobs.model.mixer.projected, heads * mixing.softmax_share)
+
+
+def _attention_output(jobs: Jobs) -> Column:
+    return jobs.model.mixer.activated * _padded(jobs, jobs.model.mixing.v_dim) / jobs.model.mixing.v_dim
+
+
+def _has_midpoint(jobs: Jobs) -> Column:
+    """Whether the feed-forward part follows attention. In a parallel block they share one input."""
+    return jobs.model.dense.norms + jobs.model.sparse.norms > 0
+
+
+def _named_bytes(jobs: Jobs) -> Column:
+    """What the average layer keeps beside its input. Only outputs of matmuls can be kept."""
+    model, redone, sparse = jobs.model, recomputed(jobs), jobs.model.sparse
+    # A feed-forward part that is redone starts from attention's output, where that is kept.
+    from_context = (1 - redone.attention) * np.where(sparse.per_layer > 0, redone.moe, redone.mlp)
+    attention = (
+        model.hidden * _has_midpoint(jobs) * (1 - from_context)
+        + _attention_inputs(jobs) * (1 - redone.mla_up)
+        + model.mixer.latent * redone.mla_up * jobs.layout.tp
+        + _attention_output(jobs) * (1 - redone.attention)
+    )
+    # A feed-forward part's output is needed again only by a norm that follows it, or by a router's weights.
+    dense = sum(
+        part.per_layer * (part.projected + model.hidden * (part.norms > 1)) for part in (model.dense, sparse)
+    )
+    routed = (
+        sparse.per_layer * _routed_share(jobs) * (sparse.routed_projected + model.top_k * model.routed_width)
+    )
+    width = attention + dense * (1 - redone.mlp) + routed * (1 - redone.moe)
+    return (1 - redone.layers) * width * jobs.tokens / jobs.layout.tp * jobs.machine.element_bytes
+
+
+def _working_bytes(jobs: Jobs) -> Column:
+    """Of a layer in its backward pass, under any policy: what it kept is copied out of the stack."""
+    model, recipe, sparse, tp = jobs.model, jobs.recipe, jobs.model.sparse, jobs.layout.tp
+    share, size = _routed_share(jobs), jobs.machine.element_bytes
+    attention = 2 * (
+        _attention_inputs(jobs) + model.mixer.normed + _attention_output(jobs)
+    )  # and their gradients
+    experts = (
+        sparse.projected + sparse.activated + share * (sparse.routed_projected + sparse.routed_activated)
+    )
+    dispatched = _DISPATCHED_COPIES * share * model.top_k * model.routed_width
+    # Under a capacity, one-hot matrices over a sequence's slots dispatch the tokens and combine them.
+    one_hot = 2 * recipe.capacity_factor * model.top_k * jobs.seq_len
+    feed_forward = np.maximum(
+        (model.dense.projected + model.dense.activated) / tp, experts / tp + dispatched + one_hot
+    )
+    # The input and output of each part's norm, and two gradients.
+    residual = (4 + 2 * _has_midpoint(jobs)) * model.hidden
+    width = residual + attention / tp + feed_forward
+    scores = (jobs.runtime.attention_kernel == NAIVE) * model.mixing.heads / tp * jobs.seq_len * SCORE_BYTES
+    gathers_keys = recipe.has("cp_exchange", "all-gather") & (jobs.layout.cp > 1)
+    return jobs.tokens * (width * size + scores) + 2 * gathers_keys * key_value_bytes(jobs)
+
+
+def _params(rank: Rank) -> tuple[Params, Params]:
+    """Of a chip's layers, and of all that it holds. Every stage has the embedding and the head."""
+    model, held = rank.jobs.model, rank.held
+    body = held.body.params * (model.layers + model.mtp_layers - model.leading_dense)
+    layers = (body + held.leading.params * model.leading_dense) * (1 / rank.jobs.layout.pp)
+    return layers, layers + held.inputs + held.outputs + held.table * (-1.0 * model.tied)
+
+
+def _weights_and_gradients(rank: Rank) -> Iterator[Buffer]:
+    jobs, state, size = rank.jobs, rank.state, rank.jobs.machine.element_bytes
+    (layers, params), piped = _params(rank), jobs.layout.pp > 1
+    own, stored = state.total("updated", params), np.where(has_master(jobs), 4.0, size)
+    # Offloaded state returns whole, and not a layer at a time.
+    yield Buffer("weights", state.total("host_weights", params), kind="weights")
+    yield Buffer("optimizer state", state.total("host_optimizer", params), (UPDATE,), "optimizer")
+    # The weights are cast, and transposed for the loop over layers, once before it.
+    yield Buffer(COPIES, size * own, EARLY)
+    accumulates = (jobs.microbatches > 1) & ~piped
+    made = np.where(jobs.recipe.has("gradients", "bf16") & (jobs.microbatches == 1), size, stored)
+    yield Buffer(GRADIENTS, made * own, (TOP_LAYER, UPDATE), "gradients")
+    yield Buffer(GRADIENTS, accumulates * stored * own, EARLY, "gradients")
+    if some(gathers_once := piped & ~jobs.recipe.reduce_each_microbatch):
+        others = gathers_once * (sum(layers.counts) - state.total("updated", layers))
+        yield Buffer(COPIES, others * size, EARLY)
+        yield Buffer(GRADIENTS, others * stored, (TOP_LAYER,), "gradients")
+
+
+def _together(jobs: Jobs) -> Column:
+    """The layers in one turn of the loop, which is recomputed whole: in a pipeline, a chunk."""
+    model, layout = jobs.model, jobs.layout
+    return np.where(layout.pp > 1, model.layers / (layout.pp * layout.vpp), 1.0)
+
+
+def _gathers(jobs: Jobs) -> Column:
+    return (jobs.layout.zero == 3) & (jobs.layout.shard * jobs.layout.cp > 1)
+
+
+def _logit_bytes(rank: Rank) -> Column:
+    """A pipeline's stages share out the loss of all its microbatches."""
+    jobs = rank.jobs
+    return rank.held.logit_bytes * np.where(jobs.layout.pp > 1, jobs.microbatches / jobs.layout.pp, 1.0)
+
+
+def _forward(rank: Rank) -> Iterator[Buffer]:
+    jobs, model, layout, boundary = rank.jobs, rank.jobs.model, rank.jobs.layout, rank.held.boundary_bytes
+    piped, together = layout.pp > 1, _together(jobs)
+    each = _named_bytes(jobs) + boundary / np.where(piped, 1.0, together)
+    # A pipeline saves in every turn of its loop, the idle ones too.
+    turns = jobs.microbatches * layout.vpp + layout.pp - 1
+    layers = np.where(piped, turns * together, model.layers)
+    on_chip = layers - offloaded_share(jobs) * (layers - together)
+    yield Buffer(ACTIVATIONS, on_chip * each + piped * turns * boundary, EARLY, "activations")
+    yield Buffer(COPIES, _gathers(jobs) * rank.table("gathered"), (LOSS,))
+    # The softmax is fused, so only 16-bit logits and their gradient exist.
+    yield Buffer("logits", (2 + model.mtp_layers) * _logit_bytes(rank) + 2 * jobs.residual_bytes, (LOSS,))
+
+
+def _backward(rank: Rank, room: Column) -> Iterator[Buffer]:
+    """Where these pass `room`, XLA drops the waiting logits and runs some of a turn's layers once more."""
+    jobs, layer, together = rank.jobs, rank.held.body.params, _together(rank.jobs)
+    # Dense matrices are gathered one after another, but the experts' kernel takes all of theirs.
+    at_once = replace(layer, layers=layer.layers * _GATHERED_AT_ONCE)
+    in_turn = (jobs.layout.pp == 1) | jobs.recipe.reduce_each_microbatch
+    gathered = _gathers(jobs) * in_turn * rank.state.total("gathered", at_once)
+    working, fewest = _working_bytes(jobs), np.minimum(together, _FEWEST_TOGETHER)
+    # The head's gradient is put off until the layers are done, unless tensor parallelism needs it reduced.
+    logits = _logit_bytes(rank) * (jobs.recipe.has("loss", "plain") & (jobs.layout.tp == 1))
+    spare = room - fewest * (working + gathered) - jobs.model.mtp_layers * gathered
+    wanted = (together - fewest) * (working + gathered) + logits
+    granted = np.clip(spare / np.maximum(wanted, 1.0), 0.0, 1.0)
+    layers = fewest + granted * (together - fewest)
+    yield Buffer(_LAYER_PASS, layers * working, (TOP_LAYER,))
+    yield Buffer(COPIES, (layers + jobs.model.mtp_layers) * gathered, (TOP_LAYER,))
+    yield Buffer("logits", granted * logits, (TOP_LAYER,))
+
+
+def _compiled(rank: Rank) -> Iterator[Buffer]:
+    params = _params(rank)[1]
+    weights, optimizer = rank.state.total("weights", params), rank.state.total("optimizer", params)
+    yield Buffer("weights", weights, (LOADING, *TRAINING), "weights")
+    yield Buffer("optimizer state", optimizer, kind="optimizer")
+    fixed = [*_weights_and_gradients(rank), *_forward(rank)]
+    room = (_MEMORY_LIMIT * rank.jobs.machine.hbm_bytes - weights - optimizer) / (1 + _GAPS)
+    room = room - sum(buffer.bytes for buffer in fixed if TOP_LAYER in buffer.alive)
+    for buffer in (*fixed, *_backward(rank, room)):
+        yield buffer
+        yield Buffer("gaps between buffers", _GAPS * buffer.bytes, buffer.alive)
+
+
+def _op_by_op(rank: Rank) -> Iterator[Buffer]:
+    """What memory.py counts for a step whose operators run one by one, and a compiled step has not."""
+    held, predicts = rank.held, rank.stage.predicts
+    yield Buffer("weights", rank.whole("weights"), (LOADING, *TRAINING), "weights")
+    yield Buffer("optimizer state", rank.whole("optimizer"), kind="optimizer")
+    yield Buffer(GRADIENTS, rank.whole("gradients"), kind="gradients")
+    yield Buffer(COPIES, rank.whole("copies"), TRAINING[:-1])
+    yield Buffer(ACTIVATIONS, rank.saved, EARLY, "activations")
+    yield Buffer(ACTIVATIONS, held.body.saved_bytes * (rank.stage.layers > 0), (BOTTOM_LAYER,), "activations")
+    yield Buffer(_LAYER_PASS, rank.layer_workspace, (TOP_LAYER, BOTTOM_LAYER))
+    yield Buffer("logits", predicts * held.loss_bytes, (LOSS,))
+    yield Buffer("logits", predicts * held.logit_bytes * ~reduces_by_layer(rank.jobs), (HEAD,))
+    yield Buffer("the head's gradient", predicts * rank.table("fresh"), (HEAD,))
+    yield from passing_state(rank)
+    yield from pipeline_buffers(rank)
 
 
 def whole_graph_buffers(rank: Rank) -> Iterator[Buffer]:
-    jobs = rank.jobs
-    if not some(compiled := jobs.runtime.whole_graph & (jobs.layout.pp == 1)):
+    if not some(compiled := rank.jobs.runtime.whole_graph):
         return
-    gathers, reduces, share = (
-        compiled & regathers(jobs),
-        compiled & reduces_by_layer(jobs),
-        rank.k["whole_graph_buffers"],
-    )
-    yield Buffer(COPIES, gathers * rank.table("gathered"), (LOSS, HEAD, EMBEDDING))
-    yield Buffer(COPIES, gathers * share * 2 * rank.layer("gathered"), (TOP_LAYER, BOTTOM_LAYER))
-    yield Buffer(REDUCING, reduces * share * rank.layer("wire"), (TOP_LAYER, BOTTOM_LAYER))
-    yield Buffer(
-        "the embedding's gradient",
-        compiled * (rank.table("fresh") + reduces * rank.table("wire")),
-        (EMBEDDING,),
-    )
+    for sign, technique in ((1.0, _compiled), (-1.0, _op_by_op)):
+        yield from (replace(each, bytes=sign * compiled * each.bytes) for each in technique(rank))

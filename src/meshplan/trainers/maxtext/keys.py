@@ -80,6 +80,7 @@ SAVES_MEMORY = _any_of(
     "trainable_parameters_mask lora.* cast_logits_to_fp32 set_remat_policy_on_layers_per_stage",
 )
 COSTS_MEMORY = _any_of(
+    "remat_policy",
     "use_multimodal use_audio dropout_rate activations_in_float32 logits_dot_in_fp32 float32_qk_product",
     "float32_logits vocab_tiling_ag_once pipeline_fsdp_ag_per_repeat pipeline_delay_activation_forwarding",
     "enable_diloco skip_step_on_spikes use_qk_clip moe_dropless_fallback",

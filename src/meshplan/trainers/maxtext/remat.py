@@ -4,6 +4,7 @@ The policies are those of `get_remat_policy` in layers/nnx_decoders.py. Norms an
 tensor, so they are always run again.
 """
 
+from copy import deepcopy
 from typing import Any
 
 from meshplan.launch_files.options import Options, Settings
@@ -55,8 +56,10 @@ def kept_tensors(model: Model, recompute: str, modules: tuple[str, ...] | None) 
     if recompute == "full":
         return frozenset()
     redone = set(modules or ())
+    # As in Google's recipes: where attention's output is kept, the feed-forward part is redone from there.
+    from_context = "attention" not in redone and ("moe" if model.moe else "mlp") in redone
     parts = [
-        {"out_proj"},
+        () if from_context else {"out_proj"},
         _LATENTS if model.mla else (),
         () if "mla_up" in redone else _QKV,
         () if "attention" in redone else {"context"},
@@ -77,7 +80,8 @@ def remat_settings(job: Job) -> Settings:
 
 def _places(options: Options) -> tuple[str, dict[str, str]]:
     """The policy, and `device` or `offload` for each tensor that it keeps."""
-    policy = options.choice(POLICY, {name: name for name in (*_KEPT_BY, *_OFFLOADED_BY, "custom")}) or "full"
+    unmarked = deepcopy(options)  # whether the policy counts as modelled is settled later
+    policy = unmarked.choice(POLICY, {name: name for name in (*_KEPT_BY, *_OFFLOADED_BY, "custom")}) or "full"
     options.accept(*_TENSORS)  # only the custom policy looks at them
     if policy == "custom":
         places = {name: name for name in ("device", "offload", "remat")}
@@ -113,6 +117,9 @@ def read_remat(options: Options, model: Model, notes: list[str]) -> tuple[str, d
     # A feed-forward part's output is dropped unless a norm follows it, since nothing else needs it.
     idle = _SMALL | _MLP | (_FUSED if modules else frozenset())
     on_chip = {name for name, place in places.items() if place == "device"} - idle
-    if unpriced := sorted(on_chip if offloads else on_chip - priced):
+    unpriced = sorted(on_chip if offloads else on_chip - priced)
+    if "out_proj" not in unpriced:  # so large a tensor could decide the fit
+        options.accept(POLICY)
+    if unpriced:
         notes.append(f"{POLICY} {policy} also keeps {', '.join(unpriced)} on the chip, which is not priced.")
     return recompute, {"recompute_modules": modules} if recompute == "selective" else {}, offloads

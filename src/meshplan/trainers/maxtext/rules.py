@@ -93,6 +93,8 @@ def _attention_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
         yield np.asarray(seq_len % _LANES == 0), f"seq_len to be a multiple of {_LANES}, or naive attention"
     if model.linear_attention or model.sparse:
         yield cp == 1, "cp 1 for linear or sparse attention"
+    if model.sparse:
+        yield np.asarray(on_tpu or is_naive), "a TPU, or naive attention, for sparse attention"
     ring = recipe.has("cp_exchange", "ring") & (cp > 1)
     ulysses = recipe.has("cp_exchange", "all-to-all") & (cp > 1)
     if is_naive or BLOCKS[block_of(model)].cycle != "A":
@@ -116,6 +118,7 @@ def _recompute_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     """layers/nnx_decoders.py gives all layers one policy, which keeps only named outputs of matmuls."""
     model, recipe = jobs.model, jobs.recipe
     yield recipe.recompute_layers == 0, "recompute_layers left out: all its layers have one policy"
+    yield recipe.offload_share == 0, "offload_share left out: all its layers have one policy"
     other = jobs.layout.recompute != SELECTIVE
     mlp, moe = recipe.has("recompute_modules", "mlp"), recipe.has("recompute_modules", "moe")
     feed_forwards = (mlp | (not has_dense_mlp(model))) & (moe | (model.moe is None))

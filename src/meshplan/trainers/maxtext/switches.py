@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshplan.launch_files.options import Options, Settings
+from meshplan.launch_files.options import Options, Settings, text_of
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.trainers.maxtext.rules import LOSS_CHUNKS
@@ -13,6 +13,7 @@ _OPTIMIZERS = {"adamw": "adamw", "adam_pax": "adamw", "muon": "muon", "sgd": "sg
 _EXCHANGES = {"all_gather": "all-gather", "ring": "ring", "ulysses": "all-to-all", "usp": "ring"}
 _OFFLOADS = {"optimizer_memory_host_offload": "optimizer", "parameter_memory_host_offload": "weights"}
 _TILES, _STRATEGY, _GATHER_ONCE = "num_vocab_tiling", "context_parallel_strategy", "pipeline_fsdp_ag_once"
+_SHARDED_MUON = {"muon_type": "maxtext_muon", "muon_use_all_to_all": True}
 _LARGEST_CAPACITY = 64  # that a recipe can state
 SWITCH_DEFAULTS: Settings = {
     "opt_type": "adamw",
@@ -40,6 +41,8 @@ def numerics_settings(job: Job) -> Settings:
         "mu_dtype": _spelt(recipe.optimizer_state, _FLOATS),
         "grad_dtype": _spelt(recipe.gradients, _FLOATS),
     }
+    if recipe.optimizer == "muon":  # optax's own Muon gathers every layer's matrices at once
+        settings |= _SHARDED_MUON
     if job.model.moe:
         settings |= {
             "use_random_routing": recipe.routing == "balanced",
@@ -58,6 +61,8 @@ def switch_settings(job: Job) -> dict[str, Settings]:
         "offload": {option: name in (recipe.offload or ()) for option, name in _OFFLOADS.items()},
         "cp_exchange": {_STRATEGY: _spelt(exchange, _EXCHANGES)},
     }
+    if "weights" in (recipe.offload or ()):
+        settings["offload"]["param_scan_axis"] = 0  # utils/maxtext_utils.py asserts it
     if layout.cp > 1:
         settings["cp_exchange"]["context_parallel_load_balance"] = exchange != "all-to-all"
     if exchange != "all-gather" and job.stack.attention != "naive":
@@ -106,6 +111,9 @@ def _read_state(options: Options) -> dict[str, Any]:
 
 def read_switches(options: Options, model: Model, *, piped: bool) -> dict[str, Any]:
     options.accept("context_parallel_load_balance", _GATHER_ONCE)
+    options.accept(*(key for key, value in _SHARDED_MUON.items() if options.peek(key) == text_of(value)))
+    if options.truth("parameter_memory_host_offload"):
+        options.accept("param_scan_axis")
     return {
         **_read_state(options),
         **_read_experts(options, model),

@@ -90,14 +90,16 @@ def _attention_tile(job: Job, chip: Hardware) -> int:
 
 
 def tuning_settings(job: Job, chip: Hardware) -> Settings:
-    settings: Settings = {"use_iota_embed": True}
+    # In a pipeline, the embedding's one-hot input would be kept for the whole batch.
+    settings: Settings = {"use_iota_embed": job.layout.pp == 1}
     if job.stack.attention == "naive":
         return settings
     tile = _attention_tile(job, chip)
     settings |= dict.fromkeys(ATTENTION_TILES, tile)
     if (job.model.window or tile) < tile > STOCK_TILE:  # a tile wider than the window is mostly masked out
         settings |= {f"local_{name}": STOCK_TILE for name in ATTENTION_TILES}
-    if chip.name in _LARGE_TILE_CHIPS or (job.layout.cp > 1 and job.recipe.cp_exchange != "all-gather"):
+    needs_tokamax = job.model.sparse or (job.layout.cp > 1 and job.recipe.cp_exchange != "all-gather")
+    if chip.name in _LARGE_TILE_CHIPS or needs_tokamax:
         # One fused backward kernel. It keeps three partial gradients of the queries, not one for each tile.
         settings |= {"use_tokamax_splash": True, "dq_reduction_steps": 3}
     return settings
