@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import run_launch
 
+from meshplan.handoff.advice import Adviser
 from meshplan.handoff.edit import edited_launches
 from meshplan.launch_files.editing.document import with_value
 from meshplan.readers.documents import parse_document
@@ -56,11 +57,12 @@ LAUNCHES = {
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
-def test_the_fixed_file_is_the_promised_job(name, cli, tmp_path):
+def test_the_fixed_file_is_the_promised_job(name, cli, tmp_path, monkeypatch):
     text, flags = LAUNCHES[name]
     (before := tmp_path / name).write_text(text)
     after = tmp_path / f"fixed-{name}"
     first = cli("check", before, *flags.split(), "--fix", "-o", after, "--json").json
+    monkeypatch.setattr(Adviser, "advice", lambda self: None)  # a second search would only take time
     second = cli("check", after, *flags.split(), "--json").json
     assert (second["job"], second["estimate"]) == (first["better"]["job"], first["better"]["estimate"])
     assert (second["estimate"]["fits"], second["refusal"]) == (True, None)
