@@ -71,8 +71,11 @@ class Resolver:
     def _with_defaults(self, data: Data) -> Job:
         data = self.resolved(data)
         stack = _stated(data.get("stack", {}))
+        recipe = _stated(data.get("recipe", {}))
         if chip_of(data["cluster"]).fabric == "torus" and isinstance(stack, dict):
             data["stack"] = {"framework": "maxtext"} | stack
+        elif isinstance(stack, dict) and isinstance(recipe, dict) and recipe.keys() & {"lora", "sharded_by"}:
+            data["stack"] = {"framework": "transformers"} | stack
         return Job.parse(data)
 
     def _or_error(self, data: Data, over: Parts | None = None) -> Job | InputError:

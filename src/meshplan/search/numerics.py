@@ -9,10 +9,9 @@ import numpy as np
 
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_jobs
-from meshplan.search.finalists import Candidate
 from meshplan.search.request import Alternative, Plan, PlanRequest
 from meshplan.search.sweep import Tree, finalists
-from meshplan.search.winner import fastest, plans_of
+from meshplan.search.winner import fastest
 from meshplan.spec.columns import coded
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
@@ -24,6 +23,9 @@ SMALLER_STATE: dict[str, dict[str, Any]] = {
     "Keep gradients in 16 bits (gradients bf16).": {"gradients": "bf16"},
     "Keep the optimizer's moments in 16 bits (optimizer_state bf16).": {"optimizer_state": "bf16"},
 }
+_BOTH_SMALLER = (
+    "Keep gradients and the optimizer's moments in 16 bits (gradients bf16, optimizer_state bf16)."
+)
 # These speed up the winner as it is.
 _FASTER_ARITHMETIC = (
     ("Run the matmuls in fp8 (precision fp8).", "workload", "precision", "fp8"),
@@ -44,6 +46,12 @@ def _with_state(tree: Tree, keys: dict[str, Any]) -> Tree:
     return tree.with_space(changed)
 
 
+def _with_only(job: Job, request: PlanRequest, keys: dict[str, Any], tried: dict[str, Any]) -> Job:
+    """The job with `keys`, and with the rest of what was `tried` back in fp32."""
+    undone = dict.fromkeys(tried, "fp32") | {"gradient_traffic": request.recipe.gradient_traffic}
+    return job.model_copy(update={"recipe": job.recipe.model_copy(update=undone | keys)})
+
+
 def _smaller_state(
     request: PlanRequest, profile: Profile | None, trees: list[Tree], winner: Plan
 ) -> Iterator[Alternative]:
@@ -56,19 +64,18 @@ def _smaller_state(
         if all(winner.estimate.recipe[key] == "fp32" and getattr(request.recipe, key) is None for key in keys)
     }
 
-    def best_with(keys: dict[str, Any]) -> list[Candidate]:
-        return finalists([_with_state(tree, keys) for tree in own], 1, ceiling).safe.ranked()
-
-    # Mostly not even all of them together pay, and then one search is enough.
-    if len(changes) > 1 and not best_with(
-        {key: value for keys in changes.values() for key, value in keys.items()}
-    ):
+    together = {key: value for keys in changes.values() for key, value in keys.items()}
+    if not together:
         return
-    for change, keys in changes.items():
-        with suppress(InputError):  # the trainer has no such switch
-            yield from (
-                Alternative(change, plan.job, plan.estimate) for plan in plans_of(best_with(keys), profile)
-            )
+    # One search with all of them is enough: its winner then shows which of them it needs.
+    found = finalists([_with_state(tree, together) for tree in own], 1, ceiling).safe.ranked()
+    options = changes | {_BOTH_SMALLER: together} if len(changes) > 1 else changes
+    for job in (each.job() for each in found):
+        trials = [_with_only(job, request, keys, together) for keys in options.values()]
+        for change, trial, estimate in zip(options, trials, estimate_jobs(trials, profile), strict=True):
+            if estimate.memory.verdict == "fits" and estimate.step_time_s < ceiling and not estimate.refusal:
+                yield Alternative(change, trial, estimate)
+                break
 
 
 def _faster_arithmetic(request: PlanRequest, profile: Profile | None, winner: Plan) -> Iterator[Alternative]:

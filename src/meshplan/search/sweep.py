@@ -242,19 +242,21 @@ class Tree:
                             return Candidate.at(int(fullness.argmin()), fullness, self.space, whole)
         return None
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Its layouts, before the trainer's rules on sharding, variants and schedules."""
         space, branches = self.space, self.branches
         if not size_of(branches):
             return 0
-        dense = self.meshes["dense"][branches["mesh"]]
+        # Branches with the same pipeline and dense mesh have the same options.
+        width = size_of(space.dense)
+        counts = np.bincount(branches["pp"] * width + self.meshes["dense"][branches["mesh"]])
+        pp, dense = np.divmod(np.flatnonzero(counts), width)
         group = space.sharding_group(
-            {"pp": branches["pp"], "tp": space.dense["tp"][dense], "cp": space.dense["cp"][dense]}
+            {"pp": pp, "tp": space.dense["tp"][dense], "cp": space.dense["cp"][dense]}
         )
-        return int(space.shardings.spans(group)[1] @ space.schedules.spans(branches["pp"])[1]) * size_of(
-            space.variants
-        )
+        options = space.shardings.spans(group)[1] * space.schedules.spans(pp)[1]
+        return int(counts[counts > 0] @ options) * size_of(space.variants)
 
     def with_space(self, space: Space) -> "Tree":
         """For a recipe that differs only in its state, which leaves the branches as they are."""
