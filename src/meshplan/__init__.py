@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from meshplan.api import (
         calibrate,
+        diagnose,
         estimate,
         estimate_many,
         export_job,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     )
     from meshplan.budget.result import Budget
     from meshplan.cost.calendar import TrainingRun
+    from meshplan.diagnosis.result import Diagnosis
     from meshplan.estimator.result import Estimate
     from meshplan.laws.result import Fit
     from meshplan.roofline.analysis import Roofline
@@ -37,6 +39,7 @@ from meshplan.errors import InputError, NoAnswerError
 __version__ = "0.1.0"
 __all__ = [
     "Budget",
+    "Diagnosis",
     "Estimate",
     "Fit",
     "Hardware",
@@ -50,6 +53,7 @@ __all__ = [
     "Roofline",
     "TrainingRun",
     "calibrate",
+    "diagnose",
     "estimate",
     "estimate_many",
     "export_job",

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -12,10 +13,12 @@ from meshplan.budget.result import Budget
 from meshplan.catalog.hardware import hardware_named
 from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import Reliability, TrainingRun
+from meshplan.diagnosis.diagnose import diagnose as diagnosis_of
+from meshplan.diagnosis.result import Diagnosis
 from meshplan.errors import InputError, Key, NoAnswerError, shown
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import Estimate
-from meshplan.evidence.calibrate import check_measured, check_possible
+from meshplan.evidence.calibrate import check_measured, check_possible, outlier_warnings
 from meshplan.handoff.export import export_files
 from meshplan.laws import fit
 from meshplan.laws.result import Fit
@@ -53,17 +56,6 @@ _SPELL_FLAGS = ("plan_budget", "training_run")  # the messages under these still
 
 class DataFrame(Protocol):
     def to_csv(self, *, index: bool) -> str: ...
-
-
-def _repr_html(result: Any) -> str:
-    from meshplan.charts.notebook import html_of
-
-    return html_of(result)
-
-
-# Results lie below the layer that presents them, so they learn here how to appear in a notebook.
-for _kind in (Ranking, Plan, Estimate, TrainingRun, Fit, Budget, Roofline):
-    _kind._repr_html_ = _repr_html  # type: ignore[union-attr]
 
 
 def _argument(key: Key) -> str:
@@ -241,14 +233,51 @@ def training_run(
     return RunTerms(amount, rate, Reliability.parse(dict(reliability or {}), at="reliability")).of(chosen)
 
 
-def calibrate(runs: Iterable[AnyJob] | PathLike) -> Profile:
-    """A profile from jobs that have `measured`. Its `to_dict()`, saved as JSON, is a profile file."""
+def calibrate(runs: Iterable[AnyJob] | PathLike, *, spread: bool = False) -> Profile:
+    """A profile from jobs that have `measured`. Its `to_dict()`, saved as JSON, is a profile file.
+
+    A run far from its estimate gives a warning, and moves unlike jobs only with `spread`.
+    """
     jobs = _jobs(runs)
     if not jobs:
         raise InputError("There is nothing to calibrate from. Give at least one run.")
     check_measured(jobs)
     check_possible(jobs)
-    return Profile.parse({"hardware": jobs[0].cluster.hardware_name, "runs": jobs})
+    profile = Profile.parse(
+        {"hardware": jobs[0].cluster.hardware_name, "runs": jobs, "spread": spread or None}
+    )
+    for warning in outlier_warnings(profile):
+        warnings.warn(warning.replace("--spread", "spread=True"), stacklevel=2)
+    return profile
+
+
+def _paths(given: Iterable[PathLike] | PathLike) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+
+
+@_naming_arguments
+def diagnose(
+    job: AnyJob | None = None,
+    *,
+    logs: Iterable[PathLike] | PathLike = (),
+    traces: Iterable[PathLike] | PathLike = (),
+    nccl: Iterable[PathLike] | PathLike = (),
+    step_time_s: float | None = None,
+    tokens_per_s: float | None = None,
+    mfu: float | None = None,
+    profile: Profile | PathLike | None = None,
+) -> Diagnosis:
+    """Why a run is slow, or ran out of memory. `mfu` is a share, such as 0.22."""
+    return diagnosis_of(
+        None if job is None else load_job(job),
+        logs=_paths(logs),
+        traces=_paths(traces),
+        nccl=_paths(nccl),
+        step_time_s=step_time_s,
+        tokens_per_s=tokens_per_s,
+        mfu=mfu,
+        profile=_profile(profile),
+    )
 
 
 def export_job(job: AnyJob, *, to: str | None = None, slurm: bool = False) -> dict[str, str]:

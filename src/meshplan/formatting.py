@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from importlib import import_module
 from typing import Any
 
 from pydantic import BaseModel
@@ -58,6 +59,11 @@ def plain(value: Any) -> Any:
 
 class Result:
     """The base of the dataclasses that the API returns."""
+
+    def _repr_html_(self) -> str | None:
+        """How a notebook shows it. The charts lie in a higher layer, so they are looked up only now."""
+        html: str | None = import_module("meshplan.charts.notebook").html_of(self)
+        return html
 
     def to_dict(self) -> dict[str, Any]:
         """What the command line prints with --json."""

@@ -86,3 +86,19 @@ def test_every_result_shows_as_a_table_without_flags(ranking):
 def test_a_name_stays_text_in_a_notebook():
     model = meshplan.load_model("llama-3-8b").to_dict() | {"name": "<b>ours"}
     assert "&lt;b&gt;ours" in meshplan.plan(model, **SETTING, batch=64)._repr_html_()
+
+
+def test_a_diagnosis_names_the_cause_in_python_and_in_a_notebook():
+    examples = Path(__file__).parents[2] / "examples"
+    expected = meshplan.estimate(examples / "job.yaml").step_time_s
+    assert meshplan.diagnose(examples / "job.yaml", step_time_s=expected).suspects == ()
+    slow = meshplan.diagnose(examples / "job.yaml", step_time_s=3 * expected)
+    assert slow.verdict == "slow"
+    assert slow.suspects[0].cause in slow._repr_html_()
+
+
+def test_calibrating_on_a_run_far_off_warns():
+    job = meshplan.load_job(Path(__file__).parents[2] / "examples" / "job.yaml")
+    run = job.to_dict() | {"measured": {"step_time_s": 3 * meshplan.estimate(job).step_time_s}}
+    with pytest.warns(UserWarning, match="spread=True"):
+        meshplan.calibrate([run])

@@ -7,13 +7,12 @@ from meshplan.charts import budget, laws, plan
 from meshplan.charts.page import Fact, Part, Table, fragment
 from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import TrainingRun
+from meshplan.diagnosis.result import Diagnosis
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate
-from meshplan.formatting import seconds
+from meshplan.formatting import Result, seconds
 from meshplan.laws.result import Fit
 from meshplan.roofline.analysis import Roofline
 from meshplan.search.request import Plan, Ranking
-
-Shown = Ranking | Plan | Estimate | TrainingRun | Fit | Budget | Roofline
 
 
 def _facts(facts: Iterable[Fact]) -> Table:
@@ -33,7 +32,7 @@ def _estimate(estimate: Estimate) -> list[Part]:
     return [_facts(plan.plan_facts(estimate)), Table(("Cause", "Time", "Share"), causes), *estimate.notes]
 
 
-def _parts(result: Shown) -> list[Part]:
+def _parts(result: Result) -> list[Part]:
     match result:
         case Ranking():
             plans = result.plans or tuple(filter(None, [result.nearest_miss]))
@@ -65,8 +64,16 @@ def _parts(result: Shown) -> list[Part]:
                 for each in result.schemes.values()
             ]
             return [Table(("Scheme", "Timed", "Math", "Comms", "Waiting"), rows, left=2), *result.notes]
+        case Diagnosis():
+            rows = [(each.cause, each.certainty, each.evidence, each.fix) for each in result.suspects]
+            suspects = [Table(("Suspect", "Certainty", "Evidence", "Fix"), rows, left=4)] if rows else []
+            return [result.summary, *suspects, *result.notes]
+    return []
 
 
-def html_of(result: Shown) -> str:
-    body = fragment(for_python(part) if isinstance(part, str) else part for part in _parts(result))
+def html_of(result: Result) -> str | None:
+    """None for a result that has no table, which a notebook then shows as text."""
+    if not (parts := _parts(result)):
+        return None
+    body = fragment(for_python(part) if isinstance(part, str) else part for part in parts)
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # dollars are not mathematics

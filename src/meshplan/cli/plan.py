@@ -94,7 +94,8 @@ def command(
 ) -> None:
     """Rank the ways to spread a model over a cluster. A layout or recipe flag pins that key.
 
-    --batch and --batch-tokens also take a range, such as 3Mi..5Mi.
+    Most plans need only --hardware, --chips, --seq-len and --batch. Add --lora RANK to fine-tune,
+    or --tokens for days and cost. --batch and --batch-tokens also take a range, such as 3Mi..5Mi.
     """
     check_writable(filter(None, (output, report)), force=force)
     measured, spares = (

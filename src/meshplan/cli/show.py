@@ -11,7 +11,7 @@ from meshplan.cli.output import console, say, table
 from meshplan.cost.calendar import TrainingRun
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
 from meshplan.formatting import chance_text, count, seconds, significant
-from meshplan.search.describe import degrees_text, details_text, layout_text, recipe_text
+from meshplan.search.describe import degrees_text, details_text, key_text, layout_text, recipe_text
 from meshplan.search.nearby import nearby_change
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.scaling import ScalingRow
@@ -162,8 +162,7 @@ def _print_rows(
         )
         out.print("  ".join(cells).rstrip(), style={best: "bold", 0: "underline"}.get(place), soft_wrap=True)
         if details:
-            margin = indent if len(details) > out.width else indent[: out.width - len(details)]
-            lines = textwrap.fill(details, out.width, initial_indent=margin, subsequent_indent=margin)
+            lines = textwrap.fill(details, out.width, initial_indent=indent, subsequent_indent=indent)
             out.print(lines, style="dim", soft_wrap=True)
 
 
@@ -178,7 +177,8 @@ def _print_plans(plans: Sequence[Plan]) -> None:
         )
         for place, plan in enumerate(plans, 1)
     ]
-    _print_rows(["#", "trainer", "layout", *_SPEED_HEADERS], rows, range(3, 7), under=2, best=1)
+    _print_rows(["#", "trainer", "layout", *_SPEED_HEADERS], rows, range(3, 7), under=1, best=1)
+    say(key_text([plan.job for plan in plans]), style="dim")
 
 
 def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | None) -> None:

@@ -13,7 +13,8 @@ from meshplan.estimator.notes import notes_on
 from meshplan.estimator.result import BREAKDOWN_LABELS, Breakdown, Estimate
 from meshplan.evidence.interval import half_widths
 from meshplan.evidence.likeness import work_traits_of
-from meshplan.evidence.tuning import Tuning, tuning_for
+from meshplan.evidence.profiles import tuning_for
+from meshplan.evidence.tuning import Tuning
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 from meshplan.trainers.presets import recipe_of

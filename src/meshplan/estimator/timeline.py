@@ -6,7 +6,7 @@ from meshplan.cost.price import Price
 from meshplan.cost.simulator import Timeline, simulate
 from meshplan.cost.step import hop_time
 from meshplan.evidence.likeness import work_traits_of
-from meshplan.evidence.tuning import tuning_for
+from meshplan.evidence.profiles import tuning_for
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 from meshplan.spec.stages import chunk_layers

@@ -11,9 +11,10 @@ from meshplan.evidence.interval import half_widths
 from meshplan.evidence.likeness import work_traits_of
 from meshplan.evidence.memory_odds import Doubts, shipped_odds
 from meshplan.evidence.observed import Observed, source_of
+from meshplan.evidence.profiles import tuning_for
 from meshplan.evidence.published import published_rows
 from meshplan.evidence.scores import Basis, Predictions, Scores, score
-from meshplan.evidence.tuning import Tuning, tuning_for
+from meshplan.evidence.tuning import Tuning
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile

@@ -1,6 +1,7 @@
 """Layouts in words."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from meshplan.spec.job import Job
@@ -10,6 +11,18 @@ from meshplan.spec.recipe import SWITCHES
 _IDLE: dict[str, Callable[[Job], bool]] = {
     "loss_parallel": lambda job: job.layout.tp == 1,
     "reduce_each_microbatch": lambda job: job.microbatches == 1 or job.cluster.chips == 1,
+}
+_MEANINGS = {
+    r"\bdp\d": "dp splits the batch",
+    r"\btp\d": "tp splits each matrix",
+    r"\bcp\d": "cp splits each sequence",
+    r"\bpp\d": "pp splits the layers into stages",
+    r"\bep\d": "ep splits the experts",
+    r"\betp\d": "etp splits each expert",
+    r"zero\d": "zero is the ZeRO stage",
+    r"mb\d": "mb is sequences in a microbatch",
+    r"×\d": "× is chunks in a stage",
+    "ends ": "ends is layers taken off the first and last stage",
 }
 
 
@@ -41,10 +54,10 @@ def details_text(job: Job) -> str:
         words.append(f"recompute {'+'.join(modules)}")
     elif layout.recompute != "none":
         words.append(f"{layout.recompute} recompute")
-    return ", ".join(words + [_key_text(key, value) for key, value in recipe.items() if key in SWITCHES])
+    return ", ".join(words + [_switch_text(key, value) for key, value in recipe.items() if key in SWITCHES])
 
 
-def _key_text(key: str, value: Any) -> str:
+def _switch_text(key: str, value: Any) -> str:
     name = key.replace("_", " ")
     if isinstance(value, bool):
         return name if value else f"no {name}"
@@ -56,10 +69,15 @@ def _key_text(key: str, value: Any) -> str:
 
 def recipe_text(recipe: Mapping[str, Any]) -> str:
     """An estimate's recipe, without the keys that do not apply."""
-    return (
-        f"Recipe: {', '.join(_key_text(key, value) for key, value in recipe.items() if value is not None)}."
-    )
+    return f"Recipe: {', '.join(_switch_text(key, value) for key, value in recipe.items() if value is not None)}."
 
 
 def layout_text(job: Job) -> str:
     return f"{degrees_text(job)}, {details_text(job)}"
+
+
+def key_text(jobs: Sequence[Job]) -> str:
+    """What the short words in these layouts mean."""
+    words = " ".join(map(layout_text, jobs))
+    meanings = [meaning for pattern, meaning in _MEANINGS.items() if re.search(pattern, words)]
+    return f"Key: {'; '.join(meanings)}; GiB is used/usable memory."

@@ -9,7 +9,8 @@ from meshplan.catalog.hardware import chip_of
 from meshplan.cost.table import Jobs
 from meshplan.errors import InputError
 from meshplan.evidence.likeness import work_traits
-from meshplan.evidence.tuning import Tuning, tuning_for
+from meshplan.evidence.profiles import tuning_for
+from meshplan.evidence.tuning import Tuning
 from meshplan.search.choices import FEW, Choices
 from meshplan.search.columns import size_of
 from meshplan.search.request import PlanRequest

@@ -1,0 +1,40 @@
+"""From a user's profile to the constants that price one kind of chip."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from meshplan.catalog.constants import fitted_values
+from meshplan.evidence.observed import Observed
+from meshplan.evidence.tuning import Tuning
+from meshplan.spec.job import Job
+from meshplan.spec.profile import Profile
+
+_PAST_CAPACITY = 1.02
+# A run that fails with more to spare than this failed for another reason, such as a second process.
+_MOST_NEED = 2.0
+
+
+def _with_memory_runs(tuning: Tuning, runs: list[Job]) -> Tuning:
+    """A run that ran out of memory needed more than the chip had, so the need is raised until it does
+    not fit."""
+    sized = tuple(
+        run for run in runs if run.measured and run.measured.peak_memory_gib and not run.measured.oom
+    )
+    need = 1.0
+    if failed := [run for run in runs if run.measured and run.measured.oom]:
+        fullness = Observed.of(failed, tuning.figures).fullness(tuning.constants).min()
+        need = float(np.clip(_PAST_CAPACITY / fullness, 1, _MOST_NEED))
+    return replace(tuning, constants={**tuning.constants, "measured_need": need}, sized=sized)
+
+
+@lru_cache(maxsize=16)
+def tuning_for(profile: Profile | None, hardware: str) -> Tuning:
+    """A profile says nothing of other chips than its own."""
+    if profile is None or not profile.covers(hardware):
+        return Tuning(fitted_values())
+    from meshplan.evidence.calibrate import tuned
+
+    own = [run for run in profile.runs if run.cluster.hardware_name == hardware and run.measured]
+    return _with_memory_runs(tuned(profile, hardware), own)
