@@ -16,6 +16,7 @@ from meshplan.readers.hf_config import to_hf_config
 from meshplan.readers.models import model_from_config
 from meshplan.search.rank import fastest
 from meshplan.search.request import PlanRequest
+from meshplan.spec.recipe import Recipe
 
 
 @cache
@@ -79,7 +80,7 @@ def test_limits_shrink_the_model():
 
 
 def test_memory_overrules_the_law_and_says_so():
-    answer = budget(chips=1, days=3650, recipe={"offload": []})
+    answer = budget(chips=1, days=3650, recipe=Recipe(offload=()))
     assert answer.cluster_plan.estimate.fits
     assert answer.params < 8e9  # 80 GB holds no more, with gradients and Adam's state
     assert any("The law prefers" in warning for warning in answer.warnings)

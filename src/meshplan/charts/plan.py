@@ -153,7 +153,7 @@ def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
         if plan := row.plan:
             cells[1] = f"{plan.job.stack.framework} {degrees_text(plan.job)}"
             cells += [*_speed_cells(plan.estimate), count(plan.estimate.tokens_per_s)]
-            cells += [f"{row.efficiency:.0%}"] * _several_sizes(rows)
+            cells += [f"{row.efficiency:.0%}" if row.efficiency else ""] * _several_sizes(rows)
         if row.run:
             cells += [
                 significant(row.run.days),

@@ -1,15 +1,14 @@
 """`meshplan run`: train a job for some steps, under its layout."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from meshplan.cli.options import amount_of, count_of, text_option
-from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, progress_bar, table, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, console, print_json, progress_bar, save_json, table, warn
 from meshplan.errors import InputError
-from meshplan.files import check_writable, write_text
+from meshplan.files import check_writable
 from meshplan.formatting import count, seconds
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ def command(
         run = train(prepared, on_step)
     if world.leads:
         if output:
-            write_text(output, json.dumps(run.job.to_dict()) + "\n", force=force)
+            save_json(output, run.job.to_dict(), force=force)
         if as_json:
             print_json(run)
         else:

@@ -69,7 +69,8 @@ def _switch_text(key: str, value: Any) -> str:
 
 def recipe_text(recipe: Mapping[str, Any]) -> str:
     """An estimate's recipe, without the keys that do not apply."""
-    return f"Recipe: {', '.join(_switch_text(key, value) for key, value in recipe.items() if value is not None)}."
+    switches = (_switch_text(key, value) for key, value in recipe.items() if value is not None)
+    return f"Recipe: {', '.join(switches)}."
 
 
 def layout_text(job: Job) -> str:
