@@ -49,7 +49,9 @@ def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     """At the loss's peak, and of the logits alone."""
     recipe, in_place = jobs.recipe, jobs.runtime.loss_in_place
     logits, is_split = _logits(jobs) / _chunks(jobs), recipe.loss_parallel & (jobs.layout.tp > 1)
-    fused = np.where(in_place, k["in_place_logit_bytes"], k["fused_logit_bytes"])
+    fused = np.where(
+        in_place, k["in_place_logit_bytes"], k["fused_logit_bytes"] + jobs.runtime.spare_logit_bytes
+    )
     # In place, one fp32 copy joins the 16-bit logits. Torch's own loss has three copies, and four when split.
     copied = np.where(in_place, 6.0, 12.0 + 4.0 * (is_split & recipe.has("loss", "plain")))
     each = np.where(recipe.has("loss", "fused") | jobs.runtime.whole_graph, fused, copied)

@@ -70,6 +70,8 @@ def fullest_candidates(jobs: Jobs) -> list[Stage]:
         ahead = model.leading_dense + layout.first_stage_less
         clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
         ranks.append(np.clip(clear, 0, last) * leads)
-    if some(defers := (layout.schedule >= ZERO_BUBBLE) & (last > 1)):  # these hold more the later the rank
+    # These hold more the later the rank: put-off weight gradients, and torch's pipelines of few microbatches.
+    grows = (layout.schedule >= ZERO_BUBBLE) | (jobs.runtime.fsdp2 & (jobs.microbatches < 2 * layout.pp))
+    if some(defers := grows & (last > 1)):
         ranks += [np.maximum(spare % layout.pp - 1, 0) * defers, (last - 1) * defers]
     return slowest_candidates(jobs) + [stage_of(jobs, rank) for rank in ranks]

@@ -58,6 +58,7 @@ class Runtime:
     fuses_casts: Any = False  # to a low precision, into the kernels around a matmul
     caches_quantised_weights: Any = False  # between microbatches, unless they are stored quantised
     loss_in_place: Any = False  # the loss overwrites its one copy of the logits
+    spare_logit_bytes: Any = 0.0  # for each logit, of a further copy that a fused loss does not remove
     loss_chunks: Any = 8.0
 
     # Experts.
