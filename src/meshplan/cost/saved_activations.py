@@ -110,13 +110,16 @@ def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, redone: Recomputed) -
 
 
 def _every_other_matmul(jobs: Jobs, t: _Elements) -> Column:
-    """Elements of their outputs, and of whatever has been exchanged. Quantised matmuls are all kept."""
-    model, layout, part, keeps_all = jobs.model, jobs.layout, t.part, jobs.machine.quantised
+    """Elements of their outputs, and of whatever has been exchanged.
+
+    Measured peaks, and a count of torchtitan's own step, show that a low precision keeps no more.
+    """
+    model, layout, part = jobs.model, jobs.layout, t.part
     scattered = t.residual * (layout.sp & (layout.tp > 1))
     if t.is_mixer:
         keys = t.split * np.minimum(model.mixing.kv_heads * model.mixing.qk_dim, part.projected / 2)
-        return t.residual + t.projected + t.activated + scattered + np.where(keeps_all, t.whole, -keys)
-    first = t.projected * np.where(model.gated & np.logical_not(keeps_all), 0.5, 1.0)
+        return t.residual + t.projected + t.activated + scattered - keys
+    first = t.projected * np.where(model.gated, 0.5, 1.0)
     # Nothing needs the last matmul's output, so a compiler drops it.
     last = (
         (t.whole * model.gated + scattered)
