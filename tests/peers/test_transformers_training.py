@@ -34,9 +34,10 @@ def tiny(framework="transformers", chips=2, model=DENSE, **keys):
     return job(model, chips=chips, seq_len=32, batch=4, framework=framework, sp=False, **keys)
 
 
-def needs_compiler(each):
-    """DeepSpeed compiles its optimizer for the host on first use."""
-    return library_of(with_recipe(each)) == "deepspeed" and "optimizer" in (recipe_of(each).offload or ())
+def is_slow_to_start(each):
+    """DeepSpeed compiles its host optimizer on first use, and in fp16 skips steps to find a loss scale."""
+    slow = "optimizer" in (recipe_of(each).offload or ()) or each.workload.precision == "fp16"
+    return slow and library_of(with_recipe(each)) == "deepspeed"
 
 
 def sampled():
@@ -47,7 +48,7 @@ def sampled():
             trainer, SAMPLES, SEED, models=(DENSE, EXPERTS), chips=(1, 2), keys=ON_CPU, seq_len=32, batch=4
         )
     ]
-    return [each for each in drawn if not needs_compiler(each)]
+    return [each for each in drawn if not is_slow_to_start(each)]
 
 
 DESIGNED = {

@@ -69,6 +69,7 @@ def pass_for_a_gpu(rank: int, ranks: int | None, backend: str, store: Any) -> No
     trl.trainer.sft_trainer.get_act_offloading_ctx_manager = lambda model: torch.autograd.graph.save_on_cpu()
     if "deepspeed" in sys.modules:  # it would compile collectives of its own for CPUs
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+        sys.modules["deepspeed"].get_accelerator().is_fp16_supported = lambda: True
     if ranks:
         os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         os.environ |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}

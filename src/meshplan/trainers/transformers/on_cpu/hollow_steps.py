@@ -4,6 +4,7 @@
 import json
 import os
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -107,6 +108,7 @@ def rehearse(export: Path, on_progress: Callable[[str], None], meter: Any = None
     words += ["--gradient_accumulation_steps", str(accumulation), "--torch_compile", "false"]
     words += ["--save_strategy", "no", "--disable_tqdm", "true", "--output_dir", str(export / "output")]
     if "--deepspeed" in words:
+        import_module("deepspeed.comm.torch")  # so that it too passes for a GPU's
         config = json.loads(Path(words[words.index("--deepspeed") + 1]).read_text(encoding="utf-8"))
         config |= {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"}
         words += ["--deepspeed", json.dumps(config)]
