@@ -163,6 +163,7 @@ def test_whatever_the_rules_accept_is_exported_and_read_back():
 def test_three_quarters_of_the_presets_can_be_built():
     built = [name for name in model_names() if not unexportable(model_named(name), "maxtext", 4096)]
     assert len(built) >= 0.75 * len(model_names())
+    assert "minimax-m2.5" not in built  # MaxText fails on its multi-token prediction
     assert "gpt-neox-20b" not in built  # the gpt3 block has its biases, but no rotary embedding
 
 

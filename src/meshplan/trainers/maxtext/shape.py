@@ -91,8 +91,10 @@ def shape_settings(model: Model) -> Settings:
 def lacks(model: Model, seq_len: int | None) -> list[str]:
     if block_of(model) == "gpt3" and not model.positions:
         return ["biases beside rotary or ALiBi positions"]
-    if model.mtp_layers and len(BLOCKS[block_of(model)].cycle) > 1:
-        return ["mtp_layers"]  # models/models.py would give each of them a whole cycle of layers
+    block = block_of(model)
+    if model.mtp_layers and (len(BLOCKS[block].cycle) > 1 or block.startswith("qwen")):
+        # models/models.py would give each a whole cycle of layers, and fails to construct Qwen's.
+        return ["mtp_layers"]
     options = Options()
     options.add_document(shape_settings(model))
     try:
