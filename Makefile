@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: demo test test-full test-peers lint refit bench
+.PHONY: demo test test-full test-peers test-peers-large test-lowest lint site refit bench
 
 demo: .venv/base
 	$(BIN)/meshplan plan llama-3-70b --hardware h100 --chips 512 --seq-len 8192 --batch 512 --tokens 15T
@@ -12,14 +12,30 @@ demo: .venv/base
 test: .venv/dev
 	$(PYTEST) -n auto -m "not (engine or browser or docs or peers or accuracy)" --ignore tests/engine
 
-# Real ranks on torch, the page in Chromium (on PATH), the examples in the docs, and the left-out scores.
-test-full: .venv/full
+# Real ranks on torch, the page in Chromium and Firefox (on PATH), the examples in the docs, and the left-out scores.
+test-full: .venv/full node_modules
 	$(PYTEST) -n 2 --dist loadfile -m "engine or browser or docs or accuracy"
 
 # The real trainers and transformers check what we write. The first run builds about 3 GB of environments.
 test-peers: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
 	$(PYTEST) -m peers tests/peers
+
+# The same on many more jobs, with real training steps and XLA's TPU compiler. It takes hours.
+test-peers-large: .venv/full
+	$(BIN)/python scripts/trainer_envs/build.py
+	MESHPLAN_PEER_SAMPLES=10 $(PYTEST) -m peers tests/peers
+	$(BIN)/python benchmarks/torchtitan.py
+	$(BIN)/python benchmarks/transformers_memory.py
+	$(BIN)/python benchmarks/tpu_memory.py --fresh 1
+
+# On the lowest version of each dependency that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) scripts/lowest_versions.py
+
+# The explorer as a static folder, which needs no server of ours.
+site: .venv/base node_modules
+	$(BIN)/python scripts/build_site.py
 
 lint: .venv/full node_modules
 	$(BIN)/ruff check
@@ -31,7 +47,8 @@ lint: .venv/full node_modules
 refit: .venv/base
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit docs/scores.md
 
-bench: .venv/full
+bench: .venv/full node_modules
+	$(BIN)/python scripts/trainer_envs/build.py
 	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done
 
 .venv/base: pyproject.toml
