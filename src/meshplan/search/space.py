@@ -21,7 +21,7 @@ from meshplan.search.switches import (
     VARIANT_KEYS,
     Switches,
 )
-from meshplan.spec.columns import RECOMPUTES, SCHEDULES, Array, Layouts, Recipes, decoded, recipe_column
+from meshplan.spec.columns import FULL, RECOMPUTES, SCHEDULES, Array, Layouts, Recipes, decoded, recipe_column
 from meshplan.spec.job import Job, Stack
 from meshplan.spec.recipe import Recipe
 from meshplan.trainers.base import Candidates, Trainer
@@ -169,7 +169,13 @@ class Space:
         rows["recompute_layers"] = some + (self.request.recipe.recompute_layers or 0)
         distinct = (share == 0) | ((some > 0) & (some < stage))
         overlaps = (rows["ep"] > 1) | (rows["ep_overlap"] == self.switches["ep_overlap"][0])
-        return rows, self.legal(rows, distinct & overlaps)
+        wanted = distinct & overlaps
+        if self.table.runtime.eager_modules and self.request.recipe.offload is None:
+            # Published runs offload only the checkpoints. All activations would take most of a host's memory.
+            is_pinned = self.choices.pinned("recompute")
+            offloads = self.jobs(rows).recipe.has("offload", "activations")
+            wanted = wanted & (is_pinned | ~offloads | (rows["recompute"] == FULL))
+        return rows, self.legal(rows, wanted)
 
     @cached_property
     def schedules(self) -> Options:

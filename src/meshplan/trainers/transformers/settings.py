@@ -84,7 +84,8 @@ def _switches(job: Job, arguments: Arguments, *, by_fsdp: bool) -> dict[str, Any
 def _fsdp_settings(job: Job, arguments: Arguments) -> Settings:
     """FSDP1 names a strategy, and so does the Trainer's own option. FSDP2 has sizes and a switch."""
     layout, settings = job.layout, accelerate.fsdp_settings(job)
-    meaning = layout.zero, layout.shard < layout.dp
+    stage = 2 if layout.zero == 1 else layout.zero  # FSDP has no stage 1, and this is the nearest
+    meaning = stage, stage > 0 and layout.shard < layout.dp
     strategy = next(name for name, each in accelerate.STRATEGIES.items() if each == meaning)
     words = accelerate.trainer_fsdp(arguments)
     if words or not arguments.has(accelerate.KIND):

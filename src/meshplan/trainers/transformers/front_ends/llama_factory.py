@@ -16,7 +16,7 @@ _SCRIPT = keys.Script(
     "LLaMA-Factory",
     defaults={"max_length": 2048, keys.MICRO_BATCH: 8, "finetuning_type": "lora", "lora_r": 8},
     spellings={
-        "max_length": ("cutoff_len",),
+        "max_length": ("cutoff_len", "max_seq_length", "model_max_length"),
         "lora_r": ("lora_rank",),
         "lora_target_modules": ("lora_target",),
         keys.LIGER: ("enable_liger_kernel", "use_liger_kernel"),
