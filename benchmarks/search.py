@@ -1,4 +1,4 @@
-"""The speed of searches and estimates, beside llm-analysis: python benchmarks/search.py
+"""The CPU time of searches and estimates, beside llm-analysis: python benchmarks/search.py
 
 llm-analysis goes into an environment of its own, under .cache/.
 """
@@ -8,18 +8,21 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 import venv
 from itertools import cycle, islice
 from pathlib import Path
 
 from meshplan.evidence.published import published_rows
 
+ESTIMATE = "llama-3-70b --hardware h100 --chips 512 --seq-len 8192 --batch 512 --tp 8"
 SEARCHES = [
     "llama-3-70b --hardware h100 --chips 512 --seq-len 8192 --batch 512 --tokens 15T",
     "deepseek-v3 --hardware h800 --chips 2048 --seq-len 4096 --batch 15360",
     "llama-3.1-405b --hardware h100 --chips 16384 --seq-len 8192 --batch 2048",
     "deepseek-v3 --hardware h100 --chips 131072 --seq-len 4096 --batch 131072",
+    "kimi-k2 --hardware h100 --chips 15360 --seq-len 4096 --batch 15360",
+    "llama-3-8b --hardware rtx-4090 --chips 1 --seq-len 2048 --batch 16 --lora 16",
+    "llama-3-70b --hardware h200,b200,gb200,tpu-v5p --days 90 --tokens 15T --seq-len 8192 --batch 2048",
     # The worst that we have found: counts with very many divisors, and long sequences.
     "qwen3-235b-a22b --hardware h100 --chips 110880 --seq-len 4096 --batch 110880",
     "kimi-k2 --hardware gb200 --chips 122880 --seq-len 131072 --batch 122880",
@@ -44,14 +47,13 @@ print(priced / (time.process_time() - start))
 
 
 def run(arguments, repeats=3):
-    """The median wall time from start to exit, the peak memory in MB, and the output."""
+    """The median CPU time from start to exit, the peak memory in MB, and the first line of the output."""
     times = []
     for _ in range(repeats):
         with tempfile.TemporaryFile("w+") as output:
-            start = time.perf_counter()
             process = subprocess.Popen([sys.executable, "-m", "meshplan", *arguments], stdout=output)
             _, status, usage = os.wait4(process.pid, 0)
-            times.append(time.perf_counter() - start)
+            times.append(usage.ru_utime + usage.ru_stime)
             process.returncode = status
             output.seek(0)
             text = output.readline()
@@ -70,28 +72,34 @@ def peer_rate():
     return float(done.stdout.split()[-1])
 
 
-def main():
-    print(f"plan {SEARCHES[0]}\n  {run(['plan', *SEARCHES[0].split()], 7)[0]:.2f} s as a table")
+def searches():
+    single = run(["estimate", *ESTIMATE.split()], 5)[0]
+    print(f"estimate {ESTIMATE}\n  {single:.2f} s")
     for search in SEARCHES:
-        wall, memory, text = run(["plan", *search.split(), "--json"])
+        cpu, memory, text = run(["plan", *search.split(), "--json"])
         result = json.loads(text)
-        rate = result["searched"] / result["search_cpu_s"]
-        print(
-            f"plan {search}\n  {result['searched']:,} layouts, {rate:,.0f} a CPU-second, {wall:.2f} s, "
-            f"{memory:.0f} MB"
+        counts = (
+            f"{result['searched']:,} priced, {result['ruled_out']:,} ruled out, " if "plans" in result else ""
         )
+        print(
+            f"plan {search}\n  {counts}{cpu:.2f} s, {cpu / single:.1f} times the estimate, {memory:.0f} MB",
+            flush=True,
+        )
+
+
+def main():
+    searches()
     with tempfile.TemporaryDirectory() as folder:
         jobs, few = Path(folder, "jobs.jsonl"), Path(folder, "runs.jsonl")
         for count in (10_000, 100_000):
             rows = islice(cycle(published_rows()), count)
             with jobs.open("w") as file:
                 file.writelines(json.dumps(row | {"source": None}) + "\n" for row in rows)
-            wall, memory, _ = run(["estimate", str(jobs), "--json"], 3 if count == 10_000 else 1)
-            print(f"estimate {count:,} jobs: {wall:.2f} s, {memory:.0f} MB")
+            cpu, memory, _ = run(["estimate", str(jobs), "--json"], 3 if count == 10_000 else 1)
+            print(f"estimate {count:,} jobs: {cpu:.2f} s, {memory:.0f} MB")
         few.write_text("\n".join(map(json.dumps, published_rows()[:3])))
-        wall = run(["calibrate", "--runs", str(few), "-o", f"{folder}/profile.json", "--force"])[0]
-        print(f"calibrate from 3 runs: {wall:.2f} s")
-    print(f"validate --leave-out: {run(['validate', '--leave-out'], 1)[0]:.1f} s")
+        cpu = run(["calibrate", "--runs", str(few), "-o", f"{folder}/profile.json", "--force"])[0]
+        print(f"calibrate from 3 runs: {cpu:.2f} s")
     print(f"llm-analysis 0.2.2: {peer_rate():,.0f} layouts a CPU-second")
 
 

@@ -20,11 +20,15 @@ from meshplan.web.app import create_app
 
 PINNED = Path(__file__).with_name("surface.txt")
 EXAMPLES = Path(__file__).parents[2] / "examples"
+STORED = Path(__file__).with_name("stored")
 _PLAN = "plan llama-3-8b --hardware h100 --seq-len 8192 --batch 64 --tokens 1T --chips"
 QUICK = [
     f"{_PLAN} 16",
     f"{_PLAN} 16,32",
+    "plan gpt2 --hardware h100 --seq-len 1024 --batch 64 --tokens 10B --days 1",
+    "plan {stored}/phases-v1.yaml",
     "estimate {examples}/job.yaml --tokens 1T",
+    "diagnose {examples}/job.yaml --log {examples}/slow-run.log",
     "model",
     "model gpt2",
     "hardware",
@@ -83,7 +87,9 @@ def printed(commands):
     lines = set()
     for command in commands:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
-            words = [word.format(examples=EXAMPLES, out=f"{folder}/out") for word in command.split()]
+            words = [
+                word.format(examples=EXAMPLES, stored=STORED, out=f"{folder}/out") for word in command.split()
+            ]
             assert main([*words, "--json"]) == 0, command
         lines |= set(_keys(json.loads(output.getvalue()), words[0]))
     return lines

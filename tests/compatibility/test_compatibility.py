@@ -40,6 +40,7 @@ def test_the_engine_prints_the_pinned_keys():
     ("name", "reopen"),
     [
         ("job-v1.json", lambda path: meshplan.load_job(path).to_dict()),
+        ("job-v1-with-recipe.json", lambda path: meshplan.load_job(path).to_dict()),
         ("model-v1.json", lambda path: meshplan.load_model(path).to_dict() | {"version": 1}),
         ("hardware-v1.json", lambda path: meshplan.load_hardware(path).to_dict() | {"version": 1}),
         ("profile-v1.json", lambda path: read_profile(path).to_dict()),
