@@ -1,12 +1,15 @@
 """Memory under XLA, against what its TPU compiler assigned to the same jobs."""
 
+import json
 from statistics import median
 
 import pytest
 from jobs import job
 from tpu_compiler import compiled_runs
 
+from meshplan.catalog.shipped import DATA
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
+from meshplan.spec.job import Job
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,12 @@ def test_the_median_error_is_within_six_percent_in_each_sample(priced):
         assert median(errors) < 0.06, key
 
 
+def test_no_job_that_xla_refuses_is_called_a_fit(priced):
+    refused = [(run.id, estimate.fits) for run, estimate in priced if run.measured.oom]
+    assert len(refused) >= 5
+    assert [name for name, fits in refused if fits] == []
+
+
 def test_dropless_experts_get_room_for_the_worst_load():
     """layers/moe.py sizes it as min(ep, experts / top_k) even loads: for Mixtral, at most 4."""
 
@@ -47,3 +56,12 @@ def test_dropless_experts_get_room_for_the_worst_load():
     assert [saved(ep) - saved(1) for ep in (2, 4, 8)] == pytest.approx(
         [even_load * more for more in (1, 3, 3)]
     )
+
+
+def test_googles_published_runs_fit():
+    lines = (DATA / "runs.jsonl").read_text().splitlines()
+    runs = [Job.parse(json.loads(line)) for line in lines if '"framework":"maxtext"' in line]
+    assert len(runs) >= 70
+    assert [
+        run.id for run, estimate in zip(runs, estimate_jobs(runs), strict=True) if not estimate.fits
+    ] == []

@@ -79,6 +79,7 @@ class Mixing:
 class Dimensions:
     layers: Column
     leading_dense: Column  # dense layers that come before the first with experts
+    cycle: Column  # layers after which the pattern of window, linear and full attention repeats
     mtp_layers: Column
     hidden: Column
     vocab: Column
@@ -198,6 +199,11 @@ def _mixing(mixers: Counter[Part], seq_len: int) -> Mixing:
     )
 
 
+def _cycle(mixers: str) -> int:
+    """1 where they follow no pattern."""
+    return next((size for size in range(1, len(mixers) // 2 + 1) if mixers[size:] == mixers[:-size]), 1)
+
+
 @lru_cache(maxsize=4096)
 def dimensions_of(model: Model, seq_len: int) -> Dimensions:
     """`seq_len` is how far attention reaches: a document's length, where documents are masked."""
@@ -217,6 +223,7 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
         leading_dense=float(
             first_sparse if all(block.feed_forward for block in blocks[:first_sparse]) else 0
         ),
+        cycle=float(_cycle(model.mixer_pattern)),
         mtp_layers=float(model.mtp_layers),
         hidden=float(model.hidden),
         vocab=float(model.vocab),

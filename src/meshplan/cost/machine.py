@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from meshplan.catalog.hardware import LARGEST_HOST, chip_of, hardware_named, hardware_names, rated_power_w
+from meshplan.catalog.tpu_slices import devices_per_chip
 from meshplan.cost.tree import Column
 from meshplan.errors import InputError
 from meshplan.spec.cluster import Cluster
@@ -30,6 +31,7 @@ class Machine:
     power_share: Column  # of the chip's rated power
     density: Column  # rated FLOPs per joule, against an H100's
     cores: Column
+    devices: Column  # that software sees in a TPU chip, each of which gathers weights for itself
     amd: Column
     hbm_bytes: Column
     hbm_bandwidth: Column
@@ -101,6 +103,7 @@ def machine_of(cluster: Cluster, chip: Hardware, precision: str) -> Machine:
         power_share=min(chip.tdp_w / rated_power_w(chip), 1.0) if chip.tdp_w else 1.0,
         density=_density(chip),
         cores=float(chip.cores),
+        devices=float(devices_per_chip(chip)),
         amd=chip.vendor == "amd",
         hbm_bytes=chip.hbm_bytes,
         hbm_bandwidth=chip.hbm_bandwidth,

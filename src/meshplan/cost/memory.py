@@ -65,8 +65,15 @@ def _microbatch(rank: Rank) -> Iterator[Buffer]:
 def buffers_of(rank: Rank) -> list[Buffer]:
     """Buffers of one name add up. One of negative bytes says that part of another is not there at some
     moments."""
-    techniques = _state, _microbatch, passing_state, unit_buffers, whole_graph_buffers, pipeline_buffers
-    return [buffer for technique in (*techniques, eager_state_buffers) for buffer in technique(rank)]
+    compiled = rank.jobs.runtime.whole_graph
+    op_by_op = _state, _microbatch, passing_state, unit_buffers, pipeline_buffers, eager_state_buffers
+    return [
+        buffer if np.all(applies) else replace(buffer, bytes=applies * buffer.bytes)
+        for applies, techniques in ((np.logical_not(compiled), op_by_op), (compiled, (whole_graph_buffers,)))
+        if some(applies)
+        for technique in techniques
+        for buffer in technique(rank)
+    ]
 
 
 def moment_bytes(buffers: list[Buffer]) -> list[Column]:
@@ -113,7 +120,8 @@ def least_bytes(jobs: Jobs, held: Footprint, state: State) -> Column:
     in_flight = np.maximum(np.minimum(jobs.microbatches, pp) / 2, 1)
     comes_late = jobs.runtime.frees_gradients & (jobs.microbatches < 2 * pp)
     active = saved * in_flight + (pp == 1) * np.maximum(held.working_bytes, held.loss_bytes)
-    return standing + np.where(comes_late, np.maximum(gradients * (pp == 1), active), gradients + active)
+    passing = np.where(comes_late, np.maximum(gradients * (pp == 1), active), gradients + active)
+    return standing + np.where(jobs.runtime.whole_graph, 0.0, passing)  # a compiler saves other tensors
 
 
 def runtime_bytes(jobs: Jobs, k: Constants) -> Column:

@@ -13,9 +13,7 @@ from meshplan.cost.context_parallel import key_value_bytes
 from meshplan.cost.footprint import Params
 from meshplan.cost.offload import offloaded_share
 from meshplan.cost.operations import (
-    BOTTOM_LAYER,
     EARLY,
-    HEAD,
     LOADING,
     LOSS,
     TOP_LAYER,
@@ -24,12 +22,11 @@ from meshplan.cost.operations import (
     Buffer,
 )
 from meshplan.cost.optimizers import has_master
-from meshplan.cost.pipeline_memory import ACTIVATIONS, pipeline_buffers
+from meshplan.cost.pipeline_memory import ACTIVATIONS
 from meshplan.cost.rank import Rank
 from meshplan.cost.recompute import recomputed
 from meshplan.cost.saved_activations import SCORE_BYTES
-from meshplan.cost.sharding import reduces_by_layer
-from meshplan.cost.sharding_memory import COPIES, GRADIENTS, passing_state
+from meshplan.cost.sharding_memory import COPIES, GRADIENTS
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import Column, some
 from meshplan.spec.runtime import NAIVE
@@ -147,13 +144,15 @@ def _weights_and_gradients(rank: Rank) -> Iterator[Buffer]:
 
 
 def _together(jobs: Jobs) -> Column:
-    """The layers in one turn of the loop, which is recomputed whole: in a pipeline, a chunk."""
+    """The layers in one turn of the loop, which is recomputed whole: a pipeline's chunk, or a cycle."""
     model, layout = jobs.model, jobs.layout
-    return np.where(layout.pp > 1, model.layers / (layout.pp * layout.vpp), 1.0)
+    return np.where(layout.pp > 1, model.layers / (layout.pp * layout.vpp), model.cycle)
 
 
 def _gathers(jobs: Jobs) -> Column:
-    return (jobs.layout.zero == 3) & (jobs.layout.shard * jobs.layout.cp > 1)
+    """How many gathered copies of a weight a chip makes."""
+    layout, devices = jobs.layout, jobs.machine.devices
+    return devices * ((layout.zero == 3) & (layout.shard * layout.cp > 1) | (devices > 1))
 
 
 def _logit_bytes(rank: Rank) -> Column:
@@ -195,7 +194,7 @@ def _backward(rank: Rank, room: Column) -> Iterator[Buffer]:
     yield Buffer("logits", granted * logits, (TOP_LAYER,))
 
 
-def _compiled(rank: Rank) -> Iterator[Buffer]:
+def whole_graph_buffers(rank: Rank) -> Iterator[Buffer]:
     params = _params(rank)[1]
     weights, optimizer = rank.state.total("weights", params), rank.state.total("optimizer", params)
     yield Buffer("weights", weights, (LOADING, *TRAINING), "weights")
@@ -206,27 +205,3 @@ def _compiled(rank: Rank) -> Iterator[Buffer]:
     for buffer in (*fixed, *_backward(rank, room)):
         yield buffer
         yield Buffer("gaps between buffers", _GAPS * buffer.bytes, buffer.alive)
-
-
-def _op_by_op(rank: Rank) -> Iterator[Buffer]:
-    """What memory.py counts for a step whose operators run one by one, and a compiled step has not."""
-    held, predicts = rank.held, rank.stage.predicts
-    yield Buffer("weights", rank.whole("weights"), (LOADING, *TRAINING), "weights")
-    yield Buffer("optimizer state", rank.whole("optimizer"), kind="optimizer")
-    yield Buffer(GRADIENTS, rank.whole("gradients"), kind="gradients")
-    yield Buffer(COPIES, rank.whole("copies"), TRAINING[:-1])
-    yield Buffer(ACTIVATIONS, rank.saved, EARLY, "activations")
-    yield Buffer(ACTIVATIONS, held.body.saved_bytes * (rank.stage.layers > 0), (BOTTOM_LAYER,), "activations")
-    yield Buffer(_LAYER_PASS, rank.layer_workspace, (TOP_LAYER, BOTTOM_LAYER))
-    yield Buffer("logits", predicts * held.loss_bytes, (LOSS,))
-    yield Buffer("logits", predicts * held.logit_bytes * ~reduces_by_layer(rank.jobs), (HEAD,))
-    yield Buffer("the head's gradient", predicts * rank.table("fresh"), (HEAD,))
-    yield from passing_state(rank)
-    yield from pipeline_buffers(rank)
-
-
-def whole_graph_buffers(rank: Rank) -> Iterator[Buffer]:
-    if not some(compiled := rank.jobs.runtime.whole_graph):
-        return
-    for sign, technique in ((1.0, _compiled), (-1.0, _op_by_op)):
-        yield from (replace(each, bytes=sign * compiled * each.bytes) for each in technique(rank))
