@@ -16,7 +16,7 @@ test: .venv/dev
 test-full: .venv/full node_modules
 	$(PYTEST) -n 2 --dist loadfile -m "engine or browser or docs or accuracy"
 
-# The real trainers and transformers check what we write. The first run builds about 3 GB of environments.
+# The real trainers and transformers check what we write. The first run builds about 6 GB of environments.
 test-peers: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
 	$(PYTEST) -m peers tests/peers

@@ -240,3 +240,13 @@ def test_a_4_bit_base_is_offered_where_the_frozen_weights_would_wait_on_the_host
 def test_a_4_bit_mirror_is_not_priced_in_16_bits_unsaid():
     ranking = meshplan.plan("unsloth/llama-3-8b-bnb-4bit", hardware="h100", chips=8, seq_len=2048, batch=16)
     assert any("lora_base 4bit" in note for note in ranking.plans[0].estimate.notes)
+
+
+def test_a_count_that_is_no_tpu_slice_is_named_and_documents_save_nothing_there():
+    def winner(**keys):
+        return meshplan.plan("gpt2", hardware="tpu-v5p", chips=24, seq_len=1024, batch=48, **keys).plans[0]
+
+    plain, packed = winner().estimate, winner(document_len=128).estimate
+    assert any("No slice of tpu-v5p has 24 chips" in note for note in plain.notes)
+    assert packed.step_time_s == plain.step_time_s
+    assert any("document_len saves no time" in note for note in packed.notes)

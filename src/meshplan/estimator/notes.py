@@ -5,6 +5,7 @@ from math import inf
 
 from meshplan.catalog.hardware import chip_of, variant_of
 from meshplan.catalog.models import is_stored_in_4_bits
+from meshplan.catalog.tpu_slices import no_such_slice
 from meshplan.cost.machine import host_size
 from meshplan.estimator.result import Memory
 from meshplan.evidence.interval import shipped_evidence
@@ -25,6 +26,8 @@ def _idle_keys(job: Job) -> Iterator[str]:
         yield "ep_overlap has no effect without expert parallelism and a second microbatch."
     if job.recipe.reduce_each_microbatch and (layout.zero < 2 or layout.pp > 1):
         yield "reduce_each_microbatch has no effect below zero 2, or in a pipeline."
+    if job.workload.document_len and chip_of(job.cluster).fabric == "torus":
+        yield "document_len saves no time on a TPU, whose attention kernel cannot skip masked documents."
     if layout.pp > job.model.layers + 2:
         yield f"pp is {layout.pp}, but the model has {job.model.layers} layers, so some stages stand empty."
 
@@ -42,6 +45,7 @@ def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ..
             f"chips_per_node has no effect: the fast links of {hardware} join up to {domain:,} chips across "
             "hosts. To change that, override scale_up_domain."
         )
+    notes += filter(None, [no_such_slice(job.cluster)])
     notes += _idle_keys(job)
     if is_stored_in_4_bits(job.model.name) and not (job.recipe.lora and job.recipe.lora.base == "4bit"):
         notes.append(

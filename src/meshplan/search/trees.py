@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from meshplan.catalog.hardware import chip_of
+from meshplan.cost.dimensions import dimensions_of
 from meshplan.cost.table import Jobs
 from meshplan.errors import InputError
 from meshplan.evidence.likeness import work_traits
@@ -25,7 +26,7 @@ from meshplan.spec.validity import check_recipe
 from meshplan.trainers.base import Trainer
 from meshplan.trainers.presets import Situation, check_offered, resolved_recipe, runtime_of
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS, trainer_named, trainer_of_framework
-from meshplan.trainers.table import dimensions_for, is_widened, machine_for
+from meshplan.trainers.table import attended_len, is_widened, machine_for
 
 MAX_MESHES = 4_000_000  # past this, the degrees are thinned out
 _FINE_TUNER = "transformers"
@@ -94,6 +95,7 @@ def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
     stack, held, workload = _stack(request, trainer), _held(request, trainer), request.workload
     libraries = [held["sharded_by"]] if "sharded_by" in held else trainer.switches.get("sharded_by", [None])
     machine = machine_for(request.cluster, workload.precision, is_widened(request.recipe), tuning.figures)
+    dimensions = dimensions_of(request.model, attended_len(workload, request.cluster))
     is_measured = any(run.stack.framework == stack.framework for run in tuning.sized)
     spaces: dict[object, Space] = {}
     pinned = request.recipe.offload
@@ -120,7 +122,7 @@ def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
         recipe = Recipes(*(column.reshape(()) for column in vars(Recipes.of([usual])).values()))
         any_layout = Layouts(*[np.array(1)] * len(Layouts.__dataclass_fields__))
         sizes = float(workload.seq_len), float(workload.global_batch)
-        table = Jobs(dimensions_for(request.model, workload), machine, runtime, recipe, *sizes, any_layout)
+        table = Jobs(dimensions, machine, runtime, recipe, *sizes, any_layout)
         spaces[alike] = Space(choices, stack, zeros, usual, table, is_measured)
     return list(spaces.values())
 

@@ -7,14 +7,13 @@ from typing import TypeVar
 import numpy as np
 
 from meshplan.catalog.hardware import chip_of, with_figures
-from meshplan.cost.dimensions import Dimensions, aligned, dimensions_of
+from meshplan.cost.dimensions import aligned, dimensions_of
 from meshplan.cost.machine import Machine, machine_of
 from meshplan.cost.table import Jobs
 from meshplan.cost.tree import stack, take
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.columns import Array, Layouts, Recipes
 from meshplan.spec.job import Job, Workload
-from meshplan.spec.model import Model
 from meshplan.spec.recipe import Recipe
 from meshplan.trainers.presets import Situation, check_offered, resolved_recipe, runtime_of
 
@@ -40,8 +39,12 @@ def is_widened(recipe: Recipe) -> bool:
     return bool(recipe.lora and recipe.lora.fp32_activations)
 
 
-def dimensions_for(model: Model, workload: Workload) -> Dimensions:
-    return dimensions_of(model, workload.document_len or workload.seq_len)
+def attended_len(workload: Workload, cluster: Cluster) -> int:
+    """A TPU's attention kernel has its blocks fixed when it is compiled, so it cannot skip other
+    documents."""
+    if workload.document_len and chip_of(cluster).fabric != "torus":
+        return workload.document_len
+    return workload.seq_len
 
 
 def _distinct(jobs: Sequence[Job], key: Callable[[Job], Key]) -> tuple[list[Key], Array]:
@@ -52,9 +55,7 @@ def _distinct(jobs: Sequence[Job], key: Callable[[Job], Key]) -> tuple[list[Key]
 
 
 def table_of(jobs: Sequence[Job], figures: Figures = None) -> Jobs:
-    models, model_index = _distinct(
-        jobs, lambda job: (job.model, job.workload.document_len or job.workload.seq_len)
-    )
+    models, model_index = _distinct(jobs, lambda job: (job.model, attended_len(job.workload, job.cluster)))
     machines, machine_index = _distinct(
         jobs, lambda job: (job.cluster, job.workload.precision, is_widened(job.recipe))
     )
