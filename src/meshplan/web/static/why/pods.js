@@ -16,7 +16,7 @@ export function podDiagram() {
         "div",
         { class: "pod" },
         h("i"),
-        h("b", {}, `${values.slice_chips[1]} ${words.chip}s`),
+        h("b", {}, `${values.slice_chips[1]} ${words.chip}${values.slice_chips[0] === 1 ? "" : "s"}`),
         h("small", {}, `${values.slice_tokens[1]} tokens`),
       );
     const more = h(
