@@ -14,12 +14,14 @@ _Gloo: Any = dist.ProcessGroupGloo
 _construct = _Gloo.__init__
 
 
-def _with_one_worker(self: Any, store: object, rank: int, size: int, timeout: timedelta) -> None:
+def _with_one_worker(self: Any, store: object, rank: int, size: int, timeout: timedelta, **more: Any) -> None:
     interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
     devices = [_Gloo.create_device(interface=name) for name in interfaces]
     options = _Gloo._Options()
     options._devices = devices or [_Gloo.create_default_device()]
     options._timeout, options._threads = timeout, 1
+    for name, value in more.items():  # torch 2.14 passes enable_reconfigure, which is also an option's name
+        setattr(options, name, value)
     _construct(self, store, rank, size, options)
 
 
