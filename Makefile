@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: demo test test-full test-peers test-peers-large test-lowest lint site refit bench
+.PHONY: demo test test-full test-peers test-peers-large test-lowest lint site refit bench gpu
 
 demo: .venv/base
 	$(BIN)/meshplan plan llama-3-70b --hardware h100 --chips 512 --seq-len 8192 --batch 512 --tokens 15T
@@ -50,6 +50,12 @@ refit: .venv/base
 bench: .venv/full node_modules
 	$(BIN)/python scripts/trainer_envs/build.py
 	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done
+
+# On a CUDA machine: the GPU tests, then measured jobs into gpu-runs.jsonl. It measures even if a test fails.
+gpu: .venv/full
+	$(PIP) peft==0.22.0 accelerate==1.16.0
+	$(PYTEST) tests/engine/test_schemes.py -k on_gpus; tested=$$?; \
+	$(BIN)/python -m scripts.measure_gpu $(FLAGS) && exit $$tested
 
 .venv/base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
