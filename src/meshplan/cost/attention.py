@@ -12,6 +12,7 @@ from meshplan.cost.tree import Column, some
 from meshplan.spec.runtime import FLASH1, FLASH2, FLASH3, NAIVE
 
 AMPERE_FLOPS, HOPPER_FLOPS, V5P_FLOPS = 312e12, 989e12, 459e12  # the chips that the kernels were written for
+_HOPPER_ATTENTION_FLOPS = 600e12  # the speed at which softmax_width and attention_edge are stated
 _SCORES_AGAIN = 1.25  # a flash kernel's backward pass has five matmuls, of which four count as FLOPs
 
 
@@ -29,14 +30,21 @@ def attention_seconds(jobs: Jobs, k: Constants, attention: Attention) -> Passes:
     if some(naive := jobs.runtime.attention_kernel == NAIVE):
         slow_forward, slow_backward = _naive(jobs, k, attention.queries)
         forward, backward = np.where(naive, slow_forward, forward), np.where(naive, slow_backward, backward)
-    scan = (
-        attention.queries
-        / mixing.heads
-        * mixing.scan_flops
-        / (jobs.machine.bf16_flops * k["scan_efficiency"])
-    )
+    scan = _scan(jobs, k, attention.queries / mixing.heads) if some(mixing.scan_flops > 0) else 0.0
     forward, backward = forward * mixing.softmax_share + scan, backward * mixing.softmax_share + scan
     return Passes(runs.forward * forward, runs.backward * backward, redone=runs.redone * forward)
+
+
+def _scan(jobs: Jobs, k: Constants, tokens: Column) -> Column:
+    """Linear attention and state spaces. The state moves along a sequence in order, however few heads."""
+    mixing = jobs.model.mixing
+    against_hopper = jobs.machine.bf16_flops / HOPPER_FLOPS
+    # A scan is not bound by matmuls, so it gains little from a faster chip. A slower one keeps its share.
+    rate = (
+        HOPPER_FLOPS * k["scan_efficiency"] * np.minimum(against_hopper, against_hopper ** k["scan_growth"])
+    )
+    in_order = (mixing.scan_flops > 0) * (1 - mixing.softmax_share) * jobs.seq_len / jobs.layout.cp
+    return tokens * mixing.scan_flops / rate + in_order * k["scan_step"]
 
 
 def _flash_kernel(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
@@ -73,17 +81,19 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Column:
             machine.torus, padded(size, 128), np.where(kernel == FLASH1, power_of_two, padded(size, 32))
         )
 
+    rate = machine.bf16_flops * efficiency
+    # The faster a kernel's matmuls, the more of them its other work is worth.
+    other_work = np.where(machine.torus, 1.0, np.sqrt(rate / _HOPPER_ATTENTION_FLOPS))
     # The efficiencies are for heads of 128; softmax costs the same whatever their width.
-    softmax = k["softmax_width"]
+    softmax = k["softmax_width"] * other_work
     per_key = 2 * (width(mixing.qk_dim) + width(mixing.v_dim) + softmax) * 256 / (256 + softmax)
     # Blocks on the mask's edge are computed whole, and each ring step has edges of its own.
-    edge = np.where(machine.torus, k["tpu_attention_edge"], k["attention_edge"])
+    edge = np.where(machine.torus, k["tpu_attention_edge"], k["attention_edge"] * other_work)
     ring_steps = (jobs.layout.cp - 1) * np.logical_not(jobs.recipe.has("cp_exchange", "all-to-all"))
     keys = mixing.keys + edge * (1 + k["ring_edge"] * ring_steps)
-    efficiency = efficiency * np.where(jobs.recipe.fp8_attention, k["fp8_attention_speedup"], 1.0)
-    busy = queries + k["idle_wave_share"] * machine.cores * 128
-    forward = busy * keys * per_key / (machine.bf16_flops * efficiency * clock(jobs, k))
-    return forward
+    rate = rate * np.where(jobs.recipe.fp8_attention, k["fp8_attention_speedup"], 1.0)
+    busy = queries + k["attention_idle_waves"] * machine.cores * 128
+    return busy * keys * per_key / (rate * clock(jobs, k)) + k["attention_start"]
 
 
 def _naive(jobs: Jobs, k: Constants, queries: Column) -> tuple[Column, Column]:

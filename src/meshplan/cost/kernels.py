@@ -52,7 +52,7 @@ class GemmTimer:
         self.grouped_efficiency = np.where(jobs.machine.torus, k["tpu_grouped_efficiency"], on_gpu)
 
     def seconds(self, gemm: Gemm) -> Column:
-        """A roofline over whole tiles, with a part-filled last wave of tiles and a ramp along the depth."""
+        """A fixed start, then a roofline over whole tiles, with a part-filled last wave and a ramp."""
         k, machine = self.k, self.jobs.machine
         rows, columns, depth = (padded(side, TILE) for side in (gemm.rows, gemm.columns, gemm.depth))
         rate: Column = np.where(gemm.quantised, self.low_rate, self.plain_rate)
@@ -67,4 +67,4 @@ class GemmTimer:
         operands = depth * np.maximum(rows + columns, outputs * (2 / k["cache_block"]))
         read = np.where(gemm.quantised, machine.operand_bytes, machine.element_bytes)
         traffic = (operands * read + outputs * gemm.output_bytes) * (gemm.groups * self.per_byte)
-        return np.sqrt(math * math + traffic * traffic)
+        return np.sqrt(math * math + traffic * traffic) + k["matmul_start"]
