@@ -38,7 +38,7 @@ def as_run(job: Job) -> Job:
         update={
             "cluster": cluster,
             "stack": MATCHING_STACK,
-            "recipe": Recipe(routing="balanced" if job.model.moe else None),
+            "recipe": Recipe(loss_parallel=True, routing="balanced" if job.model.moe else None),
             "workload": job.workload.model_copy(update={"document_len": None}),
             "measured": None,
             "source": None,
