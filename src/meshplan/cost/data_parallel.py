@@ -29,6 +29,7 @@ class StateOperations:
     once: list[Operation] = field(default_factory=list)
     update: list[Operation] = field(default_factory=list)  # nothing hides these
     refetch: list[Operation] = field(default_factory=list)  # these run `refetch_count` times
+    refetch_ends: list[Operation] = field(default_factory=list)  # and these `ends_refetch_count` times
 
 
 def _schedule(operations: StateOperations, each: Column, operation: Collective | HostTransfer) -> None:
@@ -80,7 +81,9 @@ def _share(
             operations, eager, Collective(Passes(weight=replicated), "dp", "all_reduce", shard, across, calls)
         )
     if some(refetches := gathers & runtime.fsdp2 & (layout.pp > 1)):
-        operations.refetch.append(Collective(Passes(refetches), "dp", "all_gather", weights, route, calls))
+        ends, runs = state.total("gathered", Params(ends=params.ends)), Passes(refetches)
+        operations.refetch.append(Collective(runs, "dp", "all_gather", weights - ends, route, calls))
+        operations.refetch_ends.append(Collective(runs, "dp", "all_gather", ends, route, 0.0))
     if some(copies := shared & again & runtime.fsdp2):  # into and out of its buffers, on the computing stream
         operations.each_microbatch.append(MemoryPass(Passes(copies), weights * k["gather_copy_passes"]))
     if some(jobs.recipe.has("optimizer", "muon")):
@@ -101,6 +104,15 @@ def refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
         GATHERED_CHUNKS + 2 * rounds * (layout.vpp - GATHERED_CHUNKS) + 2 * (rounds > 1) * (1 + runs_ahead)
     )
     return (layout.vpp > GATHERED_CHUNKS) * (gathers / layout.vpp - 1)
+
+
+def ends_refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
+    """The same for the chunk that has the embedding, on rank 0, or else the head. Each is far from one
+    turn."""
+    layout, rounds = jobs.layout, np.maximum(np.floor(jobs.microbatches / jobs.layout.pp), 1)
+    settles = (layout.schedule != INTERLEAVED) & (layout.vpp == GATHERED_CHUNKS + 1)
+    first = np.minimum(rounds + (rounds > 1), np.where(settles, 2, np.inf))
+    return (layout.vpp > GATHERED_CHUNKS) * np.where(rank == 0, first, rounds - 1)
 
 
 def _across_the_model(

@@ -119,6 +119,10 @@ def pipeline_buffers(rank: Rank) -> Iterator[Buffer]:
         (stage.embeds | stage.predicts) * extra[rank.table], (stage.layers > 0) * extra[rank.layer]
     )
     yield Buffer(REDUCING, used * reducing, (REDUCTION,))
+    # The first stage reduces its embedding last, when the gradients of its later chunks are shards already.
+    later = (used & stage.embeds & ~stage.predicts & ~is_starved(rank)) * (stage.layers - stage.first_chunk)
+    shrunk = np.minimum(rank.layer("weights") - rank.layer("gradients"), 0)
+    yield Buffer(GRADIENTS, later * shrunk, (REDUCTION,), "gradients")
     yield Buffer("logits", (used & stage.predicts) * rank.held.logit_bytes, (LOSS, HEAD, TOP_LAYER))
     yield from _link_buffers(rank, used)
     yield from _deferred(rank, used)

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshplan.cost.bubble import idle_time
 from meshplan.cost.collectives import exposed, send_route
-from meshplan.cost.data_parallel import StateOperations, refetch_count, state_operations
+from meshplan.cost.data_parallel import StateOperations, ends_refetch_count, refetch_count, state_operations
 from meshplan.cost.footprint import Footprint
 from meshplan.cost.offload import host_update_seconds
 from meshplan.cost.operations import Collective, Operation, Passes
@@ -52,6 +52,7 @@ class StateTimes:
     each_offload: Passes
     once_offload: Passes
     refetch_dp: Column
+    refetch_ends_dp: Column
     bare_dp: Column  # nothing hides these
     bare_pp: Column
     bare_offload: Column
@@ -65,7 +66,7 @@ def _seconds(jobs: Jobs, k: Constants, operations: list[Operation]) -> dict[str,
 def state_times(jobs: Jobs, k: Constants, held: Footprint, state: State) -> StateTimes:
     stage = typical_stage(jobs)
     operations: StateOperations = state_operations(jobs, k, held, state, stage)
-    each, once, update, refetch = (_seconds(jobs, k, listed) for listed in vars(operations).values())
+    each, once, update, refetch, ends = (_seconds(jobs, k, listed) for listed in vars(operations).values())
     on_host = host_update_seconds(jobs, k, state.total("updated", held.params_of(jobs, stage)))
     overhead = np.where(jobs.runtime.whole_graph, 0.0, k["step_overhead"])
     return StateTimes(
@@ -74,6 +75,7 @@ def state_times(jobs: Jobs, k: Constants, held: Footprint, state: State) -> Stat
         each["offload"],
         once["offload"],
         refetch_dp=refetch["dp"].total,
+        refetch_ends_dp=ends["dp"].total,
         bare_dp=update["dp"].total + each["memory_bound"].total * jobs.microbatches,
         bare_pp=update["pp"].total,
         bare_offload=update["offload"].total,
@@ -178,7 +180,8 @@ def step_time(jobs: Jobs, k: Constants, times: MicrobatchTimes, moved: StateTime
     sending, bubble = _pipeline(jobs, k, times, slowest)
     dp = _exposed_over_step(jobs, k, moved.each_dp, moved.once_dp, _dp_overlap(jobs, k), times, slowest)
     if some(moved.refetch_dp):
-        dp = dp + exposed(moved.refetch_dp * refetch_count(jobs), work, _dp_overlap(jobs, k))
+        again = moved.refetch_dp * refetch_count(jobs) + moved.refetch_ends_dp * ends_refetch_count(jobs)
+        dp = dp + exposed(again, work, _dp_overlap(jobs, k))
     waiting = (
         slowest + dp / jobs.microbatches
     )  # copies to the host also run while the chip waits for the network

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshplan.catalog.constants import fitted_values
-from meshplan.cost.data_parallel import refetch_count, state_operations
+from meshplan.cost.data_parallel import ends_refetch_count, refetch_count, state_operations
 from meshplan.cost.layer import embedding_operations, part_counts, part_operations
 from meshplan.cost.loss import head_operations
 from meshplan.cost.memory import peak_bytes
@@ -53,6 +53,7 @@ def step_operations(rank: Rank) -> Iterator[tuple[Column, Operation]]:
     yield from ((number * count, each) for number, operations in each_microbatch for each in operations)
     yield from ((1.0, each) for each in (*state.once, *state.update))
     yield from ((refetch_count(jobs, stage.rank), each) for each in state.refetch)
+    yield from ((ends_refetch_count(jobs, stage.rank), each) for each in state.refetch_ends)
 
 
 def ledger(job: Job, stage: int = 0) -> Ledger:
