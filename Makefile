@@ -67,7 +67,7 @@ gpu: .venv/full
 	touch $@
 
 .venv/full: .venv/dev
-	$(PIP) -e ".[torch]" transformers==5.27.1
+	$(PIP) -e ".[torch]" torch==2.13.0 transformers==5.27.1
 	touch $@
 
 node_modules: package-lock.json
