@@ -65,8 +65,8 @@ def _parts(result: Result) -> list[Part]:
             ]
             return [Table(("Scheme", "Timed", "Math", "Comms", "Waiting"), rows, left=2), *result.notes]
         case Diagnosis():
-            rows = [(each.cause, each.certainty, each.evidence, each.fix) for each in result.suspects]
-            suspects = [Table(("Suspect", "Certainty", "Evidence", "Fix"), rows, left=4)] if rows else []
+            found = [(each.cause, each.certainty, each.evidence, each.fix) for each in result.suspects]
+            suspects = [Table(("Suspect", "Certainty", "Evidence", "Fix"), found, left=4)] if found else []
             return [result.summary, *suspects, *result.notes]
     return []
 

@@ -14,25 +14,7 @@ import torch.distributed as dist
 
 from meshplan.catalog.constants import fitted_values
 from meshplan.catalog.hardware import hardware_named, hardware_names
-
-# Names in the catalogue, by what the driver calls the GPU. Other GPUs are described by measuring them.
-_GPUS = {
-    r"H100.*HBM3": "h100",
-    r"H100 PCIe": "h100-pcie",
-    r"\bH200$": "h200",
-    r"\bH800$": "h800",
-    r"\bB200\b": "b200",
-    r"\bGB200\b": "gb200",
-    r"\bGB300\b": "gb300",
-    r"A100-SXM4-80GB": "a100-80gb",
-    r"A100-SXM4-40GB": "a100-40gb",
-    r"\bB300\b": "b300",
-    r"\bL40S\b": "l40s",
-    r"RTX 4090$": "rtx-4090",
-    r"MI300X": "mi300x",
-    r"MI325X": "mi325x",
-    r"MI355X": "mi355x",
-}
+from meshplan.errors import InputError
 
 
 def chip_name(device: torch.device) -> str:
@@ -44,7 +26,11 @@ def chip_name(device: torch.device) -> str:
 
 
 def gpu_name(product: str) -> str:
-    return next((name for pattern, name in _GPUS.items() if re.search(pattern, product)), _slug(product))
+    """A GPU that the catalogue lacks is described by measuring it."""
+    try:
+        return hardware_named(product).name
+    except InputError:
+        return _slug(product)
 
 
 def _slug(text: str) -> str:

@@ -143,7 +143,8 @@ def memories(jobs: Sequence[Job], priced: Price, sized: Sequence[Job]) -> list[M
             reports,
             device,
             away,
-            *peak,
+            moment,
+            alive,
             needs,
             (low, high),
             chance,
@@ -158,5 +159,5 @@ def memories(jobs: Sequence[Job], priced: Price, sized: Sequence[Job]) -> list[M
             needs,
             low,
             high,
-        ), full, chance, largest, longest, reports, peak in rows
+        ), full, chance, largest, longest, reports, (moment, alive) in rows
     ]

@@ -19,6 +19,7 @@ from meshplan.readers.jobs import only_job, parse_jobs
 from meshplan.readers.text import name_of, read_text
 from meshplan.spec.job import CURRENT_YEAR, Job
 from meshplan.spec.model import Model
+from meshplan.spec.shapes import parts_text
 from meshplan.trainers.base import Trainer
 from meshplan.trainers.presets import with_recipe
 from meshplan.trainers.refusal import refusal
@@ -110,7 +111,7 @@ def _model_refusal(model: Model, target: Trainer, seq_len: int | None) -> str | 
     missing = target.exporter.lacks(model, seq_len)
     if not missing:
         return None
-    return f"The {target.title} export cannot build this model's {', '.join(missing)}."
+    return f"The {target.title} export cannot build this model's {parts_text(missing)}."
 
 
 def _notes(job: Job, target: Trainer) -> list[str]:

@@ -63,7 +63,7 @@ def _switch_text(key: str, value: Any) -> str:
         return name if value else f"no {name}"
     if isinstance(value, dict):
         adapters = f"LoRA of rank {value['rank']} on {'+'.join(value['targets'])} over a {value['base']} base"
-        return adapters + " with fp32 activations" * value["fp32_activations"]
+        return adapters + " with fp32 activations" * bool(value["fp32_activations"])
     return f"{name} {('+'.join(value) or 'none') if isinstance(value, list | tuple) else value}"
 
 

@@ -15,6 +15,7 @@ from meshplan.search.sample import CloudPoint, cloud
 from meshplan.search.sweep import Tree
 from meshplan.search.winner import explore, fastest, leanest, plans_of
 from meshplan.spec.profile import Profile
+from meshplan.spec.shapes import parts_text
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 __all__ = ["CloudPoint", "cloud", "fastest", "search"]
@@ -64,7 +65,7 @@ def _lacking(plan: Plan) -> str:
     job = plan.job
     trainer = EXPORT_TARGETS[trainer_of_framework(job.stack.framework)]
     missing = trainer.exporter.lacks(job.model, job.workload.seq_len)
-    return f"{trainer.title} cannot build its {', '.join(missing)}."
+    return f"{trainer.title} cannot build its {parts_text(missing)}."
 
 
 def _idle_trainers(trees: list[Tree]) -> list[str]:

@@ -1,5 +1,6 @@
 """The sub-objects and traits of a model's shape. docs/models.md gives the meaning of each."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
@@ -158,3 +159,21 @@ class NgramEmbedding(Value):
     row_dim: Width
     lookups: Small  # rows that one token reads in one layer
     conv: Small = 4
+
+
+# Keys of a shape that do not explain themselves.
+_PART_WORDS = {
+    "sparse": "sparse attention",
+    "compressed": "compressed attention",
+    "mamba": "Mamba layers",
+    "mixers": "order of layers",
+    "moe": "kind of experts",
+    "mtp_layers": "multi-token prediction",
+    "positions": "learned positions",
+    "relative": "relative positions",
+    "window": "sliding window",
+}
+
+
+def parts_text(keys: Iterable[str]) -> str:
+    return ", ".join(_PART_WORDS.get(key, key) for key in keys)
