@@ -48,7 +48,7 @@ def _scan(jobs: Jobs, k: Constants, tokens: Column) -> Column:
 
 
 def _flash_kernel(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
-    """Its generation, and the share of the peak that it reaches."""
+    """The flash kernel's generation, and the share of the peak that it reaches."""
     machine = jobs.machine
     # AMD's own kernels are written for its chips, whatever generation they are named after. Torch's are not.
     stock = machine.amd & jobs.runtime.fsdp2 & (jobs.runtime.attention_kernel < FLASH3)
@@ -82,7 +82,7 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Column:
         )
 
     rate = machine.bf16_flops * efficiency
-    # The faster a kernel's matmuls, the more of them its other work is worth.
+    # Softmax and edges are counted in matmul FLOPs, so they weigh more where matmuls are faster.
     other_work = np.where(machine.torus, 1.0, np.sqrt(rate / _HOPPER_ATTENTION_FLOPS))
     # The efficiencies are for heads of 128; softmax costs the same whatever their width.
     softmax = k["softmax_width"] * other_work

@@ -1,8 +1,11 @@
-"""Closed forms of what the simulator finds for even stages. All arguments are arrays that broadcast.
+"""The pipeline bubble: closed forms of what the simulator finds for even stages, over arrays.
 
 A step lasts as long as its longest chain of dependent work, so each form is the longest of a few chains.
 They are within 2% of the simulated step while a hop takes at most a tenth of a chunk's forward pass and,
 for the three schedules that defer weight gradients, while W <= F <= 1.1 B. GPipe and 1F1B are exact always.
+
+p, v and m are pp, vpp and microbatches. f, b and w are the seconds of a forward pass, of the input's gradient
+and of the weights' gradient. h is a hop: one send between neighbouring stages.
 """
 
 import numpy as np

@@ -16,6 +16,8 @@ from meshplan.cost.tree import Column, some
 
 @dataclass(frozen=True)
 class Span:
+    """How a group of `size` ranks lies over nodes, NVLink domains or slices."""
+
     size: Column
     inside: Column  # members on one fast fabric
     domains: Column
@@ -80,9 +82,8 @@ def gather_route(machine: Machine, k: Constants, span: Span) -> Route:
 def exchange_route(machine: Machine, k: Constants, span: Span) -> Route:
     """An all-to-all, per byte that one rank has to deliver."""
     hops: Column = 1.0
-    if some(
-        machine.torus
-    ):  # a byte travels a quarter of the way round each axis, and takes a link at every hop
+    if some(machine.torus):
+        # A byte travels a quarter of the way round each axis, and takes a link at every hop.
         axes = _torus_axes(machine, span)
         hops = np.where(machine.torus, np.maximum(axes * span.inside ** (1 / axes) / 4, 1.0), 1.0)
     fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]

@@ -12,7 +12,7 @@ from meshplan.cost.tree import Column, some
 
 
 def key_value_bytes(jobs: Jobs) -> Column:
-    """Of whole sequences, for this rank's heads."""
+    """The keys and values of a microbatch's whole sequences, for this rank's heads."""
     mixing, layout = jobs.model.mixing, jobs.layout
     width = np.maximum(mixing.kv_heads / layout.tp, 1) * (mixing.qk_dim + mixing.v_dim) * mixing.softmax_share
     return layout.micro_batch * jobs.seq_len * width * jobs.machine.element_bytes

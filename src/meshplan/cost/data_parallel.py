@@ -49,7 +49,7 @@ def _share(
     head: Params,
     calls: Column,
 ) -> None:
-    """Of parameters that one group shares. The `head` stays gathered between the two passes."""
+    """Add the gathers and reductions of one group's `params`. The `head` stays gathered between passes."""
     layout, runtime, shared = jobs.layout, jobs.runtime, group.shards.size > 1
     weights, gradients = state.total("gathered", params), state.total("wire", params)
     route, eager = (
@@ -122,8 +122,7 @@ def _across_the_model(
     model, layout, trained = jobs.model, jobs.layout, jobs.trains_weights
     if some(split := (layout.tp > 1) & trained):
         counts, each = part_counts(jobs, stage.layers, stage.leading), reduces_every_microbatch(jobs)
-        # With sequence parallelism all replicated weights see different tokens; without, only the heads'
-        # norms do.
+        # With sp, every replicated weight sees different tokens on each rank. Without, only q/k norms do.
         whole = sum(count * part.whole_params for part, count in zip(model.parts, counts, strict=True))
         norms = counts[0] * (model.mixer.normed > 0) * 2 * model.mixing.qk_dim
         params = np.where(layout.sp, whole + stage.predicts * model.output_params, norms)

@@ -44,7 +44,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class PartShape:
-    """The average part of one kind. Widths are elements per token."""
+    """The average token mixer, dense MLP or MoE block: a part of a layer. Widths are elements per token."""
 
     per_layer: Column  # how many the average layer has
     weights: tuple[Weight, ...]
@@ -64,7 +64,7 @@ class PartShape:
 
 @dataclass(frozen=True)
 class Mixing:
-    """The weightless work of the average token mixer, per token."""
+    """What the average token mixer does per token besides its projections: attention proper, or a scan."""
 
     softmax_share: Column
     heads: Column
@@ -200,7 +200,7 @@ def _mixing(mixers: Counter[Part], seq_len: int) -> Mixing:
 
 
 def _cycle(mixers: str) -> int:
-    """1 where they follow no pattern."""
+    """The number of layers after which the mixers repeat, or 1 if they follow no pattern."""
     return next((size for size in range(1, len(mixers) // 2 + 1) if mixers[size:] == mixers[:-size]), 1)
 
 

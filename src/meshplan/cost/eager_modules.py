@@ -31,7 +31,7 @@ def runs_in_fp32(jobs: Jobs) -> Column:
 
 
 def stream_bytes(jobs: Jobs) -> Column:
-    """Of an element of the residual stream."""
+    """Bytes of one element of the residual stream."""
     return np.where(runs_in_fp32(jobs), 4.0, jobs.machine.element_bytes)
 
 
@@ -100,7 +100,7 @@ def backward_workspace(jobs: Jobs, k: Constants) -> Column:
     model, recipe, size = jobs.model, jobs.recipe, jobs.machine.element_bytes
     residual, eager = jobs.tokens * model.hidden, ~recipe.fused_kernels
     adapted = recipe.has("lora_targets", "down")
-    # Three gradients of the inner width take the place of the last matmul's input. Liger's work in place.
+    # Three gradients of the inner width take the place of the last matmul's input. Liger's are in place.
     widths = np.where(eager & model.gated | adapted, 3.0 - (jobs.trains_weights | adapted), 1.0)
     # An fp32 adapter peaks in the forward pass instead: its input in both types, the part's input and its
     # output, and the embedding's output, which the model holds until the last layer is done.

@@ -46,9 +46,10 @@ def _unsharded(rank: Rank, applies: Column) -> Iterator[Buffer]:
         copies = dropped * rank.whole("copies")
         yield Buffer(COPIES, -np.minimum(copies, head_gradient_bytes(jobs) + rank.held.logit_bytes), (LOSS,))
         yield Buffer(COPIES, -copies, BACKWARD[1:])
+    # The embedding is only looked up, so autocast makes no copy of it.
     yield Buffer(
         COPIES, -1.0 * (applies & fp32 & np.logical_not(jobs.model.tied)) * rank.table("copies"), EARLY
-    )  # a lookup needs none
+    )
 
 
 def _under_deepspeed(rank: Rank, applies: Column) -> Iterator[Buffer]:

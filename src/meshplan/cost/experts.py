@@ -28,7 +28,7 @@ def expert_load(jobs: Jobs, k: Constants) -> Column:
 
 
 def routed_tokens(jobs: Jobs, k: Constants) -> Column:
-    """Those that a rank's experts receive, each counted once however many experts it visits."""
+    """Tokens that a rank's experts receive, each counted once however many experts it visits."""
     return jobs.tokens * jobs.layout.etp / jobs.layout.tp * expert_load(jobs, k)
 
 
@@ -104,8 +104,7 @@ def _routing(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation
 def expert_operations(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
     yield from _dispatch(jobs, k, redone)
     yield from _routing(jobs, k, redone)
-    # Without sequence parallelism each rank still routes only its share of the tokens, and gathers the
-    # results.
+    # Even without sp, each tp rank routes only its share of the tokens, and then gathers the results.
     if some(shares := (jobs.layout.tp > 1) & ~jobs.layout.sp):
         route, again = tp_route(jobs, k), (redone.moe + redone.alternate) * _redoes_output(jobs)
         yield Collective(

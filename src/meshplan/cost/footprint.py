@@ -80,7 +80,7 @@ def _params(jobs: Jobs, part: PartShape) -> Params:
 
 
 def layer_params(jobs: Jobs) -> tuple[Params, Params]:
-    """Of a leading dense layer, and of the average other one."""
+    """The parameters on one chip of a leading dense layer, and of the average other layer."""
     parts = [_params(jobs, part) for part in jobs.model.parts]
     leading, body = (
         sum((each * count for each, count in zip(parts, part_counts(jobs, 1.0, lead), strict=True)), Params())

@@ -19,7 +19,7 @@ def memory_rate(jobs: Jobs, k: Constants) -> Column:
 
 
 def clock(jobs: Jobs, k: Constants) -> Column:
-    """Its speed under its power cap, against that at its rating."""
+    """The chip's speed under its power cap, as a share of that at its rated power."""
     return jobs.machine.power_share ** k["power_exponent"]
 
 

@@ -33,7 +33,7 @@ def launch_seconds(
     queued = host * (
         static * np.where(recipe.has("cuda_graphs", "partial"), k["ungraphed_share"], 1.0) + dropless
     )
-    stalled = host * dropless * k["stalled_share"]  # while the host reads them, the chip's queue runs empty
+    stalled = host * dropless * k["stalled_share"]  # the chip idles while the host reads token counts
     graphed = recipe.has("cuda_graphs", "partial", "full")
     gaps = (static + dropless) * (k["kernel_gaps"] * casts * np.where(graphed, k["graphed_gaps"], 1.0))
     ready = busy + gaps + stalled

@@ -19,8 +19,7 @@ from meshplan.cost.tree import Column, some
 
 
 def _elementwise(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) -> Iterator[Operation]:
-    """Norms, residual adds, activations and rotary embeddings, and the techniques that work on the same
-    tensors."""
+    """Norms, residual adds, activations and rotary embeddings, with the casts and adapters beside them."""
     model, layout, runtime, size = jobs.model, jobs.layout, jobs.runtime, jobs.machine.element_bytes
     fused = np.where(runtime.whole_graph, k["whole_graph_traffic"], 1.0) * size
     # LayerNorm and GELU are single kernels anyway. It is RMSNorm, rotary and gating that come apart.
@@ -46,8 +45,7 @@ def _elementwise(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) 
         params = params + part.routed_params / (layout.ep * layout.etp)
     if some(adds := np.logical_not(runtime.fuses_accumulation | runtime.whole_graph) & jobs.trains_weights):
         yield MemoryPass(Passes(weight=adds), params * k["accumulation_bytes"])
-    # A gated block has about twice the operators of a plain one, which tells once each is a kernel of its
-    # own.
+    # A gated block has about twice the operators of a plain one. Unfused, each is a kernel to launch.
     stepwise = np.logical_not(jobs.recipe.fused_kernels) | runtime.calls_each_operator
     kernels = np.where(stepwise, np.where(model.gated, k["eager_kernels"], k["ungated_eager_kernels"]), 1.0)
     kernels = kernels + k["parallel_kernels"] * ((layout.tp > 1) + np.log2(layout.cp))
@@ -85,8 +83,7 @@ def embedding_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
 
 
 def part_counts(jobs: Jobs, layers: Column, leading: Column) -> tuple[Column, Column, Column]:
-    """How many mixers, dense parts and expert parts some layers have, of which `leading` are leading
-    dense ones."""
+    """The mixers, dense parts and expert parts in `layers` layers, of which the first `leading` are dense."""
     model = jobs.model
     body = (layers - leading) / np.maximum(model.layers - model.leading_dense, 1)
     dense = leading + body * np.maximum(model.dense.per_layer * model.layers - model.leading_dense, 0)

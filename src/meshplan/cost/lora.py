@@ -59,7 +59,7 @@ def head_adapter_params(jobs: Jobs) -> Column:
 
 
 def frozen_bytes(jobs: Jobs) -> tuple[Column, Column]:
-    """Per weight of a layer, and of the embedding and the head, which are never quantised."""
+    """Bytes per frozen weight of a layer, and of the embedding and the head, which are never quantised."""
     base = jobs.recipe.pick("lora_base", _BASE_BYTES)
     return base, np.maximum(base, jobs.machine.element_bytes)
 
@@ -83,8 +83,7 @@ def _active_width(jobs: Jobs, adapters: Adapter) -> Column:
 def lora_operations(
     jobs: Jobs, k: Constants, part: PartShape, params: Column, redone: Column
 ) -> Iterator[Operation]:
-    """For a part with `params` frozen weights. An adapter's two matmuls are so thin that memory binds
-    them."""
+    """For a part with `params` frozen weights. An adapter's two thin matmuls are memory-bound."""
     adapters, size, rank = adapters_of(jobs, part), jobs.machine.element_bytes, jobs.recipe.lora_rank
     width = _active_width(jobs, adapters) / jobs.layout.tp
     # Their FLOPs go at the rate of a deep matmul. What their thin shape costs is in the memory passes.

@@ -18,7 +18,7 @@ def _chunks(jobs: Jobs) -> Column:
 
 
 def _logits(jobs: Jobs) -> Column:
-    """Those that the loss works on, for one microbatch."""
+    """How many logits one chip's loss works on, for one microbatch."""
     return jobs.tokens * jobs.model.vocab / np.where(jobs.recipe.loss_parallel, jobs.layout.tp, 1)
 
 
@@ -46,7 +46,7 @@ def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
 
 
 def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
-    """At the loss's peak, and of the logits alone."""
+    """Bytes at the loss's peak, and bytes of the logits alone."""
     recipe, in_place = jobs.recipe, jobs.runtime.loss_in_place
     logits, is_split = _logits(jobs) / _chunks(jobs), recipe.loss_parallel & (jobs.layout.tp > 1)
     fused = np.where(

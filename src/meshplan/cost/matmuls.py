@@ -36,9 +36,8 @@ def matmul_operations(
     yield Gemm(Passes(backward=count), tokens, inputs, outputs, groups, quantised, size, ragged)
     if some(jobs.trains_weights):
         stored = jobs.recipe.pick("gradients", {"fp32": 4.0, "bf16": 2.0})
-        written = np.where(
-            jobs.runtime.fuses_accumulation, 2 * stored, size
-        )  # it reads the sum, and writes it
+        # A matmul that accumulates the gradient reads the running sum, and writes it back.
+        written = np.where(jobs.runtime.fuses_accumulation, 2 * stored, size)
         yield Gemm(
             Passes(weight=count * jobs.trains_weights),
             outputs,

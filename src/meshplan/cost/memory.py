@@ -63,8 +63,7 @@ def _microbatch(rank: Rank) -> Iterator[Buffer]:
 
 
 def buffers_of(rank: Rank) -> list[Buffer]:
-    """Buffers of one name add up. One of negative bytes says that part of another is not there at some
-    moments."""
+    """Buffers of one name add up. Negative bytes take away a part that is absent at those moments."""
     compiled = rank.jobs.runtime.whole_graph
     op_by_op = _state, _microbatch, passing_state, unit_buffers, pipeline_buffers, eager_state_buffers
     return [
@@ -103,7 +102,7 @@ def host_bytes(rank: Rank) -> Column:
 
 
 def least_bytes(jobs: Jobs, held: Footprint, state: State) -> Column:
-    """A bound that the fullest chip reaches under any schedule. No stage is emptier than the average one."""
+    """A lower bound on the peak under any schedule. The fullest stage holds at least the average."""
     model, pp = jobs.model, jobs.layout.pp
     params = held.body.params * ((model.layers - model.leading_dense) / pp) + held.leading.params * (
         model.leading_dense / pp
@@ -115,8 +114,7 @@ def least_bytes(jobs: Jobs, held: Footprint, state: State) -> Column:
     )
     gradients = state.total("gradients", params)
     saved = np.minimum(held.body.saved_bytes, held.leading.saved_bytes) * model.layers / pp
-    # Rank r has at least min(m, pp - r) of the m microbatches in flight, which is over half of that on
-    # average.
+    # Rank r has at least min(m, pp - r) of m microbatches in flight: on average, over min(m, pp) / 2.
     in_flight = np.maximum(np.minimum(jobs.microbatches, pp) / 2, 1)
     comes_late = jobs.runtime.frees_gradients & (jobs.microbatches < 2 * pp)
     active = saved * in_flight + (pp == 1) * np.maximum(held.working_bytes, held.loss_bytes)
@@ -160,7 +158,7 @@ def _pooled(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Col
 
 
 def reserved(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
-    """It caches more while there is room. Each stream has a pool of its own, so sharding caches most."""
+    """Live tensors and the allocator's cache. Each CUDA stream has its own pool, so sharding caches most."""
     runtime, least, layer = jobs.runtime, needed(jobs, k, allocated), held.body.params
     moved = (held.table.ends + layer.layers + layer.experts) * reduces_by_layer(jobs)
     share = np.where(runtime.fuses_accumulation, k["static_cache"], k["dynamic_cache"])

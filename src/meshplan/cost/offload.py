@@ -40,7 +40,7 @@ def host_update_seconds(jobs: Jobs, k: Constants, params: Column) -> Column:
 
 
 def offloaded_share(jobs: Jobs) -> Column:
-    """Of the saved activations."""
+    """The share of the saved activations that goes to the host."""
     return offloads(jobs, "activations") * np.where(
         jobs.recipe.offload_share > 0, jobs.recipe.offload_share, 1.0
     )

@@ -57,7 +57,7 @@ class Gemm:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """The weightless work of a token mixer. One run is the FLOPs of its forward pass."""
+    """A token mixer's work besides its projections. One run is the FLOPs of its forward pass."""
 
     runs: Passes
     queries: Column  # tokens × heads

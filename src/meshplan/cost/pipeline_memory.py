@@ -15,13 +15,13 @@ _LINKS, _DEFERRED = "pipeline send and receive buffers", "gradients that wait fo
 
 
 def is_starved(rank: Rank) -> Column:
-    """With so few microbatches, a rank's chunks go backward in turn, and each is reduced as it ends."""
+    """Under two microbatches a stage: torch's chunks then go backward in turn, each reduced as it ends."""
     layout = rank.jobs.layout
     return rank.jobs.runtime.fsdp2 & (layout.pp > 1) & (rank.jobs.microbatches < 2 * layout.pp)
 
 
 def _last_chunk(rank: Rank) -> Column:
-    """Its layers."""
+    """The layers in the rank's last chunk."""
     stage, vpp = rank.stage, rank.jobs.layout.vpp
     return np.where(vpp > 1, (stage.layers - stage.first_chunk) / np.maximum(vpp - 1, 1), stage.layers)
 
@@ -78,8 +78,7 @@ def _in_turn(rank: Rank, reducing: Column) -> Iterator[Buffer]:
     made = last * rank.layer("gradients") + (stage.predicts | (alone & stage.embeds)) * rank.table(
         "gradients"
     )
-    # If every forward pass comes first, the first microbatch frees its activations as it makes those
-    # gradients.
+    # If all forward passes come first, the first microbatch frees activations as it makes those gradients.
     made = (
         made
         - (rank.chunks >= layout.vpp * count) * last * saved

@@ -24,7 +24,7 @@ def cast_operations(
 
 
 def working_weight_bytes(jobs: Jobs) -> Column:
-    """Of a layer's weight as it is gathered and used."""
+    """Bytes of one weight of a layer, as it is gathered and used."""
     return np.where(jobs.recipe.fp8_weights, jobs.machine.operand_bytes, jobs.machine.element_bytes)
 
 
@@ -36,7 +36,7 @@ def cached_weight_bytes(jobs: Jobs) -> Column:
 
 
 def saved_operand_bytes(jobs: Jobs) -> Column:
-    """Of a saved activation that only a matmul needs."""
+    """Bytes of one element of a saved activation that only a matmul needs."""
     machine = jobs.machine
     return np.where(
         machine.quantised & jobs.runtime.fuses_casts, machine.operand_bytes, machine.element_bytes

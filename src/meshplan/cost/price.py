@@ -36,7 +36,7 @@ class Price:
 
     @cached_property
     def work(self) -> tuple[Work, Work, Work]:
-        """Of one microbatch in the average layer, the head and the embedding."""
+        """Seconds of one microbatch in the average layer, the head and the embedding."""
         jobs, k = self.jobs, self.k
         parts = zip(jobs.model.parts, part_operations(jobs, k), strict=True)
         layer = [(part.per_layer, operation) for part, operations in parts for operation in operations]
@@ -70,7 +70,7 @@ class Price:
 
     @cached_property
     def allocated(self) -> Column:
-        """On the fullest chip."""
+        """Peak bytes of live tensors, on the fullest chip."""
         return most(*map(peak_bytes, self.ranks))
 
     @property
@@ -87,7 +87,7 @@ class Price:
         return most(*map(host_bytes, self.ranks))
 
     def knowing(self, **figures: object) -> "Price":
-        """With figures that were worked out for a larger table, and taken from there."""
+        """Fill cached properties with figures that are already known from a larger table."""
         self.__dict__.update(figures)
         return self
 

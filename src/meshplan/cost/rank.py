@@ -58,9 +58,8 @@ class Rank:
     def layers_in_flight(self) -> Column:
         """A rank's first chunk waits longest for its backward pass, which matters where chunks are uneven."""
         layout, stage, count, chunks = self.jobs.layout, self.stage, self.jobs.microbatches, self.chunks
-        paired = (
-            self.jobs.recipe.ep_overlap & (layout.pp == 1) & (count > 1)
-        )  # a layer of the next microbatch
+        # With ep_overlap, one layer of the next microbatch is in flight too.
+        paired = self.jobs.recipe.ep_overlap & (layout.pp == 1) & (count > 1)
         if not some(layout.pp > 1):
             return stage.layers + paired
         others = (stage.layers - stage.first_chunk) / np.maximum(layout.vpp - 1, 1)
@@ -84,8 +83,7 @@ class Rank:
 
     @cached_property
     def layer_workspace(self) -> Column:
-        """What a layer's backward pass needs at its fullest: early on, when it ends, or as the next is
-        gathered."""
+        """The peak of a layer's backward pass: at its start, at its end, or as the next is gathered."""
         held, fresh = self.held, self.layer("fresh") * np.logical_not(self.jobs.runtime.fuses_accumulation)
         late = np.maximum(
             fresh - held.body.saved_bytes,

@@ -14,7 +14,7 @@ from meshplan.spec.columns import FULL, SELECTIVE
 class Recomputed:
     """For each piece of a layer, the share of the layers that redo it."""
 
-    layers: Column  # whole
+    layers: Column  # the whole layer
     alternate: Column  # every other matmul, and all that lies between matmuls
     attention: Column
     norms: Column
@@ -30,9 +30,8 @@ class Recomputed:
 
     def matmul(self, jobs: Jobs, part: PartShape, weight: Weight) -> Column:
         model = jobs.model
-        alternate = self.alternate * (
-            weight.routed | np.logical_not(jobs.machine.quantised)
-        )  # only mm alternates
+        # The every-other-matmul policy counts torch's plain `mm`, which a quantised matmul is not.
+        alternate = self.alternate * (weight.routed | np.logical_not(jobs.machine.quantised))
         if part is model.mixer:
             # Of q, k, v and the output projection, every other one is k and the output.
             keys = model.mixing.kv_heads * model.mixing.qk_dim

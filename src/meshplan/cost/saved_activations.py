@@ -110,7 +110,7 @@ def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, redone: Recomputed) -
 
 
 def _every_other_matmul(jobs: Jobs, t: _Elements) -> Column:
-    """Elements of their outputs, and of whatever has been exchanged.
+    """Elements that this selective policy keeps: every other matmul's output, and collectives' results.
 
     Measured peaks, and a count of torchtitan's own step, show that a low precision keeps no more.
     """

@@ -89,7 +89,7 @@ class State:
 
 
 def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_layers: bool) -> Storage:
-    """`frozen` is the bytes of such a weight where it is not trained."""
+    """For one kind of parameter. `frozen` is the bytes of one weight, for jobs that do not train it."""
     layout, runtime, size = jobs.layout, jobs.runtime, jobs.machine.element_bytes
     zero, share, piped = layout.zero, 1 / group.shards.size, layout.pp > 1
     working = working_weight_bytes(jobs) if in_layers else size

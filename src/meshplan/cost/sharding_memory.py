@@ -67,9 +67,8 @@ def unit_buffers(rank: Rank) -> Iterator[Buffer]:
         )
         # A layer's reduction takes its buffers while the next layer is gathered but not yet at work.
         reduced = reduces * (rank.layer("reducing") - layer - rank.layer_workspace)
-        waiting = (reduces & np.logical_not(apart)) * rank.table(
-            "fresh"
-        )  # the head's, until the embedding's is made
+        # Where they share a unit, the head's gradient waits until the embedding's is made.
+        waiting = (reduces & np.logical_not(apart)) * rank.table("fresh")
         below_head = np.maximum(
             (reduces & apart) * rank.table("wire"), reduces * (np.maximum(flat + done, reduced) - saved)
         )

@@ -20,7 +20,7 @@ class Stage:
 
 
 def _slots(jobs: Jobs) -> tuple[Column, Column]:
-    """How many every chunk has, and how many chunks have one more."""
+    """Layers that every chunk has, and chunks that have one more. Layers that the ends give up count too."""
     layout = jobs.layout
     slots = jobs.model.layers + layout.first_stage_less + layout.last_stage_less
     each = np.floor(slots / (layout.pp * layout.vpp))
@@ -64,9 +64,8 @@ def fullest_candidates(jobs: Jobs) -> list[Stage]:
     """The fullest rank is one of these. A job that does not need one of the ranks looks at rank 0 again."""
     model, layout, ranks = jobs.model, jobs.layout, []
     last, (each, spare) = layout.pp - 1, _slots(jobs)
-    if some(
-        leads := (model.leading_dense > 0) & (last > 1)
-    ):  # the first rank that has experts in every layer
+    # The first rank that has experts in every layer.
+    if some(leads := (model.leading_dense > 0) & (last > 1)):
         ahead = model.leading_dense + layout.first_stage_less
         clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
         ranks.append(np.clip(clear, 0, last) * leads)

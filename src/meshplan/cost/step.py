@@ -84,13 +84,11 @@ def state_times(jobs: Jobs, k: Constants, held: Footprint, state: State) -> Stat
 
 
 def pipeline_send(jobs: Jobs, k: Constants) -> Collective:
-    """A chunk's output going to the next stage, and its gradient coming back. Each tensor-parallel rank
-    sends a part."""
+    """A chunk's output going to the next stage, and its gradient coming back."""
     layout = jobs.layout
     route = send_route(jobs.machine, k, layout.dp * layout.cp * layout.tp, layout.pp)
-    size = jobs.residual_bytes / np.where(
-        jobs.runtime.fsdp2 & ~layout.sp, 1, layout.tp
-    )  # torch sends what it holds
+    # Each tp rank sends a part. But torch sends what a rank holds, which without sp is all of it.
+    size = jobs.residual_bytes / np.where(jobs.runtime.fsdp2 & ~layout.sp, 1, layout.tp)
     return Collective(Passes(1.0, 1.0) * (layout.pp > 1), "pp", "send_recv", size, route)
 
 
@@ -108,7 +106,7 @@ def _whole_model(jobs: Jobs, times: MicrobatchTimes) -> Column:
 
 
 def least_stage_time(jobs: Jobs, times: MicrobatchTimes) -> Column:
-    """That of the slowest stage, under the best of all ways to deal whole layers to the stages."""
+    """The slowest stage's time, under the best of all ways to deal whole layers to the stages."""
     layers, pp, layer = jobs.model.layers + jobs.model.mtp_layers, jobs.layout.pp, times.layer.total
     head = times.head.total / layer
     without_head = np.ceil((layers + np.ceil(head)) / pp)
@@ -182,9 +180,8 @@ def step_time(jobs: Jobs, k: Constants, times: MicrobatchTimes, moved: StateTime
     if some(moved.refetch_dp):
         again = moved.refetch_dp * refetch_count(jobs) + moved.refetch_ends_dp * ends_refetch_count(jobs)
         dp = dp + exposed(again, work, _dp_overlap(jobs, k))
-    waiting = (
-        slowest + dp / jobs.microbatches
-    )  # copies to the host also run while the chip waits for the network
+    # Copies to the host also run while the chip waits for the network.
+    waiting = slowest + dp / jobs.microbatches
     offload = _exposed_over_step(
         jobs, k, moved.each_offload, moved.once_offload, k["offload_overlap"], times, waiting
     )

@@ -12,7 +12,7 @@ from meshplan.cost.tree import Column
 from meshplan.spec.columns import Layouts, Recipes
 from meshplan.spec.runtime import Runtime
 
-Constants = Mapping[str, Column]
+Constants = Mapping[str, Column]  # those of catalog/data/constants.json, by name; called `k` throughout
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Jobs:
 
     @cached_property
     def residual_tokens(self) -> Column:
-        """Those whose residual stream it holds."""
+        """Tokens of a microbatch whose residual stream a chip holds."""
         return self.tokens / np.where(self.layout.sp, self.layout.tp, 1)
 
     @cached_property

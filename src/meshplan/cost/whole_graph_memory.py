@@ -54,7 +54,7 @@ def _padded(jobs: Jobs, head_dim: Column) -> Column:
 
 
 def _attention_inputs(jobs: Jobs) -> Column:
-    """Their width. Latent attention repeats its one rotary key for every head."""
+    """The width of queries, keys and values. Latent attention repeats its one rotary key for every head."""
     mixing = jobs.model.mixing
     key, value = _padded(jobs, mixing.qk_dim), _padded(jobs, mixing.v_dim)
     heads = mixing.heads * key + mixing.kv_heads * (key + value)
@@ -93,12 +93,11 @@ def _named_bytes(jobs: Jobs) -> Column:
 
 
 def _working_bytes(jobs: Jobs) -> Column:
-    """Of a layer in its backward pass, under any policy: what it kept is copied out of the stack."""
+    """Bytes of a layer in its backward pass, under any policy: what it kept is copied out of the stack."""
     model, recipe, sparse, tp = jobs.model, jobs.recipe, jobs.model.sparse, jobs.layout.tp
     share, size = _routed_share(jobs), jobs.machine.element_bytes
-    attention = 2 * (
-        _attention_inputs(jobs) + model.mixer.normed + _attention_output(jobs)
-    )  # and their gradients
+    # Doubled, for their gradients.
+    attention = 2 * (_attention_inputs(jobs) + model.mixer.normed + _attention_output(jobs))
     experts = (
         sparse.projected + sparse.activated + share * (sparse.routed_projected + sparse.routed_activated)
     )
@@ -117,7 +116,7 @@ def _working_bytes(jobs: Jobs) -> Column:
 
 
 def _params(rank: Rank) -> tuple[Params, Params]:
-    """Of a chip's layers, and of all that it holds. Every stage has the embedding and the head."""
+    """Parameters of a chip's layers, and all that it holds. Every stage has the embedding and the head."""
     model, held = rank.jobs.model, rank.held
     body = held.body.params * (model.layers + model.mtp_layers - model.leading_dense)
     layers = (body + held.leading.params * model.leading_dense) * (1 / rank.jobs.layout.pp)

@@ -10,19 +10,16 @@ from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tree import take
 from meshplan.spec.job import Job
 
-_STEP, _MOST_STEPS = (
-    128,
-    2**17,
-)  # lengths are multiples of this many tokens for each rank, as kernels like them
+# Lengths are multiples of _STEP tokens for each cp rank, as kernels like them.
+_STEP, _MOST_STEPS = 128, 2**17
 _TRIED = 8  # lengths in each round
 
 
 def longest_sequences(jobs: Sequence[Job], table: Jobs, k: Constants, own_fits: Sequence[bool]) -> list[int]:
     """0 where not even the shortest fits. The microbatch stays, and no model's own limit is applied."""
     unit, own = _STEP * table.layout.cp, np.array([job.workload.seq_len for job in jobs])
-    fitting = np.where(
-        own_fits, own // unit, 0
-    )  # in units: the most that is known to fit, and the least known not to
+    # In units: the longest that is known to fit, and the shortest that is known not to.
+    fitting = np.where(own_fits, own // unit, 0)
     failing = np.where(own_fits, _MOST_STEPS // table.layout.cp + 1, -(-own // unit))
     while (rows := np.flatnonzero(failing - fitting > 1)).size:
         low, high = fitting[rows], failing[rows]

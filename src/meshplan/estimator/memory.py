@@ -99,8 +99,10 @@ class _Stages:
 
 
 def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants, fits: Array) -> list[int]:
-    """A larger one can fit where the job's own does not, as a lone microbatch needs no room for summed
-    gradients. The answer then stays below the job's own."""
+    """If the job's own microbatch does not fit, the answer is a smaller one.
+
+    A larger one might fit even so, as a step of one microbatch needs no room for summed gradients.
+    """
     options = [_divisors(job.workload.global_batch // job.layout.dp) for job in jobs]
     owner = np.repeat(np.arange(len(jobs)), [len(each) for each in options])
     sizes = np.array([size for each in options for size in each])

@@ -23,8 +23,8 @@ from meshplan.spec.profile import Profile
 
 # Standard deviations of logarithms: of one run, and of a whole cluster.
 _RUN_NOISE, _CLUSTER_NOISE = 0.02, 0.1
-_UNSHARED = 0.1  # the part of a run's leftover error that not even its twin would have
-_WILD = 1.0  # a run that is further off is likely a slip of units, and must not drag its like along
+_UNSHARED = 0.1  # the part of a run's leftover error that a repeat of the run would not share
+_WILD = 1.0  # a larger error in the logarithm is likely a wrong unit, and must not move similar jobs
 _SLIP = 300  # times the estimate: no fault slows a run so much, but milliseconds read as seconds do
 # A cluster's own links stray much further from the usual than its chips do.
 _LINKS, _LINK_SPREAD = ("scale_up_efficiency", "scale_out_efficiency"), 0.5
@@ -82,8 +82,10 @@ def _free(kind: str, k: Mapping[str, float]) -> dict[str, Constant]:
 def adjusted(
     k: Mapping[str, float], runs: Sequence[Job], hardware: str, figures: Mapping[str, float]
 ) -> Tuning:
-    """Taking `k` as the prior: the constants that best explain the runs, a level for each chip, and what
-    is then left of each run's error, which passes on to the jobs that are like it."""
+    """Fit the constants to the runs, with `k` as the prior, and an overall speed factor for each chip.
+
+    What is then left of each run's error passes on to similar jobs.
+    """
     observed, values = Observed.of(runs, figures), dict(k)
     names, groups = np.unique([run.cluster.hardware_name for run in runs], return_inverse=True)
     noise, levels = np.full(len(runs), _RUN_NOISE), np.ones(len(names))

@@ -60,7 +60,7 @@ def _narrowing(jobs: Sequence[Job], runs: Sequence[Job]) -> Array:
 
 
 def half_widths(jobs: Sequence[Job], runs: Sequence[Job] = ()) -> Array:
-    """In the logarithm of the step time. `runs` are the user's own, on the same chip."""
+    """Half of each 80% interval, in the logarithm of time. `runs` are the user's own, on the same chip."""
     widths, evidence = constants_file()["interval"], shipped_evidence()
     plain = np.array([widths["moe" if job.model.moe else "dense"] * evidence.widening(job) for job in jobs])
     return plain * _narrowing(jobs, runs) if runs else plain

@@ -34,7 +34,7 @@ def _score(runs: Sequence[Job], made: Predictions, among: Array, basis: Basis) -
 
 
 def published_scores(made: Predictions, basis: Basis) -> Scores:
-    """Those of pre-training, with the other runs' apart."""
+    """The scores of pre-training, with those of the other runs under `apart`."""
     runs = published_runs()
     doubtful, pretraining = (
         np.array(list(map(is_doubtful, runs))),

@@ -18,8 +18,8 @@ from meshplan.spec.recipe import Recipe
 
 SAFE = 0.95  # the least chance of fitting at which a job is said to fit
 _VERIFIED = ("megatron", "torchtitan", "maxtext", "transformers")  # their own code has checked our count
-_MEASURED = 0.6  # of the scales is left, once the user has measured a peak on the same trainer
-_LEAST_DOUBT = 1.25  # few published runs with a doubt report their memory, so the fit may not dismiss it
+_MEASURED = 0.6  # the factor on both scales, once the user has measured a peak on the same trainer
+_LEAST_DOUBT = 1.25  # a floor on each widening factor, as few published runs could show its true size
 _STEPS = np.exp(np.linspace(-0.6, 0.6, 13))  # factors by which the fit tries to move each figure
 
 
@@ -51,7 +51,7 @@ class Doubts:
 
 
 def is_unverified(stack: Stack, stated: Recipe) -> bool:
-    """An earlier release's job that does not say how it keeps its state has an unknown recipe."""
+    """Whether no trainer's code has checked our count: another trainer, or an old one's unstated recipe."""
     is_known = stack.year >= CURRENT_YEAR or bool(stated.master_weights or stated.optimizer_state)
     return stack.framework not in _VERIFIED or not is_known
 

@@ -69,8 +69,7 @@ class Observed:
         )
 
     def priced(self, k: Constants, figure: Callable[[Price, Array], Column]) -> Array:
-        """A figure of each run, given its price and its place. Constants that are columns give a row
-        for each."""
+        """`figure` of each run, given its price and its index. Columns of constants give a row each."""
         parts = [
             figure(Price(table, {name: take(each, rows) for name, each in k.items()}), rows)
             for rows, table in self.tables

@@ -34,7 +34,7 @@ def is_timed(run: Job) -> bool:
 
 
 def outlying(runs: Sequence[Job], tuning: Tuning) -> dict[int, float]:
-    """By their places, the measured time over the estimate of runs that more likely show a fault or a slip.
+    """Measured over estimated time, by index, for runs so far off that a fault or a typo is likelier.
 
     Nothing is known of a chip from an unknown maker, such as a probed CPU, so no run on one is surprising.
     """

@@ -17,8 +17,7 @@ _MOST_NEED = 2.0
 
 
 def _with_memory_runs(tuning: Tuning, runs: list[Job]) -> Tuning:
-    """A run that ran out of memory needed more than the chip had, so the need is raised until it does
-    not fit."""
+    """Raise the estimated need of memory until the runs that ran out no longer fit."""
     sized = tuple(
         run for run in runs if run.measured and run.measured.peak_memory_gib and not run.measured.oom
     )

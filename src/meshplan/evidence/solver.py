@@ -1,7 +1,7 @@
 """The most probable constants, given priors and runs.
 
 A run's error in the logarithm is its source's offset plus its own noise. Both have heavy tails. So the
-differences within a source teach the physics, while no source can pull the level further than another.
+differences within a source set the constants, and no single source can set the overall speed.
 """
 
 from collections.abc import Callable, Mapping

@@ -15,7 +15,7 @@ class Tuning:
     constants: Mapping[str, float]
     figures: Mapping[str, float] = field(default_factory=dict)
     runs: tuple[Job, ...] = ()  # the timed runs that it has learnt from
-    pulls: tuple[float, ...] = ()  # how far each of them moves the logarithm of a like job's step time
+    pulls: tuple[float, ...] = ()  # how far each of them moves the logarithm of a similar job's step time
     sized: tuple[Job, ...] = ()  # the runs that measured their memory
 
     def constants_for(self, jobs: Iterable[Traits]) -> Constants:

@@ -32,10 +32,9 @@ def _critical_batch_note(plan: Plan, tokens: float | None) -> list[str]:
 def search_batches(
     request: PlanRequest, least: int, profile: Profile | None = None, tokens: float | None = None
 ) -> tuple[PlanRequest, Ranking]:
-    """From `least` sequences up to the request's own batch, ranked by tokens a second. Also gives the
-    best request."""
+    """Rank batches from `least` to the request's own by tokens a second. Also gives the best's request."""
     most, chips = request.workload.global_batch, request.cluster.chips
-    # Microbatches and pipelines like further factors of two, so those count as sharing well too.
+    # Microbatches and pipelines like further factors of two, so favour batches that have up to three more.
     batches = promising_counts(least, most, chips << 3)[:_MOST_BATCHES]
     requests = [request.changed("workload", global_batch=batch) for batch in batches]
     winners = [(plan, each) for each in requests if (plan := quicker_than(each, profile, inf))]

@@ -40,7 +40,7 @@ class Choices:
     request: PlanRequest
     trainer: Trainer
     sparse: bool = False
-    streams_weights: bool = True  # offloading them is among the switches
+    streams_weights: bool = True  # whether offloading the weights or the optimizer is tried
 
     def _holder(self, key: str) -> Value:
         return self.request.stack if key == "tp_overlap" else self.request.layout
@@ -136,7 +136,7 @@ class Choices:
         return keep(rows | {"shard": np.where(shard == 0, dp, shard)}, wanted)
 
     def schedules(self, pp: int) -> list[tuple[int, int, int, int]]:
-        """Schedule, vpp and the two ends' lighter loads, for each different way to cut the layers."""
+        """Schedule, vpp, first_stage_less and last_stage_less, for each different way to cut the layers."""
         layers = self.request.model.layers
         firsts, lasts = self.of("first_stage_less", [None]), self.of("last_stage_less", [None])
         if pp == 1:

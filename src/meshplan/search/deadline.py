@@ -12,9 +12,8 @@ from meshplan.search.winner import quicker_than
 from meshplan.spec.profile import Profile
 
 MOST_CHIPS = 131_072
-_WIDEST_SPAN = (
-    4  # the frontier ends at this many times the smallest cluster that is in time, unless cost still falls
-)
+# The frontier ends at this many times the smallest cluster that is in time, unless cost still falls.
+_WIDEST_SPAN = 4
 _SMALL_FACTOR = 7
 
 
@@ -28,7 +27,7 @@ class Deadline:
 
 
 def _suits(request: PlanRequest, chips: int) -> bool:
-    """What the batch does not divide must go to tp or pp, and a large odd factor suits only some models."""
+    """Factors of `chips` that the batch lacks must go to tp or pp. A large odd one suits few models."""
     rest, model = chips // gcd(chips, request.workload.global_batch), request.model
     odd = rest // (rest & -rest)
     odd //= gcd(odd, model.heads)

@@ -29,7 +29,7 @@ class Candidate:
 
 
 def families(space: Space, rows: Columns) -> Array:
-    """A number for each trainer and set of degrees. A ranking shows only the best of each.
+    """Each row's family: a hash of its trainer and degrees. A ranking shows only the best of a family.
 
     Fine-tuning and single chips have few degrees to choose, so there the ways to save memory count too.
     Rows that have not yet chosen those get a number that no finished layout has.

@@ -19,8 +19,7 @@ _MOST_TRIED = 3  # of each kind
 
 
 def promising_counts(low: int, high: int, other: int) -> list[int]:
-    """Between two bounds, the counts that no larger count matches in how well it shares factors with
-    `other`."""
+    """Counts from `low` to `high`, except where a larger one has all the same factors of `other`."""
     largest = sorted({high // factor * factor for factor in divisors(other)}, reverse=True)
     found: list[int] = []
     for count in largest:
@@ -61,8 +60,7 @@ def _best(requests: Iterable[PlanRequest], profile: Profile | None, tokens_per_s
 
 
 def nearby_plans(request: PlanRequest, profile: Profile | None, winner: Plan | None) -> list[Plan]:
-    """The best with another batch and the best with fewer chips, if they gain over 5%. The faster comes
-    first."""
+    """The best with another batch and the best with fewer chips, faster first, if they gain over 5%."""
     bar = WORTHWHILE * winner.estimate.tokens_per_s if winner else 0.0
     plans = _best(_batches(request), profile, bar) + _best(_fewer_chips(request), profile, bar)
     return sorted(plans, key=lambda plan: -plan.estimate.tokens_per_s)

@@ -128,7 +128,7 @@ def _plan(phase: Phase, neighbour: Plan | None, profile: Profile | None) -> Plan
 
 
 def plan_phases(phases: list[Phase], terms: RunTerms, profile: Profile | None = None) -> PhasedRun:
-    """The longest phase chooses freely, and the others lean on it. `terms.tokens` is not read."""
+    """The longest phase chooses freely, and the others prefer its layout. `terms.tokens` is not read."""
     longest = max(range(len(phases)), key=lambda at: phases[at].tokens)
     plans = {longest: _plan(phases[longest], None, profile)}
     # A checkpoint seldom moves from one trainer to another.

@@ -80,7 +80,7 @@ def _idle_trainers(trees: list[Tree]) -> list[str]:
 
 
 def search(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Ranking:
-    """The winner is the true one: a layout goes unpriced only where a bound shows that it could not place."""
+    """The winner is the true one: a layout goes unpriced only if a bound keeps it out of the ranking."""
     start = time.process_time()
     trees, found, notes = explore(request, profile, max(request.top, 2), limit)
     counts = found.searched, time.process_time() - start

@@ -88,10 +88,8 @@ class Ranking(Result):
     nearest_miss: Plan | None  # when nothing fits, the layout that needs least memory
     fixes: tuple[str, ...]  # and what would make one fit
     notes: tuple[str, ...]  # trainers left out, and what a riskier choice would bring
-    ruled_out: int = 0  # the other layouts, which a bound or a rule of the trainer spared the pricing of
-    alternatives: tuple[
-        Alternative, ...
-    ] = ()  # those behind `fixes`, or the changes of numerics that would pay
+    ruled_out: int = 0  # the other layouts, which a bound or a trainer's rule dropped before pricing
+    alternatives: tuple[Alternative, ...] = ()  # the plans behind `fixes`, or changes of numerics that pay
     nearby: tuple[Plan, ...] = ()  # over 5% more tokens a second, with another batch or with chips left idle
 
     def __repr__(self) -> str:

@@ -40,7 +40,7 @@ _OPEN = (1, 1, 1)  # the shape of a key that is not yet chosen, and so of any ru
 
 @dataclass(frozen=True)
 class Space:
-    """The layouts of one trainer that share a runtime, which some ZeRO stages do not."""
+    """The layouts of one trainer that share a `Runtime`. ZeRO stages that differ in it get a space each."""
 
     choices: Choices
     stack: Stack
@@ -48,7 +48,7 @@ class Space:
     usual: Recipe  # resolved, with the request's pins
     table: Jobs  # with any layout
     is_measured: bool  # the user has measured a peak of memory on this trainer
-    unmet: list[str] = field(default_factory=list)  # rules that have refused all that they were shown
+    unmet: list[str] = field(default_factory=list)  # rules that left no row legal, for error messages
 
     @property
     def request(self) -> PlanRequest:
@@ -59,7 +59,7 @@ class Space:
         return self.choices.trainer
 
     def safe_fullness(self, rows: Columns) -> Array:
-        """The most at which a layout is still said to fit."""
+        """The largest share of a chip's capacity at which the verdict is still "fits"."""
         uneven = (rows["ep"] > 1) & (self.usual.routing == "learned" and not self.usual.capacity_factor)
         return shipped_odds().safe_fullness(
             Doubts(is_unverified(self.stack, self.request.recipe), uneven, self.is_measured)
@@ -78,7 +78,7 @@ class Space:
         return replace(self.table, layout=layout, recipe=recipe)
 
     def legal(self, rows: Columns, among: Any = True) -> Array:
-        """Where the rules hold that name only the keys of `rows`."""
+        """Which rows pass the trainer's rules. A rule that reads a key not yet chosen is skipped."""
         request, cluster = self.request, self.request.cluster
         jobs = Candidates(
             request.model,
@@ -105,7 +105,7 @@ class Space:
 
     @cached_property
     def switches(self) -> dict[str, list[Any]]:
-        """Coded, and without the values that no layout could have."""
+        """The values to try for each switch, as `coded` numbers, less those that no layout could have."""
         offered, found = Switches(self.choices, self.usual), {}
         for key in SEARCHED:
             column = recipe_column(key, offered.values(key))
@@ -137,9 +137,8 @@ class Space:
         rows["dp"], spare = np.divmod(self.request.cluster.chips, rows["tp"] * rows["cp"] * rows["pp"])
         rows = self.choices.shardings(keep(rows, spare == 0), self.zeros)
         rows = cross(rows, **{key: self.switches[key] for key in STATE_SWITCHES})
-        if (
-            self.request.recipe.reduce_each_microbatch is None
-        ):  # it means nothing where gradients are not sharded
+        if self.request.recipe.reduce_each_microbatch is None:
+            # It means nothing where gradients are not sharded.
             key, matters = "reduce_each_microbatch", (rows["zero"] >= 2) & (rows["pp"] == 1)
             rows = keep(rows | {key: rows[key] & matters}, matters | (rows[key] == self.switches[key][0]))
         chosen = {key: column for key, column in rows.items() if key not in ("tp", "cp", "pp")}
@@ -185,7 +184,7 @@ class Space:
         return Options.of({key: rows[key] for key in SCHEDULE_KEYS}, rows["pp"])
 
     def keys(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those of a row's layout, with tp_overlap, and those of its recipe."""
+        """A row as the keys of a layout, with tp_overlap, and the keys of a recipe."""
         named = {"recompute": RECOMPUTES[row["recompute"]], "schedule": SCHEDULES[row["schedule"]]}
         recipe = dict(self.usual) | {key: decoded(key, row[key]) for key in _RECIPE_KEYS}
         return {key: row[key] for key in _LAYOUT_KEYS} | named, recipe

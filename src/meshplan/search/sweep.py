@@ -1,4 +1,4 @@
-"""Branch and bound: walk down each space's tree, and drop a branch once a bound shows that it cannot place.
+"""Branch and bound: walk down each space's tree, and drop a branch once a bound keeps it out of the ranking.
 
 Every bound comes from the cost model itself, with the keys that are still open at their most favourable.
 """
@@ -55,8 +55,7 @@ class Tree:
 
     @cached_property
     def meshes(self) -> Columns:
-        """Each legal pair of a dense and an expert mesh, with the least time that a microbatch can take
-        on it."""
+        """Each legal pair of a dense and an expert mesh, with a lower bound on a microbatch's time."""
         space, found = self.space, []
         experts = {key: column[:, None] for key, column in space.experts.items()}
         quickest = self._extreme(NO_RECOMPUTE) | {
@@ -128,8 +127,7 @@ class Tree:
         return rows | {"bound": self._least_time(rows, priced, sharded=True), "least_fullness": fullness}
 
     def varied(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
-        """The layer variants of some rows that could place, best first, and all of their price but the
-        schedule's."""
+        """The rows' layer variants that could still rank, best first, priced but for their schedule."""
         space = self.space
         grid, legal = space.with_variants(
             rows, {key: column[:, None] for key, column in space.variants.items()}
@@ -195,9 +193,8 @@ class Tree:
             seconds = self.price(whole, priced, owners, "times", "state_times").step.total
             hopeful = np.flatnonzero(found.could_place(space, whole, seconds, whole["least_fullness"]))
             hopeful = hopeful[np.argsort(seconds[hopeful], kind="stable")]
-            for part in _batches(
-                len(hopeful), 2000, _AT_ONCE
-            ):  # memory is the dearer half, so the quickest go first
+            # Memory takes longer to price than time. The fastest go first, as they may rule out the rest.
+            for part in _batches(len(hopeful), 2000, _AT_ONCE):
                 at = hopeful[part]
                 at = at[found.could_place(space, keep(whole, at), seconds[at], whole["least_fullness"][at])]
                 if at.size:
@@ -223,7 +220,7 @@ class Tree:
             rows = keep(rows, slice(most, None))
 
     def leanest(self) -> Candidate | None:
-        """About the layout that needs least memory. Its score is its fullness."""
+        """The layout that needs least memory, or one near it. Its score is its need over the capacity."""
         rows = self.spelt_out(self.branches) if size_of(self.branches) else None
         for micro_batch in () if rows is None else np.unique(rows["micro_batch"]):
             assert rows is not None

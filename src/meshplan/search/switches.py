@@ -45,8 +45,7 @@ class Switches:
         return offered or [usual]
 
     def _recomputations(self) -> Iterator[tuple[str, Any, float]]:
-        """Each kind, with its modules and the share of a stage's layers. A share of 0 leaves them to
-        the recipe."""
+        """Each kind, with its modules and its share of a stage's layers. With 0, the recipe decides."""
         request, listed = self.choices.request, self.choices.trainer.switches
         implied, present = implied_recompute(request.recipe), modules_of(request.model)
         for kind in self.choices.of("recompute", [implied] if implied else self.choices.trainer.recomputes):

@@ -80,8 +80,7 @@ def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
 
 
 def _held(request: PlanRequest, trainer: Trainer) -> dict[str, Any]:
-    """Keys that change the numerics stay the same across layouts, and across trainers that the user did
-    not name."""
+    """Keys that change the numerics are the same for all layouts, and all trainers unless one is named."""
     held = {key: values[0] for key, values in trainer.switches.items() if key not in SWITCHES}
     if not (request.trainers or "framework" in request.stack.model_fields_set):
         held["master_weights"] = "fp32"

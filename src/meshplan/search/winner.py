@@ -21,7 +21,7 @@ def can_build(trainer: str, model: Model, seq_len: int) -> bool:
 
 
 def is_exportable(job: Job) -> bool:
-    """Of a job that its trainer's rules allow."""
+    """Whether the trainer can build the model. The job must already pass its rules."""
     return can_build(trainer_of_framework(job.stack.framework), job.model, job.workload.seq_len)
 
 
@@ -39,8 +39,8 @@ def explore(
 ) -> tuple[list[Tree], Finalists, list[str]]:
     """The trees, their finalists, and notes on what was left out.
 
-    Adapters have next to no state, so offloading it means streaming the frozen model. That takes another
-    library and much of the host's memory, so it is tried only when nothing else fits safely.
+    With LoRA the optimizer's state is tiny, so the only state worth offloading is the frozen model. That
+    takes a sharding library and much of the host's memory, so it is tried only if nothing else fits safely.
     """
     for streams_weights in (False, True) if request.recipe.lora else (True,):
         trees, notes = trees_of(request, profile, limit, streams_weights=streams_weights)
@@ -55,8 +55,7 @@ def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int 
 
 
 def quicker_than(request: PlanRequest, profile: Profile | None, step_s: float) -> Plan | None:
-    """The fastest layout that fits safely, if its step is shorter than `step_s`. That spares most of a
-    search."""
+    """The fastest layout that fits safely, if it beats `step_s`. That bound spares most of a search."""
     try:
         found = explore(request, profile, 1, ceiling=step_s)[1]
     except InputError:  # a changed chip count may not suit the pins, or the slices
