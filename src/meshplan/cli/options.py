@@ -68,7 +68,7 @@ TrainersOption = Annotated[
     text_option(
         "--trainer",
         "NAME",
-        "Search only these: megatron, torchtitan, deepspeed, accelerate, maxtext.",
+        "Search only these: megatron, torchtitan, deepspeed, accelerate, transformers, maxtext.",
         "Software",
     ),
 ]

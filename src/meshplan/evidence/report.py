@@ -105,7 +105,7 @@ def report(scores: Scores) -> str:
         _table(
             ("", "Pre-training", "Fine-tuning"), *zip(_CALLS, _calls(scores), _calls(tuning), strict=True)
         ),
-        "On the 43 sources of the first release, with one source left out at a time, the median "
+        "On the first 43 sources, with one source left out at a time, the median "
         f"error in time is\n{first['dense']:.1%} for dense models and {first['moe']:.1%} for "
         "mixtures of experts.",
         "## By project",
