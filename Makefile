@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
+# The tests start hundreds of processes, and each would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full test-peers test-peers-large test-lowest lint site refit bench gpu
 
@@ -19,7 +21,7 @@ test-full: .venv/full node_modules
 # The real trainers and transformers check what we write. The first run builds about 6 GB of environments.
 test-peers: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
-	$(PYTEST) -m peers tests/peers
+	$(PYTEST) -n 2 --dist loadfile -m peers tests/peers
 
 # The same on many more jobs, with real training steps and XLA's TPU compiler. It takes hours.
 test-peers-large: .venv/full
