@@ -69,7 +69,9 @@ def test_a_thousands_comma_is_one_count(cli):
 
 def test_a_deadline_picks_a_cluster_or_says_that_none_does(cli, tmp_path):
     asked = ["plan", *SMALL, "--hardware", "b200", "--batch", 64, "--tokens", "100B", "--days"]
-    assert "The cheapest that finishes in 5 days" in cli(*asked, 5, "--report", tmp_path / "report.html").out
+    answer = cli(*asked, 5, "--report", tmp_path / "report.html").out
+    assert "To finish in 5 days, the smallest and cheapest is" in answer
+    assert "these break even: b200 at $" in answer
     assert "b200" in (tmp_path / "report.html").read_text()
     assert cli(*asked, 0.01).status == 1
 

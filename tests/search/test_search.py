@@ -103,7 +103,8 @@ def test_sampled_layouts_are_legal_and_distinct():
     "asked",
     [
         request("llama-3-70b", "h100", 512, 8192, 512),
-        request("deepseek-v3", "h800", 2048, 4096, 15360, "fp8"),
+        # Its report keeps AdamW's moments in 16 bits.
+        request("deepseek-v3", "h800", 2048, 4096, 15360, "fp8", recipe={"optimizer_state": "bf16"}),
         request("llama-3.1-405b", "h100", 16384, 8192, 2048),
         request("llama-2-13b", "tpu-v5p", 4096, 32768, 96),
         request("qwen2.5-7b", "a100-40gb", 8, 32768, 32),

@@ -12,6 +12,7 @@ from meshplan.launch_files.config_format import ConfigFormat, Invocation, Readin
 from meshplan.launch_files.options import Options, Settings, key_of
 from meshplan.spec.job import Job
 from meshplan.trainers.deepspeed import config as deepspeed
+from meshplan.trainers.maxtext.sources import recognises as is_maxtext
 from meshplan.trainers.transformers import settings
 from meshplan.trainers.transformers.arguments import Script
 from meshplan.trainers.transformers.front_ends.translation import Translation
@@ -58,6 +59,8 @@ class FrontEnd:
         return "|".join(key_of(name).replace(".", r"\.").replace("*", ".*") for name in names)
 
     def _recognises(self, words: list[str], document: dict[Any, Any]) -> bool:
+        if is_maxtext(words, {}):  # its command is also a train.py and a YAML file
+            return False
         return self.arguments_at(base_names(words)) is not None or self.owns(document)
 
     def _read(self, call: Invocation, classes: ConfigFormat) -> Reading:
