@@ -206,7 +206,7 @@ def test_no_collective_beats_its_link(jobs):
         machine = priced.jobs.machine
         links = machine.up_bandwidth * (2 * machine.axes if machine.torus else 1) + machine.out_bandwidth
         rank = Rank(priced.jobs, priced.k, priced.held, priced.state, stage_of(priced.jobs, np.array([0])))
-        for _, operation in step_operations(rank):
+        for _, operation in step_operations(rank, (1.0, 1.0)):
             # In a group of two or more, half of the bytes leave the rank. Forwarding sends one copy of k.
             if isinstance(operation, Collective) and np.all(
                 operation.route.per_byte * operation.runs.total > 0

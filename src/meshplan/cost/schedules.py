@@ -6,6 +6,7 @@ chunks, counted in the order of the forward pass.
 """
 
 from collections import Counter
+from itertools import groupby, islice
 
 from meshplan.spec.job import Schedule
 
@@ -108,3 +109,20 @@ def _dualpipe(pp: int, microbatches: int, rank: int) -> list[Pass]:
         + _phrase("W B0", below)
         + _phrase("W", above)
     )
+
+
+def refetches(schedule: str, pp: int, vpp: int, microbatches: int, rank: int, kept_chunks: int) -> list[int]:
+    """How often torch gathers each of a rank's chunks again. It keeps only the next few that it will need."""
+    order = rank_order(schedule, pp, vpp, microbatches, rank)
+    laps = [lap for lap, _ in groupby(lap for piece in order for _, lap, _ in piece)]
+    counts, kept = [-1] * vpp, set[int]()
+    for start in range(len(laps)):
+        needed: set[int] = set()
+        for lap in islice(laps, start, None):
+            needed.add(lap)
+            if len(needed) == kept_chunks:
+                break
+        for lap in needed - kept:
+            counts[lap] += 1
+        kept = needed
+    return counts

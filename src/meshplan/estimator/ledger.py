@@ -7,19 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshplan.catalog.constants import fitted_values
-from meshplan.cost.data_parallel import ends_refetch_count, refetch_count, state_operations
+from meshplan.cost.data_parallel import state_operations
 from meshplan.cost.layer import embedding_operations, part_counts, part_operations
 from meshplan.cost.loss import head_operations
 from meshplan.cost.memory import peak_bytes
 from meshplan.cost.operations import Attention, Collective, Gemm, Operation
 from meshplan.cost.price import Price
 from meshplan.cost.rank import Rank
+from meshplan.cost.schedules import refetches
+from meshplan.cost.sharding import GATHERED_CHUNKS
 from meshplan.cost.stages import stage_of
 from meshplan.cost.step import pipeline_send
 from meshplan.cost.tree import Column
 from meshplan.errors import InputError
 from meshplan.spec.columns import ZBV
 from meshplan.spec.job import Job
+from meshplan.spec.stages import chunk_layers
 from meshplan.trainers.table import table_of
 
 
@@ -33,7 +36,7 @@ class Ledger:
     peak_bytes: float
 
 
-def step_operations(rank: Rank) -> Iterator[tuple[Column, Operation]]:
+def step_operations(rank: Rank, refetched: tuple[float, float]) -> Iterator[tuple[Column, Operation]]:
     """Each operation of the rank's step, with how many there are of it."""
     jobs, k, stage, layout, count = rank.jobs, rank.k, rank.stage, rank.jobs.layout, rank.jobs.microbatches
     state = state_operations(jobs, k, rank.held, rank.state, stage)
@@ -52,8 +55,22 @@ def step_operations(rank: Rank) -> Iterator[tuple[Column, Operation]]:
     ]
     yield from ((number * count, each) for number, operations in each_microbatch for each in operations)
     yield from ((1.0, each) for each in (*state.once, *state.update))
-    yield from ((refetch_count(jobs, stage.rank), each) for each in state.refetch)
-    yield from ((ends_refetch_count(jobs, stage.rank), each) for each in state.refetch_ends)
+    for again, operations in zip(refetched, (state.refetch, state.refetch_ends), strict=True):
+        yield from ((again, each) for each in operations)
+
+
+def _refetched(job: Job, stage: int) -> tuple[float, float]:
+    """How often a stage gathers its average layer again, and its embedding or head.
+
+    The price uses closed forms for even chunks. A rehearsal can have uneven ones, so this walks the schedule.
+    """
+    layout = job.layout
+    if layout.vpp <= GATHERED_CHUNKS:
+        return 0.0, 0.0
+    counts = refetches(layout.schedule, layout.pp, layout.vpp, job.microbatches, stage, GATHERED_CHUNKS)
+    ends = layout.first_stage_less, layout.last_stage_less
+    layers = chunk_layers(job.model.layers, layout.pp * layout.vpp, *ends)[stage :: layout.pp]
+    return float(np.dot(counts, layers)) / max(sum(layers), 1), counts[0 if stage == 0 else -1]
 
 
 def ledger(job: Job, stage: int = 0) -> Ledger:
@@ -62,7 +79,7 @@ def ledger(job: Job, stage: int = 0) -> Ledger:
     priced = Price(table_of([job]), fitted_values())
     rank = Rank(priced.jobs, priced.k, priced.held, priced.state, stage_of(priced.jobs, np.array([stage])))
     sums: dict[str, float] = defaultdict(float)
-    for count, operation in step_operations(rank):
+    for count, operation in step_operations(rank, _refetched(job, stage)):
         runs = count * (0.0 + operation.runs.total)
         if isinstance(operation, Collective):
             sums[operation.kind] += float(np.sum(runs * operation.bytes))
