@@ -111,7 +111,9 @@ def _dualpipe(pp: int, microbatches: int, rank: int) -> list[Pass]:
     )
 
 
-def refetches(schedule: str, pp: int, vpp: int, microbatches: int, rank: int, kept_chunks: int) -> list[int]:
+def refetches(
+    schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int, kept_chunks: int
+) -> list[int]:
     """How often torch gathers each of a rank's chunks again. It keeps only the next few that it will need."""
     order = rank_order(schedule, pp, vpp, microbatches, rank)
     laps = [lap for lap, _ in groupby(lap for piece in order for _, lap, _ in piece)]
