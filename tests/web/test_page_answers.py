@@ -11,9 +11,9 @@ import pytest
 
 from meshplan.estimator.estimate import estimate_job
 from meshplan.readers.jobs import job_from
+from meshplan.search.cancelling import Cancelled
 from meshplan.spec.model import Model
 from meshplan.spec.recipe import Recipe
-from meshplan.web.cancelling import Cancelled
 from meshplan.web.labels import LABELS
 from meshplan.web.routes import ROUTES, respond
 
@@ -40,8 +40,8 @@ def test_the_handlers_need_nothing_that_a_browser_lacks():
 def test_a_search_stops_once_it_is_cancelled_and_leaves_nothing_behind():
     body, looks = json.dumps(SCENE | {"batch": 48}), iter(range(10**6))
     with pytest.raises(Cancelled):
-        respond("plan", body, lambda: next(looks) == 20)
-    assert next(looks) == 21
+        respond("plan", body, lambda: next(looks) == 5)
+    assert next(looks) == 6
     assert "48 × 4,096" in json.loads(respond("plan", body))["subtitle"]
 
 

@@ -16,6 +16,7 @@ from meshplan.cost.price import Price
 from meshplan.cost.step import MicrobatchTimes, least_step_time
 from meshplan.cost.table import Constants
 from meshplan.cost.tree import combine, take
+from meshplan.search.cancelling import stop_if_cancelled
 from meshplan.search.columns import Columns, concatenated, keep, size_of
 from meshplan.search.finalists import Candidate, Finalists
 from meshplan.search.space import Space
@@ -31,6 +32,7 @@ _TIMES = ("layer_s", "head_s", "embedding_s")
 def _batches(size: int, first: int, most: int) -> Iterator[slice]:
     start, step = 0, min(first, most)
     while start < size:
+        stop_if_cancelled()
         yield slice(start, start + step)
         start, step = start + step, min(4 * step, most)
 
@@ -62,14 +64,14 @@ class Tree:
             key: np.array(space.switches[key][0]) for key in FALLBACK_SWITCHES
         }
         step = max(_AT_ONCE // size_of(experts), 1)
-        for start in range(0, size_of(space.dense), step):
-            rows = keep(space.dense, slice(start, start + step)) | experts
+        for batch in _batches(size_of(space.dense), step, step):
+            rows = keep(space.dense, batch) | experts
             legal = space.legal(rows, space.choices.pairs(rows["tp"], rows["etp"]))
             times = Price(space.jobs(rows | quickest | {"offload": np.array(0)}), self.k).times
             seconds = (np.broadcast_to(each.total, legal.shape)[legal] for each in vars(times).values())
             expert, dense = np.nonzero(legal)
             found.append(
-                {"expert": expert, "dense": dense + start, **dict(zip(_TIMES, seconds, strict=True))}
+                {"expert": expert, "dense": dense + batch.start, **dict(zip(_TIMES, seconds, strict=True))}
             )
         return concatenated(found)
 
@@ -95,6 +97,7 @@ class Tree:
         meshes, chips, dense = self.meshes, space.request.cluster.chips, space.dense
         replica, group = dense["tp"] * dense["cp"], space.experts["ep"] * space.experts["etp"]
         for pp in np.unique(space.schedules.groups):
+            stop_if_cancelled()
             spreads = space.choices.spreads(replica, dense["micro_batch"], pp)
             places = np.flatnonzero(spreads[meshes["dense"]] & (chips // pp % group == 0)[meshes["expert"]])
             rows = keep(meshes, places) | {"pp": np.array(pp)}

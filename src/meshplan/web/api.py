@@ -16,12 +16,12 @@ from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.estimator.result import Estimate
 from meshplan.readers.jobs import job_from
+from meshplan.search.cancelling import cancellable
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest, Ranking
 from meshplan.spec.base import Value
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
-from meshplan.web.cancelling import cancellable
 from meshplan.web.plan_question import plan_request
 from meshplan.web.problems import Problem
 from meshplan.web.replies import NOT_AN_OBJECT, reply

@@ -14,6 +14,7 @@ from meshplan.laws.fit import fit_law
 from meshplan.readers.losses import parse_losses
 from meshplan.readers.table_numbers import cell_number
 from meshplan.readers.tables import TITLE_ROWS, Row, sheets
+from meshplan.search.cancelling import stop_if_cancelled
 from meshplan.web.budget import Card
 from meshplan.web.labels import worded
 from meshplan.web.uploads import Upload
@@ -51,7 +52,8 @@ def _headers(upload: Upload) -> list[str]:
 def fit(upload: LossUpload) -> Fitted:
     headers = _headers(upload)
     try:
-        fitted = fit_law(parse_losses(upload.data, upload.name, upload.columns))
+        table = parse_losses(upload.data, upload.name, upload.columns)
+        fitted = fit_law(table, progress=lambda _: stop_if_cancelled())
     except (InputError, NoAnswerError) as error:
         return Fitted(headers, worded(error, "budget"))
     figures = pictures.fit_figures(fitted)

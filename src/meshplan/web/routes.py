@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, get_type_hints
 
 from meshplan.errors import InputError, NoAnswerError, shown
 from meshplan.formatting import plain
-from meshplan.web.cancelling import cancellable
+from meshplan.search.cancelling import cancellable
 from meshplan.web.labels import state_key, worded
 from meshplan.web.problems import Problem, field_of
 
@@ -55,7 +54,7 @@ def respond(name: str, body: str | bytes, is_cancelled: Callable[[], bool] = lam
     handler = getattr(import_module(f"meshplan.web.{route.module}"), route.function)
     try:
         arguments = _arguments(handler, body)
-        with cancellable(is_cancelled) if route.searches else nullcontext():
+        with cancellable(is_cancelled):
             result = handler(*arguments)
     except (InputError, NoAnswerError) as error:
         field = field_of(error)

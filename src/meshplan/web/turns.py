@@ -8,7 +8,7 @@ from typing import TypeVar
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 
-from meshplan.web.cancelling import Cancelled
+from meshplan.search.cancelling import Cancelled
 
 SEARCHES_AT_ONCE = 2
 
