@@ -5,7 +5,7 @@ from math import inf
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Limits
 from meshplan.catalog.laws import DEFAULT_LAW, MOE_LAW, REPEATED_DATA_LAW, law_named
-from meshplan.errors import InputError
+from meshplan.errors import InputError, Key
 from meshplan.laws.surface import Surface
 from meshplan.spec.law import Law
 
@@ -17,7 +17,11 @@ def choose_law(request: BudgetRequest) -> tuple[Law, list[str]]:
     if isinstance(law, str):
         law = law_named(law, expansion=request.expansion)
         if request.moe and law.name != MOE_LAW:
-            raise InputError(f"The law {law.name} is for dense models. With --moe, leave out --law.")
+            raise InputError(
+                f"The law {law.name} is for dense models. For a mixture of experts, leave out ",
+                Key("law"),
+                ".",
+            )
         if request.moe and request.top_k > 1:
             notes.append(
                 f"The law was fitted with one active expert, so {request.top_k} of {request.experts} count "

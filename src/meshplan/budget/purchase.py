@@ -29,9 +29,7 @@ def _round_down(chips: float) -> int:
 
 def purchase(request: BudgetRequest) -> Purchase:
     hardware = request.hardware or _ASSUMED_HARDWARE
-    notes = (
-        [] if request.hardware else [f"The hardware, {hardware}, is an assumption. Set it with --hardware."]
-    )
+    notes = [] if request.hardware else [f"No hardware was given, so {hardware} is assumed."]
 
     def cluster(chips: int) -> Cluster:
         return Cluster.parse(request.cluster | {"hardware": hardware, "chips": chips}, at="cluster")
@@ -50,7 +48,7 @@ def purchase(request: BudgetRequest) -> Purchase:
             chips = 2 ** round(math.log2(min(max(chip_days / _ASSUMED_DAYS, 1), MAX_CHIPS)))
             notes.append(
                 f"The split into {chips:,} chips for {significant(chip_days / chips)} days is an assumption. "
-                "Set it with --chips or --days."
+                "Give the chips or the days to change it."
             )
         days = days or chip_days / chips
     return Purchase(cluster(chips or 1), days, tuple(notes))

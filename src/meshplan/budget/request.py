@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from meshplan.cost.calendar import Reliability
+from meshplan.errors import InputError, Key
 from meshplan.spec.base import Amount, Count, Value
 from meshplan.spec.cluster import MAX_CHIPS
 from meshplan.spec.hardware import Hardware
@@ -65,36 +66,59 @@ class BudgetRequest(Value):
     trainers: tuple[str, ...] = ()
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _has_one_budget(self) -> Self:
         given = [key for key in ("flops", "days", "money", "target_loss") if getattr(self, key)]
         if not given and self.hardware and self.chips:
-            raise ValueError("Chips alone are no budget. Say for how long you have them, as in --days 30.")
+            raise InputError(
+                "Chips alone are no budget. Say for how long you have them, as in ", Key("days", "30"), "."
+            )
         if not given:
-            raise ValueError(
-                "No budget is given. Give --flops 1e23, --hardware h100 --chips 512 --days 30, "
-                "--money 1M or --target-loss 2.0."
+            raise InputError(
+                *("No budget is given. Give ", Key("flops", "1e23"), ", ", Key("money", "1M"), ", "),
+                *(Key("target_loss", "2.0"), ", or ", Key("days", "30"), " with "),
+                *(Key("hardware", "h100"), " and ", Key("chips", "512"), "."),
             )
         if given == ["days", "money"] and self.chips:
-            raise ValueError("Chips and days already fix the money. Leave out one of the three.")
+            raise InputError("Chips and days already fix the money. Leave out one of the three.")
         if len(given) > 1 and given != ["days", "money"]:
-            raise ValueError(f"Both {given[0]} and {given[1]} set the budget. Give one of them.")
-        if self.hardware and not (self.chips or self.money):
-            raise ValueError("hardware needs a number of chips. Add it, as in --chips 512.")
-        for key in () if self.on_hardware else _FOR_HARDWARE:
-            if self._changed(key):
-                raise ValueError(f"{key} applies only to a run on hardware. Add --hardware, or leave it out.")
-        if self.recipe.lora:
-            raise ValueError("A budget is for pre-training, so lora has no place in it. Use `meshplan plan`.")
-        for key in self.cluster.keys() & {"hardware", "chips"}:
-            raise ValueError(f"cluster.{key} is out of place. Give {key} beside cluster.")
+            raise InputError(
+                "Both ", Key(given[0]), " and ", Key(given[1]), " set the budget. Give one of them."
+            )
         return self
 
     @model_validator(mode="after")
-    def _sparse(self) -> Self:
-        if not self.moe and (self._changed("experts") or self._changed("top_k")):
-            raise ValueError("experts and top_k apply only to a mixture of experts. Add --moe.")
+    def _has_consistent_hardware(self) -> Self:
+        if self.hardware and not (self.chips or self.money):
+            raise InputError(
+                Key("hardware"), " needs a number of chips. Add it, as in ", Key("chips", "512"), "."
+            )
+        for key in _FOR_HARDWARE:
+            if not self.on_hardware and self._changed(key):
+                raise InputError(
+                    Key(key),
+                    " applies only to a run on hardware. Leave it out, or add ",
+                    Key("hardware", "h100"),
+                    ".",
+                )
+        if self.recipe.lora:
+            raise InputError("A budget is for pre-training, not LoRA. Use `meshplan plan` for a fine-tune.")
+        for key in self.cluster.keys() & {"hardware", "chips"}:
+            raise InputError(f"cluster.{key} is out of place. Give {key} beside cluster.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_consistent_experts(self) -> Self:
+        for key in ("experts", "top_k"):
+            if not self.moe and self._changed(key):
+                raise InputError(
+                    Key(key), " applies only to a mixture of experts. Turn on ", Key("moe"), " too."
+                )
         if self.top_k >= self.experts:
-            raise ValueError(f"top_k is {self.top_k} of {self.experts} experts. Make --top-k the smaller.")
+            raise InputError(
+                f"A token cannot be routed to {self.top_k} of {self.experts} experts. Choose fewer, as in ",
+                Key("top_k", str(max(self.experts // 8, 1))),
+                ".",
+            )
         return self
 
     def _changed(self, key: str) -> bool:
@@ -108,5 +132,5 @@ class BudgetRequest(Value):
 
     @property
     def expansion(self) -> float:
-        """Experts for each one that a token meets."""
+        """The number of experts over the number that a token is routed to."""
         return self.experts / self.top_k if self.moe else 1

@@ -163,11 +163,13 @@ class _ShapeSearch:
 
     def _why_none(self) -> str:
         if not self.misses:
-            return "No shape within the limits reaches the target loss. Raise --max-params or the target."
+            return (
+                "No shape within the limits reaches the target loss. Allow more parameters, or a higher loss."
+            )
         asked = self.misses[min(self.misses, key=lambda outline: outline.size)]
         ranking, tried = search(asked, self.profile), f"even for {count(asked.model.params)} parameters"
         if ranking.plans:
-            return f"The budget does not cover one step, {tried}. Give more, or a smaller --batch."
+            return f"The budget does not cover one step, {tried}. Raise it, or use a smaller batch."
         advice = " ".join((ranking.why, *ranking.fixes, *ranking.notes))
         return f"No layout works, {tried} and a batch of {asked.workload.global_batch:,}. {advice}"
 
@@ -229,7 +231,8 @@ def best_on_cluster(
     if not offered:
         raise NoAnswerError(
             f"The smallest shape with a vocabulary of {request.vocab:,} has "
-            f"{count(min(each.params for each in every))} parameters. Raise --max-params, or lower --vocab."
+            f"{count(min(each.params for each in every))} parameters. "
+            "Allow more parameters, or use a smaller vocabulary."
         )
     shapes = _ShapeSearch(request, bought, surface, profile)
     shapes.explore(offered)

@@ -75,6 +75,8 @@ def command(
     from meshplan.readers.hardware import load_hardware
     from meshplan.readers.laws import load_law
 
+    if (experts or top_k) and not moe:
+        raise InputError("--experts and --top-k apply only to a mixture of experts. Add --moe.")
     sequences = None
     if work.batch is not None or work.batch_tokens is not None:
         length = work.seq_len or str(BudgetRequest.model_fields["seq_len"].default)

@@ -12,7 +12,7 @@ from meshplan.diagnosis.trace_suspects import allows, trace_suspects
 from meshplan.diagnosis.traced import Traced
 from meshplan.diagnosis.verdict import summary_of, verdict_of
 from meshplan.diagnosis.what_if import layout_findings, single_changes, switches_left_off, unseen_causes
-from meshplan.errors import InputError
+from meshplan.errors import InputError, Key
 from meshplan.evidence.links import check_links, is_far_below, may_overstate
 from meshplan.formatting import seconds
 from meshplan.handoff.launch import Launch
@@ -106,15 +106,15 @@ def _launch_notes(launch: Launch | None) -> list[str]:
 def _stated_step(
     baseline: Baseline | None, step_s: float | None, tokens_per_s: float | None, mfu: float | None, more: bool
 ) -> float | None:
-    for flag, value, most in (
-        ("--step-time", step_s, 1e6),
-        ("--tokens-per-s", tokens_per_s, 1e12),
-        ("--mfu", mfu, 10),
+    for name, value, most in (
+        ("The step time", step_s, 1e6),
+        ("The number of tokens a second", tokens_per_s, 1e12),
+        ("The MFU", mfu, 10),
     ):
         if value is not None and not 1e-6 <= value <= most:
-            raise InputError(f"{flag} is {value:g}, which no run could measure. Check the unit.")
+            raise InputError(f"{name} is {value:g}, which no run could measure. Check the unit.")
     if step_s and tokens_per_s:
-        raise InputError("--step-time and --tokens-per-s both give the speed. Give one of them.")
+        raise InputError("The step time and the tokens a second both give the speed. Give one of them.")
     if baseline is None:
         if step_s or tokens_per_s or mfu or more:
             raise InputError("There is nothing to compare with. Give the job, or its launch file, too.")
@@ -173,7 +173,7 @@ def _run(
         notes.append(f"{logs[0].name} has no step times.")
     if not (step_s or traced or logs or failure):
         raise InputError(
-            "There is nothing to diagnose. Give --log, --trace, --step-time, --tokens-per-s or --mfu."
+            "There is nothing to diagnose. Give a log, a trace, or a speed such as ", Key("mfu", "0.22"), "."
         )
     series = timing.series if timing else traced.series if traced else ()
     if traced and len(traced.series) > len(series):

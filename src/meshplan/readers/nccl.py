@@ -7,7 +7,7 @@ from pathlib import PurePath
 from statistics import median
 from typing import get_args
 
-from meshplan.errors import InputError, shown, suggestion
+from meshplan.errors import InputError, Key, shown, suggestion
 from meshplan.readers.nccl_tables import Rank, Row, Table, read_tables
 from meshplan.readers.stream import Source, source_name
 from meshplan.readers.text import MIB, naming
@@ -45,7 +45,8 @@ def read_nccl(
     name, given = source_name(source), _collective_named(collective or "")
     if collective is not None and given is None:
         raise InputError(
-            f"--collective cannot be {shown(collective)}. {suggestion(collective, _COLLECTIVES.values())}"
+            Key("collective"),
+            f" cannot be {shown(collective)}. {suggestion(collective, _COLLECTIVES.values())}",
         )
     tests, notes = [], []
     for table in read_tables(source):
@@ -70,6 +71,10 @@ def read_nccl(
             + (" ".join(notes[:3]) or "Save the whole output of all_reduce_perf -b 8 -e 8G -f 2.")
         )
     return NcclReading(tuple(tests), tuple(f"{name}: {note}" for note in notes))
+
+
+def _incomplete(problem: str, key: Key) -> InputError:
+    return InputError(f"{problem}. Save the test's whole output, or give `meshplan calibrate` ", key, ".")
 
 
 def _collective_named(name: str) -> Collective | None:
@@ -111,14 +116,14 @@ def _explains(table: Table, collective: Collective, chips: int) -> bool:
 
 def _chips(table: Table, given: int | None) -> int:
     if given is not None and given < 2:
-        raise InputError(f"--chips is {given}, but a collective needs at least 2.")
+        raise InputError(Key("chips"), f" is {given}, but a collective needs at least 2.")
     listed = len(_group(table)) if _is_listed_in_full(table) else None
     if listed and listed > 1 and any(_explains(table, each, listed) for each in _COLLECTIVES.values()):
         found: int | None = listed
     else:
         found = table.parts if table.parts > 1 else None
     if found and given not in (None, found):
-        raise InputError(f"--chips is {given}, but the test ran on {found}. Leave --chips out.")
+        raise InputError(Key("chips"), f" is {given}, but the test ran on {found}. Leave it out.")
     if known := found or given:
         return known
     last = max(table.ranks, default=0) + 1
@@ -126,7 +131,7 @@ def _chips(table: Table, given: int | None) -> int:
         return last
     fitting = [each for each in range(3, 65) if _explains(table, "all_reduce", each)]
     if len(fitting) != 1:
-        raise InputError("the list of ranks is missing or cut short. Say how many chips ran with --chips.")
+        raise _incomplete("the list of ranks is missing or cut short", Key("chips", "N"))
     return fitting[0]
 
 
@@ -140,12 +145,12 @@ def _collective(table: Table, chips: int, given: Collective | None, file_name: s
     if not fitting:
         raise InputError(
             f"size, time and busbw fit no collective on {chips} chips. "
-            "Check --chips, and that the table is unedited."
+            "Check the number of chips, and that the table is unedited."
         )
     if given:
         if given not in fitting:
             raise InputError(
-                f"--collective is {given}, but a table is of {' or '.join(fitting)}. Leave it out."
+                Key("collective"), f" is {given}, but a table is of {' or '.join(fitting)}. Leave it out."
             )
         return given
     point_to_point = ("all_to_all", "send_recv")  # these cannot run in place, so only one half is verified
@@ -159,26 +164,24 @@ def _collective(table: Table, chips: int, given: Collective | None, file_name: s
     for candidates in clues:
         if len(candidates) == 1:
             return candidates[0]
-    raise InputError(f"a table could be of {' or '.join(fitting)}. Say which with --collective.")
+    raise _incomplete(f"a table could be of {' or '.join(fitting)}", Key("collective", "NAME"))
 
 
 def _nodes(table: Table, chips: int, given: int | None, notes: list[str]) -> int:
     if _is_listed_in_full(table) and len(_group(table)) == chips:
         found = len({rank.host for rank in _group(table)})
         if given not in (None, found):
-            raise InputError(f"--nodes is {given}, but the test ran on {found}. Leave --nodes out.")
+            raise InputError(Key("nodes"), f" is {given}, but the test ran on {found}. Leave it out.")
         return found
     if given is not None:
         if not 1 <= given <= chips:
-            raise InputError(f"--nodes is {given} for {chips} chips. Use 1 to {chips}.")
+            raise InputError(Key("nodes"), f" is {given} for {chips} chips. Use 1 to {chips}.")
         return given
     # The last rank has its node's last device, unless each rank was shown only its own.
     per_node = table.ranks[chips - 1].device + 1 if chips - 1 in table.ranks else 1
     if per_node == 1 or chips % per_node:
-        raise InputError("the list of ranks is missing or cut short. Say how many nodes ran with --nodes.")
-    notes.append(
-        f"The list of ranks is cut short, so {per_node} chips a node are assumed. --nodes overrides it."
-    )
+        raise _incomplete("the list of ranks is missing or cut short", Key("nodes", "N"))
+    notes.append(f"The list of ranks is cut short, so {per_node} chips a node are assumed.")
     return chips // per_node
 
 
