@@ -11,7 +11,7 @@ from meshplan.formatting import seconds, significant
 
 AXIS_COLOURS = {"tp": theme.ORANGE, "cp": theme.TEAL, "ep": theme.PINK, "dp": theme.GREEN, "pp": theme.PURPLE}
 _PART_COLOURS = AXIS_COLOURS | {"bubble": theme.GREY, "stragglers": theme.GREY, "recompute": theme.GOLD}
-_MEMORY_KINDS = {
+MEMORY_COLOURS = {
     "weights": theme.BLUE,
     "gradients": theme.TEAL,
     "optimizer": theme.PURPLE,
@@ -94,7 +94,7 @@ def limit_line(limit: float, along: str) -> dict[str, Any]:
 
 def memory_chart(memory: Memory) -> Chart:
     stages = memory.stages
-    sizes = {kind: [getattr(stage, f"{kind}_gib") for stage in stages] for kind in _MEMORY_KINDS}
+    sizes = {kind: [getattr(stage, f"{kind}_gib") for stage in stages] for kind in MEMORY_COLOURS}
     fragmented = memory.needed_gib / memory.allocated_gib - 1
     sizes["fragmentation"] = [stage.allocated_gib * fragmented for stage in stages]
     traces = [
@@ -104,7 +104,7 @@ def memory_chart(memory: Memory) -> Chart:
             "x": [stage.stage for stage in stages],
             "y": values,
             "customdata": [stage.layers for stage in stages],
-            "marker": {"color": _MEMORY_KINDS.get(kind, faded(theme.GREY, 0.45))},
+            "marker": {"color": MEMORY_COLOURS.get(kind, faded(theme.GREY, 0.45))},
             "hovertemplate": kind + ": %{y:.3~r} GiB<br>stage %{x}, %{customdata} layers<extra></extra>",
         }
         for kind, values in sizes.items()
