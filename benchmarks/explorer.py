@@ -1,8 +1,8 @@
 """The explorer's speed and memory, in real Chromium: python benchmarks/explorer.py [LOAD_SECONDS]
 
-Targets: first useful paint within 1.5 s; from a drag to painted numbers, at the 95th percentile, 50 ms in
-Why and 300 ms in Plan; a server under 300 MB; and 32 clients at once for a minute with no error.
-Of the static site: paint within 1 s, Python live within 10 s, 100 ms in Why, and the README's plan in 1.5 s.
+Targets for the server: first useful paint within 1.5 s; from a drag to painted numbers, at the 95th
+percentile, 50 ms in Why and 300 ms in Plan; under 300 MB; and 32 clients at once for a minute with no error.
+For the static site: paint within 1 s, Python live within 10 s, 100 ms in Why, and the README's plan in 1.5 s.
 """
 
 import itertools
@@ -23,10 +23,14 @@ CLIENTS = 32
 SCENE = {"model": "llama-3-70b", "hardware": "h100", "chips": 512, "seq_len": 8192, "batch": 512}
 WHY_NUMBER = '#why [data-ref="tokens_per_chip"]'
 WHY_SWEEP = [24 * step for step in (1, 2, 3, 2, 1, 0, -1, -2, -1, 0)] * 10
+NETWORK, PLAN_NUMBERS = "scale_out_gbit_per_chip", "#plan .summary .facts"
+PLAN_SWEEP = [-6 * step for step in range(1, 21)]  # twenty new values, so none is remembered
+PINNED = "plan.trainer=megatron&plan.tp=4&plan.cp=2&plan.pp=4&plan.vpp=5&plan.micro_batch=1"
 LARGE = {"model": "deepseek-v3", "hardware": "h800", "chips": 2048, "seq_len": 4096, "batch": 15360}
 
 # Resolves with the time at which the frame that follows a change to `selector` has been painted.
-PAINTED = """selector => new Promise(resolve => {
+PAINTED = """selector => new Promise((resolve, reject) => {
+  setTimeout(() => reject(new Error(`${selector} did not change in two minutes`)), 120_000);
   const text = () => document.querySelector(selector)?.textContent, before = text();
   const watcher = new MutationObserver(() => {
     if (text() === before) return;
@@ -55,8 +59,11 @@ def first_paint_ms(browser, url):
         return page.evaluate("window.painted")
 
 
-def drag_ms(browser, url, key, selector, moves):
-    """Each move of the pointer, in pixels from the press, changes the number and so the result."""
+def drag_ms(browser, url, key, selector, moves, *, rest_every=1):
+    """The time from a move of the pointer to the painted result. `moves` are pixels from the press.
+
+    The pointer rests, and the answer is timed, at every `rest_every`th move. The others are 50 ms apart.
+    """
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         page, times = context.new_page(), []
         page.goto(url)
@@ -66,10 +73,14 @@ def drag_ms(browser, url, key, selector, moves):
         page.wait_for_selector("main[aria-busy=false]", timeout=300_000)
         box = control.bounding_box()
         page.mouse.down()
-        for pixels in moves:
-            page.evaluate(ARM, selector)
+        for number, pixels in enumerate(moves, 1):
+            if rests := number % rest_every == 0:
+                page.evaluate(ARM, selector)
             page.mouse.move(box["x"] + box["width"] / 2 + pixels, box["y"] + box["height"] / 2)
-            times.append(page.evaluate("window.painted.then(at => at - window.moved)"))
+            if rests:
+                times.append(page.evaluate("window.painted.then(at => at - window.moved)"))
+            else:
+                page.wait_for_timeout(50)
         return times
 
 
@@ -137,12 +148,15 @@ def measure(server, url, load_s):
         later = [first_paint_ms(browser, f"{url}#batch={batch}") for batch in (256, 768, 1024, 1536, 2048)]
         print(f"First useful paint, later, each with a new search: {spread(later)}")
         print("Drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, WHY_SWEEP)))
-        # Twenty values in turn, which is more than the server remembers: every move is a whole search.
-        sweep = [-6 * step for step in range(1, 21)] * 3
-        key = "scale_out_gbit_per_chip"
-        print(
-            "Drag in Plan:", spread(drag_ms(browser, f"{url}#{key}=100", key, "#plan .summary .facts", sweep))
-        )
+        for title, fragment, rest_every in (
+            ("with the layout pinned", f"{NETWORK}=100&{PINNED}", 1),
+            ("a whole search at each value", f"{NETWORK}=100", 1),
+            ("past four values to the fifth", f"{NETWORK}=100&batch=1024", 5),
+        ):
+            times = drag_ms(
+                browser, f"{url}#{fragment}", NETWORK, PLAN_NUMBERS, PLAN_SWEEP, rest_every=rest_every
+            )
+            print(f"Drag in Plan, {title}: {spread(times)}")
     print(f"Server's peak memory: {peak_mb(server):.0f} MB")
     search_ms, others = during_a_long_search_ms(url)
     print(f"Why, during a search of {search_ms / 1e3:.1f} s for DeepSeek-V3: {spread(others)}")
@@ -156,6 +170,7 @@ def measure(server, url, load_s):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
     with hosting() as site, chromium() as browser:
         measure_site(browser, site)
     with serving() as (server, url):
