@@ -40,6 +40,10 @@ FILES = {
         (f"deepspeed --include a:0,1@b:2,3 {TRAIN}", 4),
         (f"CUDA_VISIBLE_DEVICES=4,5 deepspeed {TRAIN}", 2),
         (f"CUDA_VISIBLE_DEVICES=3 python {TRAIN}", 1),
+        (f"export PET_NNODES=4 PET_NPROC_PER_NODE=8\ntorchrun {TRAIN}", 32),
+        (f"CUDA_VISIBLE_DEVICES=0,1,2,3 accelerate launch {TRAIN}", 4),
+        (f'ssh $HOST "cd work && torchrun --nnodes 2 --nproc_per_node 8 {TRAIN}"', 16),
+        (f"{FOUR_NODES}srun --output logs/tune python {TRAIN}", 32),
     ],
 )
 def test_the_number_of_chips(script, chips):
@@ -88,3 +92,29 @@ def test_a_choice_between_different_jobs_is_never_guessed():
     assert launch(f"for S in 1 2; do python {TRAIN} --seed $S; done", chips=8).unseen == ()
     either = f"if [ -f x ]; then python {TRAIN}\nelse python {TRAIN} --context-parallel-size 2; fi"
     assert "line 2 was read, and not line 1" in launch(either, chips=8).unseen[0]
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        f"torchrun --nproc_per_node 1 tasks/main.py --task LAMBADA {GPT}",
+        f"torchrun --nproc_per_node 1 {TRAIN} --skip-train",
+        f"python tools/run_eval.py {GPT}",
+        "accelerate launch --num_processes 1 -m lm_eval --model hf",
+        "python3 -m MaxText.decode base.yml per_device_batch_size=1",
+    ],
+)
+def test_an_evaluation_after_training_is_not_the_launch(after):
+    assert launch(f"torchrun --nproc_per_node 8 {TRAIN}\n{after}").job.cluster.chips == 8
+
+
+@pytest.mark.parametrize(
+    ("words", "unseen"),
+    [
+        ("--lr 1e-4 $RECOMPUTE", ("$RECOMPUTE",)),
+        ("--save $DIR $(cat more.txt)", ("$(…)",)),
+        ("--save $DIR --data-path 0.5 $WIKI 0.5 $BOOKS", ()),
+    ],
+)
+def test_an_unknown_word_beyond_an_options_value_may_hold_options(words, unseen):
+    assert launch(f"python {TRAIN} {words}", chips=8).unseen == unseen

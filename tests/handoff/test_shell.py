@@ -56,6 +56,11 @@ SCRIPTS = [
     'M=llama-70B; [[ $M =~ "70B" ]] && show big; [[ 12 =~ ^[0-9]+$ ]] && show n\n'
     "f() { (return; show x); }; f",
     "export -f show; set -a; A=1; set +e; env B=2 bash -c 'show $A $B'",
+    'f() { echo --a $1; echo skipped >&2; [ $1 = 2 ] && echo -n --b; echo c; }; show $(f 2) "$(f 3)"',
+    "printf -v P '%s ' --a 1; show $P \"$(printf -- '--%s=%d\\n' a 1 b 2)\" \"$(echo x; echo y >&2)\"",
+    "A=(1 2 3); A[0]=4; I=1; A[$I+1]=5; A[3]=6; show ${A[@]}",
+    'set -- -t 4 -v -p8 rest; while getopts "t:p:v" o; do case $o in t) T=$OPTARG;; p) P=$OPTARG;; v) V=on;; '
+    "esac; done; shift $((OPTIND - 1)); show $T $P $V $1",
 ]
 
 

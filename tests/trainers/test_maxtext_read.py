@@ -102,12 +102,31 @@ def test_what_is_not_priced_is_listed_and_the_rest_is_not():
 
 
 def test_a_command_inside_xpk_is_read():
-    found = launch(XPK, hardware="tpu-v7", chips=128, slices=2)
+    found = launch(XPK, hardware="tpu-v7")
     job = found.job
     assert (job.model.name, job.cluster.chips, job.cluster.slices) == ("llama-3.1-70b", 128, 2)
     assert (job.workload.global_batch, job.workload.seq_len, job.layout.shard) == (512, 8192, 64)
     assert (job.recipe.recompute_modules, job.recipe.offload) == (("norms", "mlp"), ("activations",))
     assert found.unmodelled == ("sa_q_layout SEQ_MINOR",)
+
+
+@pytest.mark.parametrize(
+    ("front", "hardware", "chips", "slices"),
+    [
+        ("python3 xpk/xpk.py workload create --tpu-type=v6e-256 --num-slices=2 --command", "tpu-v6e", 512, 2),
+        ("xpk workload create --device-type v5p-256 --num-slices 4 --command", "tpu-v5p", 512, 4),  # in cores
+        ("python3 multihost_job.py --TPU_TYPE=v5litepod-16 --NUM_SLICES=1 --COMMAND", "tpu-v5e", 16, None),
+        ("xpk workload create --device-type h100-80gb-8 --num-nodes 4 --command", "h100", 32, 4),
+    ],
+)
+def test_the_machines_that_a_launcher_asks_for(front, hardware, chips, slices):
+    cluster = launch(f'{front} "{TRAIN} model_name=llama2-7b"', hardware=hardware).job.cluster
+    assert (cluster.chips, cluster.slices) == (chips, slices)
+
+
+def test_slices_follow_from_the_chips_and_a_full_mesh_of_one_slice():
+    job = read("ici_fsdp_parallelism=16").job
+    assert (job.cluster.slices, job.layout.dp, job.layout.shard) == (4, 64, 16)
 
 
 def test_base_configs_and_variables_are_followed():

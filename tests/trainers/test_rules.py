@@ -8,6 +8,7 @@ import pytest
 from meshplan.catalog.hardware import hardware_named
 from meshplan.errors import InputError
 from meshplan.readers.jobs import job_from
+from meshplan.spec.change import changed
 from meshplan.spec.columns import Layouts
 from meshplan.trainers.refusal import candidates_of, refusal
 from meshplan.trainers.registry import EXPORT_TARGETS, TRAINERS
@@ -59,6 +60,11 @@ def job(trainer, model="llama-3-8b", chips=32, seq_len=8192, batch=128, hardware
 def test_one_change_breaks_one_rule(trainer, legal, change, reason):
     assert refusal(job(trainer, **legal), trainer) is None
     assert reason in refusal(job(trainer, **legal | change), trainer)
+
+
+def test_torchtitan_cannot_put_off_its_reductions_without_a_pipeline():
+    deferred = changed(job("torchtitan"), recipe={"reduce_each_microbatch": False})
+    assert "reduce_each_microbatch on without a pipeline" in refusal(deferred, "torchtitan")
 
 
 def test_maxtext_is_the_default_on_tpus_and_only_there():

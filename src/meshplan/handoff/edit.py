@@ -14,6 +14,7 @@ from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, document_in
 from meshplan.launch_files.editing.document import with_value
 from meshplan.launch_files.editing.script import STYLES, ScriptText, Style
 from meshplan.launch_files.options import Change, Settings, key_of
+from meshplan.launch_files.programs import program_at
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,7 @@ class _Editor:
                     self.lists.add(file)
         # A new option goes beside those of its own kind, and never among the launcher's.
         words = origin.call.words
-        program = next((at for at, word in enumerate(words) if word.endswith((".py", ".train"))), -1)
-        own = {word.partition("=")[0] for word in words[program + 1 :]}
+        own = {word.partition("=")[0] for word in words[program_at(words) or 0 :]}
         spelled = (self.options.spelled(name) for name in (*settings, *self.options.values))
         self.neighbours = [name for name in dict.fromkeys(spelled) if name in own]
 

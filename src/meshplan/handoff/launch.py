@@ -181,6 +181,7 @@ class _Reader:
             chip=chip_of(known),
             chips=known.chips if "chips" in cluster else chips,
             slices=known.slices,
+            outer=call.outer,
         )
         reading = dialect.read(invocation)
         job = with_hints(job_of(dialect, reading, given, note, cluster, notes), note)
@@ -188,7 +189,7 @@ class _Reader:
         if holders:
             notes.append(
                 f"Taken to hold no options, as the script does not give them: {', '.join(holders)}. "
-                "Give each with --set, as --set NAME= if it is empty."
+                "Give a variable with --set NAME=VALUE, or --set NAME= if it is empty. Write out a $(…)."
             )
         edits = {f"its own edits to {readable(path)[:200]}" for path in script.rewritten if path in opened}
         return Launch(

@@ -7,8 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from meshplan.errors import InputError
-from meshplan.launch_files import foreign
-from meshplan.launch_files.config_format import ConfigFormat, parse_configuration
+from meshplan.launch_files import foreign, programs
+from meshplan.launch_files.config_format import ConfigFormat, not_found, parse_configuration
 from meshplan.launch_files.options import ask_for, text_of
 from meshplan.launch_files.shell.script import Call, Script, read_script
 from meshplan.launch_files.shell.unknown import known_part, readable
@@ -93,35 +93,56 @@ def _joined(source: Source, as_meant: bool) -> list[Call]:
 
 
 def training_calls(source: Source, open_file: Opener) -> list[tuple[ConfigFormat, Call]]:
-    """Those that would run, in order. There is at least one."""
+    """The commands that would start training, in order, each with its format. There is at least one."""
     formats = [each for trainer in EXPORT_TARGETS.values() for each in trainer.formats]
     formats.sort(key=lambda each: -each.priority)
-    document, calls = source.document or {}, source.script.calls
-    foreign.refuse_foreign_document(document)
-    found, others = [], []
-    for call in calls:
-        plain = list(map(known_part, call.words))
-        if other := foreign.foreign_command(plain):
-            others.append(other)
-        else:
-            found += [(each, call) for each in formats if each.recognises(plain, document)][:1]
+    foreign.refuse_foreign_document(source.document or {})
+    found: list[tuple[tuple[bool, ...], ConfigFormat, Call]] = []
+    refusals = []
+    for call in source.script.calls:
+        words = list(map(known_part, call.words))
+        if refusal := foreign.foreign_command(words):
+            refusals.append(refusal)
+        elif not programs.is_other_work(words):
+            path = programs.configuration_named(call.words)
+            document = source.document or (path and _document_at(path, source, open_file)) or {}
+            if matching := next((each for each in formats if each.recognises(words, document)), None):
+                found.append((_signs_of_training(matching, call, words), matching, call))
     if not found:
-        raise others[-1] if others else _no_training(source, formats, open_file)
-    found = [each for each in found if not each[1].followed] or found
-    return [each for each in found if each[1].exits == found[0][1].exits]
+        raise refusals[-1] if refusals else _no_training(source, formats, open_file)
+    surest = max(signs for signs, _, _ in found)
+    calls = [(each, call) for signs, each, call in found if signs == surest]
+    return [(each, call) for each, call in calls if call.exits == calls[0][1].exits]
+
+
+def _signs_of_training(config_format: ConfigFormat, call: Call, words: list[str]) -> tuple[bool, ...]:
+    """Strongest first. Of several commands that a format recognises, only those with the best signs count."""
+    return (
+        not call.followed,  # or else the script that it starts holds the real command
+        not programs.only_evaluates(words),
+        # A program that prepares the data may be given the same configuration file.
+        config_format.recognises(words, {}) or programs.is_named_for_training(words),
+    )
+
+
+def _document_at(path: str, source: Source, open_file: Opener) -> dict[Any, Any] | None:
+    """None if the file is missing or damaged. The format that needs it says which."""
+    written = source.script.files
+    try:
+        found = (readable(path), readable(written[path])) if path in written else open_file(path)
+        data = found and parse_configuration(found[1], found[0])
+    except InputError:
+        return None
+    return data if isinstance(data, dict) else None
 
 
 def _no_training(source: Source, formats: list[ConfigFormat], open_file: Opener) -> InputError:
-    def open_document(path: str) -> dict[Any, Any] | None:
-        try:
-            data = (found := open_file(path)) and parse_configuration(found[1], found[0])
-        except InputError:
-            return None
-        return data if isinstance(data, dict) else None
-
     words = [word for call in source.script.calls for word in call.words]
-    foreign.refuse_named_documents(words, open_document)
+    foreign.refuse_named_documents(words, lambda path: _document_at(path, source, open_file))
     hidden = [word for word in words if word and not known_part(word)]
     if hidden and any(word.endswith(".py") for word in words):
         return ask_for("the training command", "".join(hidden[-5:]))
+    for path in filter(None, (programs.configuration_named(call.words) for call in source.script.calls)):
+        if path not in source.script.files and not open_file(path):
+            return not_found(path)
     return foreign.no_launch(source.kind, (each.title for each in reversed(formats)))

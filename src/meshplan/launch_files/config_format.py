@@ -7,6 +7,7 @@ from typing import Any
 
 from meshplan.errors import InputError, shown
 from meshplan.launch_files.options import Options, Settings, ask_for
+from meshplan.launch_files.programs import program_at
 from meshplan.launch_files.shell.unknown import doubts, readable
 from meshplan.readers.documents import parse_document
 from meshplan.spec.hardware import Hardware
@@ -57,14 +58,12 @@ class Invocation:
     chip: Hardware
     chips: int | InputError  # or why the launcher does not tell
     slices: int | None
+    outer: tuple[list[str], ...] = ()  # the commands that it runs under, such as srun or xpk
 
     def open_document(self, path: str) -> dict[Any, Any]:
         found = self.open(path)
         if found is None:
-            raise InputError(
-                f"it names the configuration {shown(readable(path), 200)}, which was not found. "
-                "Put that file beside this one, or check that file itself."
-            )
+            raise not_found(path)
         if missing := doubts(found[1]):
             raise ask_for(found[0], missing)
         document = parse_configuration(found[1], found[0])
@@ -72,12 +71,17 @@ class Invocation:
             raise InputError(f"{found[0]} should hold keys and values. Check that it is the right file.")
         return document
 
-    def program_at(self) -> int:
-        """Where the launcher's words end and the trainer's begin."""
-        ends = (
-            at + 1 for at, word in enumerate(self.words) if word.endswith((".py", ".train", "run_train.sh"))
-        )
-        return next(ends, 0)
+    @property
+    def program(self) -> str:
+        """The Python script or module that is started. Empty for a bare list of arguments."""
+        at = program_at(self.words)
+        return "" if at is None else self.words[at]
+
+    @property
+    def arguments(self) -> list[str]:
+        """The words after the program."""
+        at = program_at(self.words)
+        return self.words if at is None else self.words[at + 1 :]
 
     def chip_count(self, implied: int | None = None) -> int:
         """`implied` is what the trainer's own options multiply out to, if they fix it."""
@@ -133,6 +137,13 @@ class Exporter:
     write: Callable[[Job], Draft]  # given a job whose recipe is resolved in full
     # A job's dotted keys, with one value for each set of values that this trainer runs alike.
     canonical: Callable[[Job, dict[str, Any]], dict[str, Any]] = lambda job, meaning: meaning
+
+
+def not_found(path: str) -> InputError:
+    return InputError(
+        f"it names the configuration {shown(readable(path), 200)}, which was not found. "
+        "Put that file beside this one, or check that file itself."
+    )
 
 
 def without_json_comments(text: str) -> str:

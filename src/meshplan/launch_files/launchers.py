@@ -8,6 +8,7 @@ from itertools import pairwise
 from meshplan.errors import InputError
 from meshplan.launch_files import slurm
 from meshplan.launch_files.options import ask_for
+from meshplan.launch_files.programs import TORCHTITAN_SCRIPTS, base_names, program_at
 from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part
 from meshplan.launch_files.slurm import number_in, sizes_in
 
@@ -20,6 +21,7 @@ _KINDS = {
     **dict.fromkeys(("accelerate", "accelerate.commands.launch"), "accelerate"),
     "deepspeed": "deepspeed",
 }
+_PATH_OPTION = re.compile(r"--[\w-]*(dir|path|name|project|output|config)")  # as in --output_dir runs/tune
 _MEANINGS = {
     "slurm": slurm.MEANINGS,
     "mpi": dict.fromkeys(("np", "n", "c"), "tasks")
@@ -52,9 +54,11 @@ class Size:
 
 def _launchers(words: list[str]) -> list[tuple[str, Sizes]]:
     """Those of one command, outermost first, each with the options between it and the next."""
-    end = next((at for at, word in enumerate(words) if word.endswith((".py", ".train"))), len(words))
+    end = program_at(words) or len(words)
     starts = [
-        (at, kind) for at, word in enumerate(words[:end]) if (kind := _KINDS.get(word.rpartition("/")[2]))
+        (at, _KINDS[name])
+        for at, (before, name) in enumerate(pairwise(["", *base_names(words[:end])]))
+        if name in _KINDS and not _PATH_OPTION.fullmatch(before)
     ]
     found = []
     for (at, kind), stop in zip(starts, [*(at for at, _ in starts[1:]), end], strict=False):
@@ -100,8 +104,10 @@ def _within(kind: str, sizes: Sizes, outer: Size, slots: list[int], visible: int
     known = {meaning: number_in(value) for meaning, value in sizes.items()}
     if kind == "accelerate":
         total, nodes = known.get("total"), known.get("nodes")
-        if total is None:  # its configuration says, if it has one
-            return Size() if "config" in sizes and "total" not in sizes else outer
+        if "config" in sizes and "total" not in sizes:  # the trainer's reader finds it in that file
+            return Size()
+        if total is None:
+            return Size(1, visible) if visible and not (outer.total or sizes) else outer
         return Size(nodes, total // nodes if nodes else None, total)
     if kind == "mpi":
         mapped = re.match(r"ppr:([1-9]\d{0,2}):node", sizes.get("map", ""))
@@ -120,6 +126,17 @@ def _within(kind: str, sizes: Sizes, outer: Size, slots: list[int], visible: int
     return Size(nodes, known.get("each") or (None if "exclude" in sizes else whole_node))
 
 
+def visible_chips(variables: Mapping[str, str | None]) -> int | None:
+    devices = variables.get("CUDA_VISIBLE_DEVICES") or ""
+    return len(devices.split(",")) if re.fullmatch(r"\d+(,\d+)*", devices[:200]) else None
+
+
+def _from_environment(kind: str, variables: Mapping[str, str]) -> Sizes:
+    """torchrun takes the default of each option from a variable."""
+    names = {"PET_NNODES": "nodes", "PET_NPROC_PER_NODE": "each"} if kind == "torchrun" else {}
+    return {meaning: value for name, meaning in names.items() if (value := variables.get(name))}
+
+
 def launch_size(
     commands: list[list[str]],
     variables: Mapping[str, str],
@@ -128,10 +145,10 @@ def launch_size(
 ) -> tuple[int | InputError, int | None]:
     """Chips in all, or the reason that they are unknown, and chips on each node. Outermost command first."""
     layers = [layer for words in commands for layer in _launchers(words)]
-    if any(word.endswith("run_train.sh") for word in commands[-1]):  # torchtitan's, for one node
+    if any(word.endswith(TORCHTITAN_SCRIPTS) for word in commands[-1]):
         layers.append(("torchrun", {"each": variables.get("NGPU", "8")}))
-    devices = variables.get("CUDA_VISIBLE_DEVICES", "")
-    visible = len(devices.split(",")) if re.fullmatch(r"\d+(,\d+)*", devices[:200]) else None
+    layers = [(kind, _from_environment(kind, variables) | sizes) for kind, sizes in layers]
+    visible = visible_chips(variables)
     asked = {meaning: value for kind, sizes in layers if kind == "slurm" for meaning, value in sizes.items()}
     steps = [sizes for kind, sizes in layers if kind == "slurm"]
     if len(steps) > 1 and "tasks" not in steps[-1] and steps[-1].keys() & {"nodes", "tasks_each"}:

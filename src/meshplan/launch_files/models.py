@@ -41,9 +41,13 @@ def preset_like(model: Model, *, any_vocab: bool = False) -> Model | None:
 
 def preset_called(text: str) -> Model | None:
     """The preset that a trainer's name for a model, a Hugging Face id or a folder stands for."""
-    name = re.sub(
-        r"^meta-|-(instruct|base|hf|chat|it|pt|v0\.\d)\b", "", text.rstrip("/").rpartition("/")[2].lower()
-    )
+    cached = re.search(r"models--([\w.-]+)--([\w.-]+)/snapshots/", text[-400:])  # Hugging Face's cache
+    text = f"{cached[1]}/{cached[2]}" if cached else text.replace("___", ".")  # ModelScope's has ___ for dots
+    name = re.sub(r"^meta-|-(instruct|base|hf|chat|it|pt)\b", "", text.rstrip("/").rpartition("/")[2].lower())
     by_letters = {re.sub(r"[-_]", "", each): each for each in model_names()}
-    found = preset_of_hub_id(text) or by_letters.get(re.sub(r"[-_]", "", name))
+    letters = re.sub(r"[-_]", "", name)
+    # Versions can differ in shape, as Mistral's do, so the version is dropped only as a last resort.
+    found = (
+        preset_of_hub_id(text) or by_letters.get(letters) or by_letters.get(re.sub(r"v0\.\d$", "", letters))
+    )
     return model_named(found) if found else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from meshplan.errors import InputError, shown, suggestion
-from meshplan.launch_files.shell.unknown import doubts, known_part, names_in, readable
+from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part, names_in, readable
 from meshplan.readers.text import naming
 from meshplan.spec.quantity import parse_count, parse_quantity
 
@@ -17,6 +17,7 @@ Settings = dict[str, Any]
 
 _FLAG = re.compile(r"--[A-Za-z]")
 _HOLDS_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|EXTRA|PARAMS", re.IGNORECASE)
+_TAKES_A_LIST = re.compile(r"data|split|files?$|ranks|tags")
 _REMARK = re.compile(r"(^|\.)(-*comment[-\d]*|//.*)$")  # as JSON, which has no comments, holds one
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # By the flag that gives it, the key of an input that a file may leave open.
@@ -62,6 +63,14 @@ def _normal(text: str | None) -> str | None:
     return text and text.lower().removesuffix(".0")
 
 
+def _may_hold_options(word: str, key: str, values: list[str]) -> bool:
+    """Whether a word that the script does not give, such as $EXTRA, could be more than a value of `key`."""
+    if known_part(word) or not is_unknown(word):
+        return False
+    is_spare = not key or (bool(values) and not _TAKES_A_LIST.search(key))
+    return is_spare or any(map(_HOLDS_OPTIONS.search, names_in(word)))
+
+
 def ask_for(subject: str, value: str, flag: str | None = None) -> InputError:
     variables = " ".join(f"--set {name}=VALUE" for name in names_in(value)[:5])
     fix = " or ".join(filter(None, [flag, variables]))
@@ -105,14 +114,15 @@ class Options:
         self._doubts[key] = doubts(name)
 
     def add_flags(self, words: list[str]) -> None:
-        values: list[str] = []
+        key, values = "", list[str]()
         for word in words:
             if _FLAG.match(word):
                 name, equals, value = word.partition("=")
-                self.add(name, *[value][: len(equals)])
-                values = self.values[key_of(known_part(name))]
+                self.add(name, *([value] if equals else []))
+                key = key_of(known_part(name))
+                values = self.values[key]
                 continue
-            if not known_part(word) and any(map(_HOLDS_OPTIONS.search, names_in(word))):
+            if _may_hold_options(word, key, values):
                 self.unresolved.append(word)
             values.append(word)
 
@@ -218,9 +228,6 @@ class Options:
             for key, values in self.values.items()
             if key not in self._asked and not any(each.search(key[:200]) for each in (*harmless, _REMARK))
         }
-
-    def unasked(self, *harmless: re.Pattern[str]) -> list[str]:
-        return list(self.unread(*harmless).values())
 
     def changes_to(self, settings: Settings) -> Iterator[Change]:
         for name, value in settings.items():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 
 from meshplan.launch_files.shell import syntax
 from meshplan.launch_files.shell.arithmetic import Verdict, calculate, holds, is_nonzero, negated
@@ -17,9 +18,28 @@ _STEP = re.compile(r"\s*(?:([A-Za-z_]\w*)(\+\+|--)|(\+\+|--)([A-Za-z_]\w*))\s*")
 _NAME = re.compile(r"[A-Za-z_]\w*")
 
 
-class Builtins(Flow):
-    DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
+def _echo(arguments: list[str]) -> str:
+    switches = arguments[0] if arguments and re.fullmatch(r"-[ne]{1,2}", arguments[0]) else ""
+    text = " ".join(arguments[1:] if switches else arguments)
+    if "e" in switches and "\\" in text:
+        return unknown()
+    return text if "n" in switches else text + "\n"
 
+
+def _printf(arguments: list[str]) -> str:
+    """Only formats of plain %s, %d and \\n are known. The format repeats until the values run out."""
+    form, *values = (arguments[1:] if arguments[:1] == ["--"] else arguments) or [""]
+    pieces = re.split(r"%[sd]", form.replace("\\n", "\n"))
+    if len(form) > 200 or re.search(r"[%\\]", "".join(pieces)):
+        return unknown()
+    slots, text = len(pieces) - 1, []
+    for start in range(0, len(values), slots) if slots and values else [0]:
+        filled = zip_longest(pieces, values[start : start + slots], fillvalue="")
+        text += [piece + value for piece, value in filled]
+    return "".join(text)
+
+
+class Builtins(Flow):
     def __init__(self, name: str, pinned: Mapping[str, str]) -> None:
         super().__init__(name, pinned)
         self._shadowed: list[Saved] = []  # by each running function's local variables
@@ -32,15 +52,18 @@ class Builtins(Flow):
             for found in filter(None, map(_KEYED.fullmatch, values[len(before) :])):
                 self.assign(f"{name}[{found[1]}]", (found[2],))
         elif assignment.index:
-            values = (*before, self.joined(assignment.words[0]))
-            self.assign(self.entry(name, assignment.index), values[-1:])
+            value = self.joined(assignment.words[0])
+            self.assign(self.entry(name, assignment.index), (value,))
+            index = calculate(re.sub(r"[${}]", "", assignment.index), self.scalar)
+            at = int(index) if index.isdecimal() else len(before)
+            values = (*before[:at], value, *before[at + 1 :])
         else:
             values = ("".join(before[:1]) + self.joined(assignment.words[0]), *before[1:])
         self.spend(sum(map(len, values)) // 8 + len(values))
         self.assign(name, values)
 
     def declare(self, words: list[str], assignments: list[syntax.Assignment]) -> None:
-        """Bare assignments, or those after one of `DECLARATIONS`."""
+        """Bare assignments, or those after `export`, `local` and the like."""
         switches = "".join(word for word in words if word.startswith("-"))
         # `export $PAIRS` and `export "A=1"` are assignments only once they are expanded.
         others = [word.partition("=") for word in words[1:] if _NAME.fullmatch(word.partition("=")[0])]
@@ -95,15 +118,20 @@ class Builtins(Flow):
                 return holds(test)
             case ["let", *expressions] if expressions:
                 return [self._let(each) for each in expressions][-1]
-            case ["printf", "-v", name, *_] | ["mapfile" | "readarray", *_, name]:
+            case ["printf", "-v", name, *arguments]:
+                self.assign(name, (_printf(arguments),))
+            case ["mapfile" | "readarray", *_, name]:
                 self.assign(name, (unknown(),))
-            case ["echo" | "printf", *texts]:
-                plain = words[0] == "echo" and not (texts and texts[0] in ("-n", "-e"))
-                self.printed = " ".join(texts) if plain else unknown()
+            case ["printf", *arguments]:
+                self.write_output(_printf(arguments))
+            case ["echo", *arguments]:
+                self.write_output(_echo(arguments))
             case ["expr", *terms]:
-                self.printed = calculate(" ".join(terms), lambda name: unknown())
+                self.write_output(calculate(" ".join(terms), lambda name: unknown()) + "\n")
             case ["cat"] if document is not None:
-                self.printed = document
+                self.write_output(document)
+            case ["getopts", letters, name]:
+                return self._next_option(letters, name)
             case ["read", *arguments]:
                 self._read(arguments, document)
                 return document is not None or unknown()
@@ -119,10 +147,23 @@ class Builtins(Flow):
                     self.exported |= {"*"}
             case ["return" | "break" | "continue" as kind, *status]:
                 self.jump(kind, negated(is_nonzero(status[0])) if status and kind == "return" else True)
-            case ["false" | "getopts", *_]:
+            case ["false", *_]:
                 return False
             case [name, *_] if name not in ("cd", "mkdir", ":", "true"):
                 return None
+        return True
+
+    def _next_option(self, letters: str, name: str) -> bool:
+        """`getopts`. In `letters`, a colon follows each option that takes a value."""
+        position = "".join(self.values.get("OPTIND", ()))
+        at = int(position) if re.fullmatch(r"[1-9][0-9]?", position) else 1
+        word, following, *_ = (*(self.lookup("@") or ())[at - 1 :], "", "")
+        if not re.match(r"-[A-Za-z]", word):
+            return False
+        takes_next = f"{word[1]}:" in letters and not word[2:]
+        self.assign(name, (word[1] if word[1] in letters else "?",))
+        self.assign("OPTARG", (following if takes_next else word[2:],))
+        self.assign("OPTIND", (str(at + 1 + takes_next),))
         return True
 
     def _let(self, expression: str) -> Verdict:

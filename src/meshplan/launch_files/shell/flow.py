@@ -37,7 +37,7 @@ class Flow(Variables):
     def __init__(self, name: str, pinned: Mapping[str, str]) -> None:
         super().__init__(name, pinned)
         self.functions: dict[str, Node] = {}
-        self.printed = unknown()  # by the last command
+        self._output: list[str] = []  # what the commands have printed, for $(...) and pipes
         self.doubt = ""  # the unknown values that decide whether this point is reached
         self.started = 0  # programs so far
         self._jumps: frozenset[str] = frozenset()  # those that have somewhere to go
@@ -76,12 +76,25 @@ class Flow(Variables):
         if kind in self._jumps and status is True:
             self._maybe_jumped[kind] = self.doubt
 
+    def write_output(self, text: str) -> None:
+        self.spend(len(text) // 8)
+        self._output.append(text)
+
+    @contextmanager
+    def captured(self) -> Iterator[list[str]]:
+        """Collects what the commands inside print, so that it does not reach the output around them."""
+        outer, self._output = self._output, []
+        try:
+            yield self._output
+        finally:
+            self._output = outer
+
     def output_of(self, body: Block) -> str:
         outer, self.testing = self.testing, False
-        with self.subshell():
+        with self.captured() as output, self.subshell():
             self.follow(body)
         self.testing = outer
-        return {0: "", 1: self.printed.rstrip("\n")}.get(len(body.nodes), unknown())
+        return "".join(output).rstrip("\n")
 
     def follow(self, node: Node) -> Verdict:
         self.spend(4 * STEP)
@@ -98,6 +111,8 @@ class Flow(Variables):
                 verdict = negated(self.follow(node.body))
             case syntax.Chain():
                 verdict = self._chain(node)
+            case syntax.Pipeline():
+                verdict = self._pipeline(node)
             case syntax.If():
                 verdict = self._branch(self.follow(node.condition), node.then, node.otherwise)
             case syntax.While():
@@ -129,13 +144,15 @@ class Flow(Variables):
         sides, jumped = [], self._maybe_jumped
         for body in (then, otherwise):
             self._maybe_jumped = {}
-            with self.subshell() as values:
+            with self.captured() as output, self.subshell() as values:
                 self.follow(body)
                 exported |= self.exported
+            if output:
+                self.write_output(verdict)
             sides.append(values)
             jumped |= self._maybe_jumped
         (self.doubt, self._undecided), (one, other) = outer, sides
-        self.printed, self.exported, self._maybe_jumped = verdict, exported, jumped
+        self.exported, self._maybe_jumped = exported, jumped
         self.spend(2 * len(one))
         for name in one | other:
             if one.get(name) == other.get(name):
@@ -148,15 +165,21 @@ class Flow(Variables):
     def _chain(self, chain: syntax.Chain) -> Verdict:
         verdict = self.follow(chain.first)
         for joiner, node in chain.rest:
-            if joiner in ("&&", "||"):
-                following = self._branch(verdict if joiner == "&&" else negated(verdict), node, Block())
-                skipped = verdict is (joiner == "||")
-                verdict = verdict if skipped else combined([verdict, following], decisive=joiner == "||")
-            else:
-                piped = self.printed
+            following = self._branch(verdict if joiner == "&&" else negated(verdict), node, Block())
+            skipped = verdict is (joiner == "||")
+            verdict = verdict if skipped else combined([verdict, following], decisive=joiner == "||")
+        return verdict
+
+    def _pipeline(self, pipeline: syntax.Pipeline) -> Verdict:
+        """Each part runs in a subshell. Of the programs that read a pipe, only the calculator bc is known."""
+        verdict: Verdict = True
+        piped = ""
+        for node in pipeline.parts:
+            with self.captured() as output, self.subshell():
                 verdict = self.follow(node)
-                if isinstance(node, syntax.Subshell) and getattr(node.body, "words", None) == _BC:
-                    self.printed = calculate(piped.replace("^", "**"), lambda name: unknown())
+            is_bc = isinstance(node, Command) and node.words == _BC
+            piped = calculate(piped.replace("^", "**"), lambda name: unknown()) if is_bc else "".join(output)
+        self.write_output(piped)
         return verdict
 
     def _round(self, body: Block) -> bool:

@@ -19,9 +19,7 @@ _PIPE = re.compile(r"\|(?!\|)&?")
 _ARM_END = re.compile(r";;&?|;&")
 _SEPARATOR = re.compile(r";(?![;&])|&")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[<>()|]")
-_DECLARATIONS = [
-    (Text(name, quoted=False),) for name in ("export", "local", "declare", "readonly", "typeset")
-]
+_DECLARATIONS = [(Text(name, quoted=False),) for name in syntax.DECLARATIONS]
 
 
 def parse(text: str, name: str, depth: int = 0) -> Block:
@@ -97,15 +95,13 @@ class _Parser(Scanner):
         return syntax.Chain(first, tuple(rest)) if rest else first
 
     def _pipeline(self) -> Node:
-        """Each part of a pipeline runs in a subshell."""
         nodes = [self._statement()]
         self.skip_blanks()
         while self.match(_PIPE):
             self._skip_lines()
             nodes.append(self._statement())
             self.skip_blanks()
-        first, *rest = map(syntax.Subshell, nodes)
-        return syntax.Chain(first, tuple(("|", node) for node in rest)) if rest else nodes[0]
+        return syntax.Pipeline(tuple(nodes)) if len(nodes) > 1 else nodes[0]
 
     def _statement(self) -> Node:
         start, node = self.at, self._compound()
@@ -231,8 +227,8 @@ class _Parser(Scanner):
             self._documents.append((command, target))
         elif operator == "<<<":
             command.document = target
-        elif written in (">", ">|", ">>"):
-            command.output, command.appends = target, written == ">>"
+        elif written in (">", ">|", ">>", ">&", "&>", "&>>"):
+            command.output, command.appends = target, written.endswith(">>")
 
     def _assignment(self, name: str, index: str | None, plus: str) -> syntax.Assignment:
         start = self.at

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from meshplan.errors import InputError
@@ -9,7 +10,7 @@ from meshplan.launch_files.shell.arithmetic import Verdict
 from meshplan.launch_files.shell.builtins import Builtins
 from meshplan.launch_files.shell.flow import Jump
 from meshplan.launch_files.shell.parser import parse
-from meshplan.launch_files.shell.syntax import Command, Node
+from meshplan.launch_files.shell.syntax import DECLARATIONS, Command, Node
 from meshplan.launch_files.shell.unknown import unknown
 from meshplan.launch_files.shell.variables import Values
 from meshplan.launch_files.slurm import directives, slurm_environment
@@ -18,7 +19,9 @@ MAX_CALL_DEPTH = 12
 _SHELLS = ("bash", "sh", "zsh")
 _STARTERS = ("srun", "sbatch", "mpirun", "mpiexec", "exec", "nohup", "time", "env", "timeout", "torchrun")
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
-_RUNS_NEXT = ("--command", "--wrap")  # of gcloud, xpk and sbatch
+_CODE_FLAGS = ("--command", "--COMMAND", "--wrap")  # gcloud, xpk and sbatch take shell code in these
+_PYTHON_LAUNCHERS = ("xpk.py", "multihost_runner.py", "multihost_job.py")  # MaxText's, which have such a flag
+_REMOTE_SHELLS = ("ssh", "pdsh")
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
@@ -88,20 +91,21 @@ class _Reader(Builtins):
         words = program + self.fields(command.words[1:])
         self.testing = False
         document = None if command.document is None else self.joined(command.document)
-        self.printed = unknown()
-        if not words or words[0] in self.DECLARATIONS:
+        if not words or words[0] in DECLARATIONS:
             self.declare(words, command.assignments)
             return True
-        with self.assigned_for_a_command(command.assignments):
+        with ExitStack() as scopes:
+            scopes.enter_context(self.assigned_for_a_command(command.assignments))
+            output = scopes.enter_context(self.captured()) if command.output else []
             verdict = self._do(words, document, command)
-        if command.output and words[0] in ("cat", "echo"):
-            self._write(self.joined(command.output), self.printed, append=command.appends)
+        if command.output and words[0] in ("cat", "echo", "printf"):
+            self._write(self.joined(command.output), "".join(output), append=command.appends)
         elif words[0] == "tee" and document is not None:
             self._write(words[-1], document, append="-a" in words)
         return verdict
 
     def _write(self, path: str, text: str, *, append: bool) -> None:
-        before = f"{self.script.files.get(path, unknown())}\n" if append else ""
+        before = self.script.files.get(path, unknown()) if append else ""
         self.spend(len(before) // 8)
         self.script.files[path] = before + text
 
@@ -139,6 +143,7 @@ class _Reader(Builtins):
     def _call(self, words: list[str], document: str | None, command: Command) -> None:
         """Record a program's start, and follow any shell code that it is handed."""
         self.started += 1
+        self.write_output(unknown())
         environment = self.environment() | _set_by(words)
         own, code, arguments, name = self._handed_on(words, document)
         end = command.source, command.last_word_end
@@ -166,13 +171,15 @@ class _Reader(Builtins):
         in_shell = False
         for at, word in enumerate(words):
             in_shell = in_shell or word.rpartition("/")[2] in _SHELLS
-            if word in _RUNS_NEXT or (in_shell and re.fullmatch(r"-[a-z]*c", word)):
+            if word in _CODE_FLAGS or (in_shell and re.fullmatch(r"-[a-z]*c", word)):
                 rest = words[at + 2 :]
                 return words[:at] + rest, "".join(words[at + 1 : at + 2]), rest[1:] * in_shell, None
-            if word.startswith(tuple(f"{flag}=" for flag in _RUNS_NEXT)):
+            if word.startswith(tuple(f"{flag}=" for flag in _CODE_FLAGS)):
                 return words[:at] + words[at + 1 :], word.partition("=")[2], [], None
-            if word.endswith(".py"):
+            if word.endswith(".py") and not word.endswith(_PYTHON_LAUNCHERS):
                 break
+        if words[0] in _REMOTE_SHELLS and " " in words[-1]:
+            return words[:-1], words[-1], [], None
         if document and (in_shell or words[0] == "sbatch"):
             return words, document, [], None
         at = next((at for at, word in enumerate(words) if word.endswith(_SCRIPTS)), -1)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")  # their arguments are assignments
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
@@ -62,10 +64,15 @@ class Command:
 
 @dataclass(frozen=True, slots=True)
 class Chain:
-    """Commands joined by &&, || or |."""
+    """Commands joined by && or ||."""
 
     first: Node
     rest: tuple[tuple[str, Node], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,4 +122,4 @@ class Block:
     nodes: tuple[Node, ...] = ()
 
 
-Node = Command | Chain | Subshell | Not | If | While | Case | For | Function | Block
+Node = Command | Chain | Pipeline | Subshell | Not | If | While | Case | For | Function | Block

@@ -17,6 +17,7 @@ from meshplan.trainers.transformers.spread import Spread
 KIND, RECOMPUTE = "distributed_type", "fsdp_activation_checkpointing"
 RESHARD, STRATEGY, OFFLOAD = "fsdp_reshard_after_forward", "fsdp_sharding_strategy", "fsdp_offload_params"
 _EXCHANGE, _FP8_GATHER = "parallelism_config_cp_comm_strategy", "enable_fsdp_float8_all_gather"
+_WRAPPING = "fsdp_auto_wrap_policy"
 _SIZES = {name: f"parallelism_config_{name}_size" for name in ("dp_replicate", "dp_shard", "tp", "cp")}
 # By FSDP1's name: the ZeRO stage, and whether it shards within nodes. Its numbers count from 1 in this order.
 STRATEGIES = {
@@ -136,6 +137,8 @@ def fsdp_spread(arguments: Arguments, call: Invocation, chips: int) -> Spread:
         {_SIZES["dp_shard"]: dp, RECOMPUTE: False, OFFLOAD: False, RESHARD: True, _EXCHANGE: "allgather"}
         | {_SIZES[name]: 1 for name in ("dp_replicate", "tp", "cp")}
     )
+    if zero and (arguments.peek(_WRAPPING) or "").upper() == "NO_WRAP":  # the whole model is gathered at once
+        arguments.add_as("unwrapped-layers", arguments.spelled(_WRAPPING), "NO_WRAP")
     offloads = [arguments.truth(OFFLOAD), arguments.truth("fsdp_cpu_offload"), "offload" in words]
     recipe = {
         "reduce_each_microbatch": arguments.is_on(SYNC_EACH_BATCH) and zero > 0,
@@ -191,7 +194,7 @@ def config_of(job: Job, *, sharded: bool, recomputes: bool, mixed_precision: str
     settings = fsdp_settings(job)
     config["fsdp_config"] = {
         "fsdp_version": 2,
-        "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        _WRAPPING: "TRANSFORMER_BASED_WRAP",
         "fsdp_state_dict_type": "FULL_STATE_DICT",
         "fsdp_cpu_ram_efficient_loading": not fp8
         and job.layout.tp == 1,  # Accelerate refuses it beside torchao

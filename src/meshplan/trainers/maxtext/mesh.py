@@ -8,6 +8,7 @@ from meshplan.catalog.tpu_slices import devices_per_chip, lies_on_torus, slice_c
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation
 from meshplan.launch_files.options import Options, Settings
+from meshplan.launch_files.shell.unknown import is_unknown
 from meshplan.spec.job import Job
 
 _AXES = ("data", "pipeline", "fsdp", "expert", "context", "tensor")  # in the order in which they cross slices
@@ -21,6 +22,8 @@ _PRICED_AS = {
 }
 SPLIT_AXES = "allow_split_physical_axes"
 _TOPOLOGY = re.compile(r"(v4|v5p|tpu7x|v5e|v5litepod|v6e)-([0-9]{1,6}(?:x[0-9]{1,3}){0,2})")
+_GPU_NODE = re.compile(r"[a-z][0-9]{1,3}(?:-[a-z0-9]+)*-([1-8])")  # xpk's names, such as h100-80gb-8
+_DEVICE_FLAGS = ("--tpu-type", "--device-type", "--accelerator-type")
 _COUNTS_CORES = ("v4", "v5p", "tpu7x")
 
 
@@ -81,18 +84,54 @@ def _filled(options: Options, network: str, total: int) -> dict[str, int]:
     return sizes
 
 
+def _rented(call: Invocation) -> Options:
+    """The options of xpk, or of MaxText's multihost scripts, which ask for the machines."""
+    options = Options()
+    for words in call.outer:
+        options.add_flags([re.sub(r"^--\w+", lambda flag: flag[0].lower(), word) for word in words])
+    return options
+
+
+def _slices_stated(options: Options, rented: Options, call: Invocation) -> int:
+    """0 if nothing gives their number. On GPUs, MaxText counts each node as a slice."""
+    counts = [options.whole(key, least=-1) or 0 for key in ("num_slices", "compile_topology_num_slices")]
+    for flag in filter(rented.has, ("--num-slices", "--num-nodes")):
+        if not (is_unknown(rented.peek(flag) or "") and (call.slices or isinstance(call.chips, int))):
+            counts.append(rented.count(flag, flag="--slices N"))
+    return next((count for count in counts if count > 0), 0)
+
+
+def _slice_chips(options: Options, rented: Options, call: Invocation, notes: list[str]) -> int:
+    """The chips of one slice, or 0 if nothing gives them."""
+    device = next(filter(None, map(rented.peek, _DEVICE_FLAGS)), "")
+    if named := slice_named(options.peek("compile_topology") or device):
+        hardware, chips = named
+        if hardware != call.chip.name:
+            notes.append(f"It asks for a slice of {hardware}; it is priced on {call.chip.name}, as asked.")
+        return chips
+    if gpus := _GPU_NODE.fullmatch(device):
+        return int(gpus[1])
+    sizes, product = _stated(options, "ici")
+    return product // devices_per_chip(call.chip) if min(sizes.values()) > 0 else 0
+
+
+def _slices_implied(options: Options, call: Invocation, slice_chips: int, notes: list[str]) -> int:
+    """The product of the dcn axes. If one of them is -1, as many slices as the chips fill."""
+    sizes, product = _stated(options, "dcn")
+    if slice_chips and isinstance(call.chips, int) and min(sizes.values()) < 0:
+        slices, spare = divmod(call.chips, slice_chips)
+        if slices > product and not spare:
+            notes.append(f"One slice has {slice_chips} chips, so {slices} slices are assumed. See --slices.")
+            return slices
+    return product
+
+
 def read_mesh(options: Options, call: Invocation, notes: list[str]) -> tuple[dict[str, int], int, int]:
     """The size of each axis, the chips and the slices."""
     options.accept(SPLIT_AXES, "compile_topology")
-    cores = devices_per_chip(call.chip)
-    counted = max(options.whole(key, least=-1) or 0 for key in ("num_slices", "compile_topology_num_slices"))
-    slices = call.slices or max(counted, 0) or _stated(options, "dcn")[1]
-    sizes, fixed = _stated(options, "ici")
-    slice_chips = fixed // cores if min(sizes.values()) > 0 else 0
-    if named := slice_named(options.peek("compile_topology") or ""):
-        hardware, slice_chips = named
-        if hardware != call.chip.name:
-            notes.append(f"It asks for a slice of {hardware}; it is priced on {call.chip.name}, as asked.")
+    rented, cores = _rented(call), devices_per_chip(call.chip)
+    slice_chips, stated = _slice_chips(options, rented, call, notes), _slices_stated(options, rented, call)
+    slices = call.slices or stated or _slices_implied(options, call, slice_chips, notes)
     chips = call.chip_count(slice_chips * slices or None)
     if call.chip.fabric == "torus" and chips > slices * call.chip.scale_up_domain and not call.slices:
         slices = -(-chips // call.chip.scale_up_domain)

@@ -65,7 +65,7 @@ def gather(call: Invocation, defaults: Settings, notes: list[str]) -> Options:
             "it starts MaxText's benchmark runner, which keeps each model's settings in Python. "
             "Check the train command that the runner prints."
         )
-    options, words = Options(defaults), call.words[call.program_at() :]
+    options, words = Options(defaults), call.arguments
     document, arguments = _document(call, words, notes), _arguments(words, call)
     options.add_document(document)
     if len(document) > _WHOLE_BASE:

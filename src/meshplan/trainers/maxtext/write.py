@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from meshplan.catalog.hardware import chip_of
-from meshplan.catalog.tpu_slices import devices_per_chip, no_such_slice
+from meshplan.catalog.tpu_slices import devices_per_chip, no_such_slice, slice_count
 from meshplan.launch_files import scripts
 from meshplan.launch_files.config_format import Draft
 from meshplan.launch_files.options import Settings, text_of
@@ -48,6 +48,7 @@ def _hardware_settings(job: Job) -> Settings:
         return {"hardware": "tpu", "attention": attention, "packing": True, **tuning_settings(job, chip)}
     settings: Settings = {
         "hardware": "gpu",
+        "num_slices": slice_count(job.cluster),  # left to itself, it counts each node as a slice
         "attention": "dot_product" if is_naive else "cudnn_flash_te",
         "use_tokamax_splash": None,
         "packing": workload.document_len is not None,

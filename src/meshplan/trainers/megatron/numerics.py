@@ -166,7 +166,7 @@ def read_precision(options: Options) -> str:
         options.accept("--fp4-recipe")
     if options.text("--fp4-format"):
         return "nvfp4"
-    if options.text("--fp8-format") or any(older):
+    if options.choice("--fp8-format", {"hybrid": True, "e4m3": True}) or any(older):
         return fp8 or "fp8"
     return halves[0] if halves else "fp32"
 

@@ -28,7 +28,7 @@ _VISION_FLAGS = ("--vision-model-type", "--img-h", "--image-size", "--freeze-ViT
 
 
 def refuse_other_work(call: Invocation, flags: Options, notes: list[str]) -> None:
-    program = call.words[call.program_at() - 1][-200:] if call.program_at() else ""
+    program = call.program[-200:]
     for work, name, signs, way_forward in _OTHER_WORK:
         if re.search(name, program) or any(map(flags.has, signs)):
             raise InputError(f"it trains {work}, and meshplan prices decoder-only training. {way_forward}")

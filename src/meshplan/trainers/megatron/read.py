@@ -43,7 +43,7 @@ def is_of_2022(options: Options) -> bool:
 
 def options_of(call: Invocation) -> Options:
     options = Options(dict.fromkeys((*DEGREES.values(), COPIES), 1))
-    options.add_flags(call.words[call.program_at() :])
+    options.add_flags(call.arguments)
     options.add_document({CONNECTIONS: call.variables.get(CONNECTIONS)})
     return options
 

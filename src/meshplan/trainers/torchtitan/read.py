@@ -25,7 +25,7 @@ _SCHEDULE_NAMES = {theirs: ours for ours, theirs in SCHEDULES.items()} | dict.fr
 
 
 def _gather(call: Invocation) -> Options:
-    flags, options, words = Options(), Options(), call.words[call.program_at() :]
+    flags, options, words = Options(), Options(), call.arguments
     flags.add_flags([word for word in words if not _SUBCOMMAND.match(word)])
     for found in filter(None, map(_SUBCOMMAND.match, words)):
         flags.add("activation-checkpoint", found[1])

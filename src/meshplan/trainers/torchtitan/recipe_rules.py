@@ -56,6 +56,10 @@ def _state_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
         moot | np.logical_not(recipe.reduce_each_microbatch) | (layout.pp == 1),
         "reduce_each_microbatch off with a pipeline",
     )
+    yield (
+        moot | recipe.reduce_each_microbatch | (layout.pp > 1) | (layout.shard * layout.cp == 1),
+        "reduce_each_microbatch on without a pipeline: it reduces gradients after every microbatch",
+    )
     # distributed/fsdp.py, CPUOffloadPolicy
     together = recipe.has("offload", "optimizer") == recipe.has("offload", "weights")
     yield together & ~recipe.has("offload", "activations"), "offload of both optimizer and weights, or none"

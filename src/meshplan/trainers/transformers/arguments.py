@@ -51,7 +51,7 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "chunked_loss": (),  # whether the script's own loss is chunked, with or without Liger
     "use_peft": ("use_lora", "lora_enable", "use_peft_lora", "lora"),
     "finetuning_type": ("peft_method", "peft_type", "train_type", "tuner_type"),  # lora, qlora or full
-    "lora_r": ("lora_rank",),
+    "lora_r": ("lora_rank", "lora_dim"),
     "lora_target_modules": ("lora_target", "target_modules"),
     "adapter_dtype": (),
     "use_qlora": ("q_lora", "qlora"),

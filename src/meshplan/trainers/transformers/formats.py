@@ -3,9 +3,9 @@
 from typing import Any
 
 from meshplan.launch_files.options import key_of
+from meshplan.launch_files.programs import base_names
 from meshplan.trainers.transformers import front_ends
 from meshplan.trainers.transformers.arguments import MICRO_BATCH
-from meshplan.trainers.transformers.gather import base_names
 from meshplan.trainers.transformers.option_classes import format_of
 from meshplan.trainers.transformers.other_training import method_named
 from meshplan.trainers.transformers.read import read

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation
 from meshplan.launch_files.options import flattened
-from meshplan.launch_files.shell.unknown import known_part
+from meshplan.launch_files.programs import CONFIG_FLAGS, base_names, configuration_named, program_at
 from meshplan.readers.documents import parse_json
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.deepspeed import config as deepspeed
@@ -27,24 +26,18 @@ TABLES = (
     *(f"{CHECKPOINTING}_kwargs", "activation_checkpointing_kwargs", "accelerator_config"),
     *("liger_kernel_config", "model_init_kwargs", "fsdp_config"),
 )
-_DOCUMENT = re.compile(r".*\.(ya?ml|json)")
 _TRL_PROGRAM = re.compile(r"(trl|(run_)?sft\.py|trl\.scripts\.\w+|planned_train\.py)")
 _TRL_KEYS = ("use_peft", "dataset_text_field", "dataset_num_proc", "packing_strategy", "assistant_only_loss")
 
 
-def base_names(words: list[str]) -> list[str]:
-    return [word.rpartition("/")[2] for word in words]
-
-
 def program_of(call: Invocation) -> tuple[str, int]:
     """The script's name, such as sft.py or `trl sft`, and the place of its first argument."""
-    names = base_names(call.words)
-    for at, (before, name) in enumerate(pairwise(["", *names])):
-        if before == "trl":
-            return f"trl {name}", at + 1
-        launches = name.startswith(("torch.distributed", "accelerate.", "deepspeed."))
-        if name.endswith(".py") or (before in ("-m", "--module") and not launches):
-            return name, at + 1
+    names, at = base_names(call.words), program_at(call.words)
+    if "trl" in names[: -1 if at is None else at]:
+        command = names.index("trl") + 1
+        return f"trl {names[command]}", command + 1
+    if at is not None:
+        return names[at], at + 1
     return "", next((at for at, word in enumerate(call.words) if word.startswith("--")), 0)
 
 
@@ -60,10 +53,9 @@ def gather(call: Invocation) -> Arguments:
         deepspeed.add_config(arguments, document)
     elif call.words:
         accelerate.add_launcher(arguments, call, call.words[:at], flags)
-        positional = [word for word in call.words[at : at + 1] if _DOCUMENT.fullmatch(known_part(word))]
-        if path := flags.peek("--config") or "".join(positional):
+        if path := flags.peek("--config") or configuration_named(call.words):
             document, arguments.as_flags = call.open_document(path), False
-        arguments.accept("--config")
+        arguments.accept(*CONFIG_FLAGS)
     if not launcher_only:
         add_document(arguments, call, document)
     arguments.absorb(flags)
@@ -104,11 +96,26 @@ def expand_tables(arguments: Arguments, call: Invocation) -> None:
     for name in arguments.names("deepspeed"):
         if table := _table_in(arguments, call, name):
             deepspeed.add_config(arguments, table)
+    if arguments.values.get("deepspeed") == [] and arguments.sharded_by != "deepspeed":
+        _add_script_made_deepspeed(arguments)
     for key in [key for key in arguments.values if key.startswith("fsdp-config.")]:
         spelling, value = arguments.spellings[key], arguments.text(key)
         arguments.drop([key])
         for name, each in flattened({f"fsdp_{spelling.partition('.')[2].removeprefix('fsdp_')}": value}):
             arguments.add_as(name, spelling, each)
+
+
+def _add_script_made_deepspeed(arguments: Arguments) -> None:
+    """With a bare --deepspeed, the script builds the configuration, as in DeepSpeed's own examples."""
+    stage = arguments.whole("--zero_stage", least=0)
+    arguments.sharded_by = "deepspeed"
+    if stage is None:
+        arguments.add_as("unknown-sharding", "the DeepSpeed configuration", "that the script builds")
+    else:
+        arguments.add_as(deepspeed.STAGE, arguments.spelled("--zero_stage"), stage)
+    if not any(map(arguments.states, ("bf16", "fp16"))):
+        arguments.set_defaults({"bf16": True})
+        arguments.notes.append("It leaves the precision to your script, so bf16 is assumed. See --precision.")
 
 
 def _script(arguments: Arguments, program: str) -> Script:

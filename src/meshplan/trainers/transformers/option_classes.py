@@ -16,10 +16,11 @@ _HARMLESS = (
     r"ignore-(data-skip|bias-buffers)|restore-callback-.*|label-names|remove-unused-columns|local-rank|debug",
     r"prediction-loss-only|(bf16|fp16)-full-eval|average-tokens-across-devices|neftune-noise-alpha|use-cache",
     r"skip-memory-metrics|enable-jit-checkpoint|batch-eval-metrics|ddp-(timeout|backend|broadcast-buffers)",
-    r"ddp-find-unused-parameters",
+    r"ddp-find-unused-parameters|with-tracking|checkpointing-steps|num-warmup-steps|max-train-steps",
+    r"env\.(?!PYTORCH|ACCELERATE|FSDP|CUDA).*",
     r"(gradient|activation)-checkpointing-kwargs\.use-reentrant|use-reentrant|tf32|half-precision-backend",
     # The data and the tokenizer
-    r"datasets?([-.].*)?|data-(path|dir|files?|name)|dataloader-.*|(train|validation|test)-(file|data|path|split).*",
+    r"datasets?([-.].*)?|data-(path|dir|files?|name|split)|dataloader-.*|(train|validation|test)-(file|data|path|split).*",
     r"(use-(fast|slow)-)?tokenizer(-.*)?|cache-dir|preprocessing-.*|streaming|(chat-)?template(-.*)?|(eos|pad)-token",
     r"max-(train-|eval-)?samples|shuffle-dataset|truncation-mode|(completion|assistant)-only-loss|length-column-name",
     r"group-by-length|train-sampling-strategy|packing-strategy|pad-to-multiple-of|padding-free|lazy-preprocess",
@@ -50,12 +51,12 @@ _SPEED_ONLY = (
 )
 _SAVES_MEMORY = (
     r"auto-find-batch-size|model-init-kwargs\.use-kernels|activation-checkpointing\..*|use-unsloth(-gc)?",
-    r"freeze-.*|unknown-optimizer",
+    r"freeze-.*|unknown-(optimizer|sharding)",
 )
 _COSTS_MEMORY = (
     r"(lora-)?modules-to-save|lora-target-parameters|use-dora|label-smoothing-factor|unknown-(lora|recomputed)-.*",
     r"gradient-checkpointing-kwargs\.selective|zero-optimization\.(zero-hpz-partition-size|offload-optimizer\.ratio)",
-    r"assumed-sharding",
+    r"assumed-sharding|unwrapped-layers",
 )
 
 

@@ -21,7 +21,9 @@ from dataclasses import replace
 from typing import Any
 
 from meshplan.launch_files.config_format import Invocation, Reading
+from meshplan.launch_files.launchers import visible_chips
 from meshplan.launch_files.models import preset_called
+from meshplan.launch_files.programs import base_names, program_at
 from meshplan.readers.documents import parse_document
 from meshplan.readers.models import model_from_config
 from meshplan.spec.model import Model
@@ -41,7 +43,7 @@ from meshplan.trainers.transformers.arguments import (
     UNSEEN,
     Arguments,
 )
-from meshplan.trainers.transformers.gather import base_names, gather, program_of
+from meshplan.trainers.transformers.gather import gather, program_of
 from meshplan.trainers.transformers.other_training import refuse_other_training
 from meshplan.trainers.transformers.script_rules import NAIVE_FAMILIES
 from meshplan.trainers.transformers.spread import Spread
@@ -123,13 +125,21 @@ def _assume_sharding(arguments: Arguments, call: Invocation, model: Model) -> No
         )
 
 
+def _is_plain_python(words: list[str]) -> bool:
+    """As in `python -u train.py`, with no launcher module before the script."""
+    python, *switches = base_names(words[: program_at(words)]) or [""]
+    return bool(re.fullmatch(r"python[\d.]*", python)) and all(each.startswith("-") for each in switches)
+
+
 def _spread(arguments: Arguments, call: Invocation) -> Spread:
     chips = accelerate.chips_of(arguments, call)
-    first = "".join(base_names(call.words[:1]))
-    if re.fullmatch(r"python[\d.]*", first) and not any(
-        "launch" in word or "distributed" in word for word in call.words[1:3]
-    ):
-        chips = chips or 1
+    if not chips and _is_plain_python(call.words):
+        chips = 1
+        if not isinstance(call.chips, int) and (visible_chips(call.variables) or 1) > 1:
+            arguments.notes.append(
+                "Without a launcher it is one process, so one GPU is assumed. The Trainer would spread it "
+                "over all visible GPUs with DataParallel, which is not modelled. Start it with torchrun."
+            )
     if arguments.sharded_by == "deepspeed":
         spread = deepspeed.spread_of(arguments, call, chips)
         arguments.is_on(SYNC_EACH_BATCH)  # DeepSpeed decides this by its stage
@@ -138,6 +148,12 @@ def _spread(arguments: Arguments, call: Invocation) -> Spread:
         spread = accelerate.fsdp_spread(arguments, call, call.chip_count(chips))
         arguments.sharded_by = "fsdp" if spread.layout["zero"] else None
         return spread if arguments.sharded_by else replace(spread, offload=())
+    if accelerate.launches(call.words) and not any(map(arguments.has, (accelerate.KIND, "--multi_gpu"))):
+        arguments.add_as("unknown-sharding", "any sharding", "in Accelerate's saved configuration")
+        arguments.notes.append(
+            "Without --config_file, `accelerate launch` uses what `accelerate config` saved on that machine. "
+            "Plain data parallelism is assumed. Name the file in the command to have it read."
+        )
     arguments.is_on(SYNC_EACH_BATCH)  # replicas keep whole gradients either way
     return Spread(call.chip_count(chips), {"zero": 0}, {"reduce_each_microbatch": False})
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from meshplan.launch_files.config_format import Invocation
+from meshplan.launch_files.launchers import visible_chips
 from meshplan.launch_files.options import Settings, key_of
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
@@ -105,7 +106,7 @@ def _sized(arguments: Translation, call: Invocation) -> Invocation:
         each = 1
     nodes = arguments.number("nnodes") if arguments.has("nproc_per_node") else None
     if not each and not isinstance(call.chips, int):
-        each = sources.visible_chips(call.variables)
+        each = visible_chips(call.variables)
     return sources.starting(arguments, call, each, nodes)
 
 

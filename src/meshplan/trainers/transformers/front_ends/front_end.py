@@ -10,13 +10,12 @@ from typing import Any
 
 from meshplan.launch_files.config_format import ConfigFormat, Invocation, Reading
 from meshplan.launch_files.options import Options, Settings, key_of
+from meshplan.launch_files.programs import base_names
 from meshplan.spec.job import Job
 from meshplan.trainers.deepspeed import config as deepspeed
-from meshplan.trainers.maxtext.sources import recognises as is_maxtext
 from meshplan.trainers.transformers import settings
 from meshplan.trainers.transformers.arguments import Script
 from meshplan.trainers.transformers.front_ends.translation import Translation
-from meshplan.trainers.transformers.gather import base_names
 from meshplan.trainers.transformers.option_classes import format_of
 from meshplan.trainers.transformers.read import reading_of
 
@@ -59,13 +58,13 @@ class FrontEnd:
         return "|".join(key_of(name).replace(".", r"\.").replace("*", ".*") for name in names)
 
     def _recognises(self, words: list[str], document: dict[Any, Any]) -> bool:
-        if is_maxtext(words, {}):  # its command is also a train.py and a YAML file
-            return False
         return self.arguments_at(base_names(words)) is not None or self.owns(document)
 
     def _read(self, call: Invocation, classes: ConfigFormat) -> Reading:
         arguments = Translation(self.script)
-        call = self.translate(arguments, call, self.arguments_at(base_names(call.words)) or 0)
+        # A script of another name, such as src/train.py, is known by the file that it is given.
+        at = self.arguments_at(base_names(call.words)) or len(call.words) - len(call.arguments)
+        call = self.translate(arguments, call, at)
         # The translation has taken --precision in. The reader would also turn autocast on for it.
         reading = reading_of(arguments, replace(call, given=replace(call.given, precision=None)))
         _doubt_replicas(arguments, call, reading)

@@ -3,7 +3,9 @@
 from typing import Any
 
 from meshplan.launch_files.config_format import Invocation
+from meshplan.launch_files.launchers import visible_chips
 from meshplan.launch_files.options import Settings, key_of
+from meshplan.launch_files.programs import configuration_named
 from meshplan.spec.job import Job
 from meshplan.trainers.transformers import arguments as keys
 from meshplan.trainers.transformers.front_ends import meanings, sharding, sources
@@ -39,14 +41,13 @@ _OTHER_TRAINING = {
 
 
 def _arguments_at(names: list[str]) -> int | None:
-    """Its repository also has src/train.py, which is known by the options or the file that follow it."""
+    """Its repository also has src/train.py, which is known by the options that follow it."""
     flags = {key_of(name.partition("=")[0]) for name in names if name.startswith("--")}
     telling = "finetuning-type" in flags or {"stage", "template"} <= flags
     for at, (name, following) in enumerate(zip(names, [*names[1:], ""], strict=False)):
         if name in PROGRAMS and following == "train":
             return at + 2
-        takes_file = name in ("train.py", "launcher.py") and following.endswith((".yaml", ".yml"))
-        if name.endswith(".py") and (telling or takes_file):
+        if name.endswith(".py") and telling:
             return at + 1
     return None
 
@@ -59,9 +60,9 @@ def _owns(document: dict[Any, Any]) -> bool:
 def gather(arguments: Translation, call: Invocation, at: int) -> Invocation:
     """hparams/parser.py, read_args; launcher.py starts a process for every visible GPU."""
     words = call.words[at:]
-    path = words[0] if words and not words[0].startswith("--") else None
-    sources.add_configuration(arguments, call, at, path)
-    if path:
+    positional = words[0] if words and not words[0].startswith("--") else None
+    sources.add_configuration(arguments, call, at, positional or configuration_named(call.words))
+    if positional:
         sources.add_overrides(arguments, words[1:])
     else:
         arguments.add_flags(words)
@@ -69,9 +70,7 @@ def gather(arguments: Translation, call: Invocation, at: int) -> Invocation:
         return sources.starting(arguments, call, arguments.number("ray_num_workers") or 1, None)
     if at < 2 or call.words[at - 1] not in ("train", "sft"):
         return call
-    return sources.sized_by_environment(
-        arguments, call, call.variables, sources.visible_chips(call.variables)
-    )
+    return sources.sized_by_environment(arguments, call, call.variables, visible_chips(call.variables))
 
 
 def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
@@ -117,8 +116,6 @@ def _refuse_other_uses(arguments: Translation, call: Invocation) -> None:
         raise meanings.refuse("a file for export or inference", "no stage and no dataset")
     if not arguments.is_on("do_train") and any(map(arguments.is_on, ("do_predict", "do_eval"))):
         raise meanings.refuse("an evaluation", "no do_train")
-    if not (call.document or any(map(arguments.has, ("stage", "finetuning_type", "template", "cutoff_len")))):
-        raise meanings.refuse("a script with a configuration of its own", "none of LLaMA-Factory's keys")
 
 
 def _precision(arguments: Translation, call: Invocation, *, full: bool) -> None:

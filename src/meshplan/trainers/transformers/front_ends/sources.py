@@ -8,6 +8,7 @@ from typing import Any
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation
 from meshplan.launch_files.options import Options, key_of
+from meshplan.launch_files.programs import base_names
 from meshplan.launch_files.shell.unknown import is_unknown, known_part
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.transformers import gather
@@ -63,11 +64,6 @@ def follow_references(arguments: Translation) -> None:
             arguments.implied[key] = value if value is not None else arguments.peek(key)
 
 
-def visible_chips(variables: Mapping[str, Any]) -> int | None:
-    devices = variables.get("CUDA_VISIBLE_DEVICES") or ""
-    return len(devices.split(",")) if re.fullmatch(r"\d+(,\d+)*", devices[:200]) else None
-
-
 def count_in(variables: Mapping[str, Any], name: str) -> int | None:
     options = Options()
     options.add_document({name: variables.get(name) or None})
@@ -75,7 +71,7 @@ def count_in(variables: Mapping[str, Any], name: str) -> int | None:
 
 
 def has_launcher(call: Invocation, at: int) -> bool:
-    return any(word.startswith(_LAUNCHERS) for word in gather.base_names(call.words[:at]))
+    return any(word.startswith(_LAUNCHERS) for word in base_names(call.words[:at]))
 
 
 def starting(arguments: Translation, call: Invocation, each: int | None, nodes: int | None) -> Invocation:

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from meshplan.launch_files.config_format import Invocation
+from meshplan.launch_files.launchers import visible_chips
 from meshplan.launch_files.options import Settings
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
@@ -89,7 +90,7 @@ def _sized(arguments: Translation, call: Invocation) -> Invocation:
     """cli/main.py starts one process, unless the environment or the file's ENV says otherwise."""
     names = ("NPROC_PER_NODE", "NNODES", "CUDA_VISIBLE_DEVICES")
     variables = {name: call.variables.get(name) or arguments.peek(f"ENV.{name}") for name in names}
-    visible = sources.visible_chips(variables)
+    visible = visible_chips(variables)
     # A file alone may be started with any environment, and --chips may stand for one that is not shown.
     alone = bool(visible) or (bool(call.words) and "chips" not in call.given.cluster)
     call = sources.sized_by_environment(arguments, call, variables, 1 if alone else None)

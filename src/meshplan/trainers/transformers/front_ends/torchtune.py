@@ -75,7 +75,9 @@ def _owns(document: dict[Any, Any]) -> bool:
 
 def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     recipe = call.words[at - 1] if at else ""
-    words = [*call.words[at].split("=", 1)[1:], *call.words[at + 1 :]] if at else []
+    words = call.words[at:]
+    if words and words[0].startswith("--config"):
+        words = [*words[0].split("=", 1)[1:], *words[1:]]
     sources.add_configuration(arguments, call, 0, _found(call, words[0]) if words else None)
     sources.add_overrides(arguments, words[1:])
     sources.follow_references(arguments)
