@@ -14,7 +14,7 @@ from meshplan.readers.jobs import job_from
 from meshplan.search.cancelling import Cancelled
 from meshplan.spec.model import Model
 from meshplan.spec.recipe import Recipe
-from meshplan.web.labels import LABELS
+from meshplan.web.labels import LABELS, for_page_with_options
 from meshplan.web.routes import ROUTES, respond
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -81,8 +81,8 @@ def test_the_memory_shown_is_the_figure_that_decides():
 def test_memory_has_the_interval_and_the_chance_that_the_command_gives(cli):
     flags = ("--hardware", "h100", "--chips", 16, "--seq-len", 4096, "--batch", 64, "--json")
     memory = cli("plan", "llama-3-8b", *flags).json["plans"][0]["estimate"]["memory"]
-    [fact] = [each for each in ask("plan", SCENE)["facts"] if each["label"] == "Memory"]
-    low, high, chance = re.search(r"80%: (\S+) to (\S+);.* (\d+)%", fact["detail"]).groups()
+    [fact] = [each for each in ask("plan", SCENE)["facts"] if each["label"] == "Memory per chip"]
+    low, high, chance = re.search(r"80% interval (\S+) to (\S+);.* (\d+)%", fact["detail"]).groups()
     assert (float(low), float(high)) == pytest.approx(memory["range_gib"], rel=5e-3)
     assert int(chance) == pytest.approx(100 * memory["fit_probability"], abs=1)
 
@@ -221,3 +221,32 @@ def test_a_nearby_plan_is_offered_and_is_what_it_promised():
     taken = planned({key: value for key, value in (page | offer["state"]).items() if value is not None})
     assert offer["state"]["batch"] == 64
     assert offer["figures"].startswith(f"{taken['facts'][1]['value']} tokens/s")
+
+
+def test_scaling_keeps_what_is_trained():
+    page = SCENE | {"hardware": "rtx-4090", "chips": 2, "batch": 8, "recipe.lora.rank": 16}
+    [_, drawn] = ask("plan/scaling", page)["chart"]["figure"]["data"]
+    job = ask("plan", page)["job"]
+    assert drawn["y"][drawn["x"].index(2)] == pytest.approx(estimate_job(job_from(job)).tokens_per_s)
+
+
+def test_the_key_explains_every_word_of_the_ranking():
+    answer = ask("plan", SCENE, model="qwen3-30b-a3b", chips=32, pp=4)
+    for _, degrees, _, settings, *_ in answer["ranking"]["rows"]:
+        for words in [*degrees.split(), *settings.split(", ")]:
+            assert any(term in words for term in answer["key"]), words
+
+
+def test_every_field_of_plan_says_what_it_means():
+    offered = ask("choices", {})
+    no_field = {"plan.export", "plan.exact", "plan.chosen", "plan.versus"}
+    fields = {key for key in offered["labels"] if key.startswith("plan.")} - no_field
+    assert fields <= set(offered["meanings"]) <= set(offered["labels"])
+
+
+def test_advice_names_the_fields_of_the_page_and_leaves_the_trainers_options():
+    script = upload("run.sh", (EXAMPLES / "torchtitan-llama3-70b.sh").read_text())
+    assert "“Document length”" in " ".join(ask("plan/check", SCENE, launch=script)["notes"])
+    assert for_page_with_options("--seq-len is odd. Pass --seq-len.") == (
+        f"--seq-len is odd. Fill in “{LABELS['seq_len']}”."
+    )

@@ -121,7 +121,7 @@ def headline(budget: Budget) -> str:
 
 def facts(budget: Budget) -> list[Fact]:
     def within(bounds: tuple[float, float] | None, digits: int | None = None) -> str:
-        return f"95%: {span(bounds, digits)}" if bounds else ""
+        return f"95% interval {span(bounds, digits)}" if bounds else ""
 
     sizes = within(budget.params_range)
     if sizes and budget.cluster_plan:  # a quicker shape can win from outside the interval
@@ -130,7 +130,7 @@ def facts(budget: Budget) -> list[Fact]:
     tuning = budget.hyperparameters
     rates = np.geomspace(*tuning.learning_rate, 3)
     low, middle, high = (f"{rate:.1e}".replace("e-0", "e-") for rate in rates)
-    ratio = f"{count(budget.tokens_per_param)} a parameter"
+    ratio = f"{count(budget.tokens_per_param)} per parameter"
     repeats = f", {significant(budget.epochs, 2)} epochs" if budget.epochs else ""
     served = f"and {count(budget.inference_flops)} for inference" if budget.inference_flops else ""
     return [
@@ -138,7 +138,11 @@ def facts(budget: Budget) -> list[Fact]:
         Fact("Tokens", count(budget.tokens), ratio + repeats),
         Fact("Loss", f"{budget.loss:.4f}", within(budget.loss_range, 4)),
         Fact("Training FLOPs", count(budget.flops), served),
-        Fact("Batch, tokens", span(tuning.batch_tokens), f"critical: {count(tuning.critical_batch_tokens)}"),
+        Fact(
+            "Batch, tokens",
+            span(tuning.batch_tokens),
+            f"critical batch: {count(tuning.critical_batch_tokens)}",
+        ),
         Fact("Learning rate", f"about {middle}", f"{low} to {high}"),
     ]
 
@@ -149,14 +153,14 @@ def cluster_facts(plan: ClusterPlan) -> list[Fact]:
     if moe := model.moe:
         feed_forward = f"{moe.top_k} of {moe.experts} experts of width {moe.expert_ffn:,}"
     heads = f"{model.heads} heads, {model.kv_heads} KV heads"
-    price = f"{'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} a chip-hour"
-    stops = f"{run.goodput:.1%} useful, {significant(run.expected_failures, 2)} failures expected"
+    price = f"{'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} per chip-hour"
+    stops = f"{run.goodput:.1%} of the time trains; {significant(run.expected_failures, 2)} failures expected"
     memory = f"{estimate.memory.allocated_gib:.1f} of {estimate.memory.capacity_gib:.1f} GiB"
     return [
         Fact(
             "Shape",
             f"{model.layers} × {model.hidden:,}",
-            f"{heads}, {feed_forward}, vocabulary {model.vocab:,}",
+            f"layers × hidden size; {heads}, {feed_forward}, vocabulary {model.vocab:,}",
         ),
         Fact("Cluster", f"{plan.job.cluster.chips:,} {plan.job.cluster.hardware_name}", layout_of(plan)),
         Fact("Steps", f"{plan.steps:,}", f"of {work.global_batch:,} × {work.seq_len:,} tokens"),
@@ -237,7 +241,7 @@ def budget_report(budget: Budget) -> str:
         Chart(
             "Best size at each budget",
             figures["allocation"],
-            "Models below a line trained longer than it says.",
+            "Models below a line were trained for longer than it advises.",
         ),
         laws_caption(budget),
         laws_table(budget),

@@ -91,7 +91,7 @@ def steps_figure(result: Diagnosis) -> Figure:
         "name": "measured",
         "hovertemplate": "step %{x:,}: %{y:.3g} s<extra></extra>",
     }
-    return figure([*traces, measured], x=axis("Step"), y=axis("Seconds a step", rangemode="tozero"))
+    return figure([*traces, measured], x=axis("Step"), y=axis("Seconds per step", rangemode="tozero"))
 
 
 def comparison_figure(result: Diagnosis) -> Figure:
@@ -111,7 +111,7 @@ def comparison_figure(result: Diagnosis) -> Figure:
         for name, times, colour in (("measured", measured, BLUE), ("expected", expected, GREY))
         if any(times)
     ]
-    return figure(bars, x=axis("Seconds a step"), y=axis(autorange="reversed"), height=110 + 44 * len(rows))
+    return figure(bars, x=axis("Seconds per step"), y=axis(autorange="reversed"), height=110 + 44 * len(rows))
 
 
 def diagnosis_parts(result: Diagnosis) -> list[Part]:
@@ -120,7 +120,7 @@ def diagnosis_parts(result: Diagnosis) -> list[Part]:
         facts.append(Fact("Measured step", seconds(result.measured_s), "the median"))
     if result.expected_s and result.expected_range_s:
         low, high = map(seconds, result.expected_range_s)
-        facts.append(Fact("Expected step", seconds(result.expected_s), f"80%: {low} to {high}"))
+        facts.append(Fact("Expected step", seconds(result.expected_s), f"80% interval {low} to {high}"))
     parts: list[Part] = [*[Facts(facts)] * bool(facts), result.summary]
     if len(result.steps) > 1:
         parts.append(Chart("Steps over time", steps_figure(result)))

@@ -62,7 +62,9 @@ def breakdown_chart(estimate: Estimate) -> Chart:
         bargap=0.3,
     )
     return Chart(
-        "Where a step goes", drawn, "Traffic counts where it is not hidden. The whisker is the 80% interval."
+        "Where a step goes",
+        drawn,
+        "Traffic counts only while the chip waits for it. The line on the last bar is the 80% interval.",
     )
 
 
@@ -123,8 +125,11 @@ def memory_chart(memory: Memory) -> Chart:
         bargap=0.3,
         shapes=[limit_line(memory.capacity_gib, "y")],
     )
+    largest = [each for each in memory.alive[:3] if each.gib > 0.05 * memory.allocated_gib]
+    parts = ", ".join(f"{each.name} {significant(each.gib)}" for each in largest)
     caption = (
-        f"Each stage at its peak, against the {significant(memory.capacity_gib)} GiB that a chip can use."
+        f"A chip of each pipeline stage at its peak. The largest parts, in GiB: {parts}. "
+        f"The dashed line is the {significant(memory.capacity_gib)} GiB that a chip can use."
     )
     if memory.max_seq_len:
         caption += f" At this microbatch, the longest sequence that fits is {memory.max_seq_len:,} tokens."

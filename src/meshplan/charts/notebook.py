@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from meshplan.budget.result import Budget
 from meshplan.charts import budget, laws, plan
-from meshplan.charts.page import Fact, Part, Table, fragment
+from meshplan.charts.key import key_of
+from meshplan.charts.page import Fact, Key, Part, Table, fragment
 from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import TrainingRun
 from meshplan.diagnosis.result import Diagnosis
@@ -37,7 +38,8 @@ def _parts(result: Result) -> list[Part]:
         case Ranking():
             plans = result.plans or tuple(filter(None, [result.nearest_miss]))
             verdict = " ".join((result.why, *result.fixes, plan.searched_text(result)))
-            return [*map(_title, plans[:1]), plan.ranking_table(plans), verdict, *result.notes]
+            key = Key(key_of([each.job for each in plans]))
+            return [*map(_title, plans[:1]), plan.ranking_table(plans), verdict, *result.notes, key]
         case Plan():
             return [_title(result), plan.ranking_table([result]), *_estimate(result.estimate)]
         case Estimate():

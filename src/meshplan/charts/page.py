@@ -1,7 +1,7 @@
 """A report: one HTML file that needs no network. All text is escaped."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from importlib.util import find_spec
@@ -61,7 +61,14 @@ class Link:
         return self.url.startswith(("https://", "http://"))
 
 
-Part = str | Heading | Facts | Table | Chart | Link  # a string is a paragraph
+@dataclass(frozen=True)
+class Key:
+    """The meaning of each short word in a table."""
+
+    meanings: Mapping[str, str]
+
+
+Part = str | Heading | Facts | Table | Chart | Link | Key  # a string is a paragraph
 
 
 def plotly_script() -> Path:
@@ -122,6 +129,9 @@ def _html(part: Part) -> str:
                 f'<p class="muted">{escape(part.caption)}</p></figcaption>'
                 f'<div></div><script class="figure" type="application/json">{data}</script></figure>'
             )
+        case Key():
+            terms = (f"<b>{escape(term)}</b> {escape(meaning)}" for term, meaning in part.meanings.items())
+            return f'<ul class="key">{"".join(f"<li>{term}</li>" for term in terms)}</ul>'
         case Link():
             if not part.safe:
                 return _html(part.text)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from meshplan.charts.key import key_of
 from meshplan.charts.layout import breakdown_chart, memory_chart
-from meshplan.charts.page import Chart, Fact, Facts, Heading, Link, Part, Table, report
+from meshplan.charts.page import Chart, Fact, Facts, Heading, Key, Link, Part, Table, report
 from meshplan.charts.ranks import ranks_chart
 from meshplan.charts.search import cloud_chart, cost_chart, nearby_sizes, scaling_chart
 from meshplan.charts.timeline import timeline_chart
@@ -19,14 +20,17 @@ from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 
 CLOUD_POINTS = 700
-NO_NEAR_RUN = "No published run is near this one."
+_NO_NEAR_RUN = "No published run is near this one."
+_SCALING = {"Scaling": "The speed per chip, against that of the smallest cluster of the same chips."}
 
 
 def work_text(job: Job) -> str:
     model, work = job.model, job.workload
     active = f" ({count(model.active_params)} active)" if model.moe else ""
     step = f"{work.global_batch:,} × {work.seq_len:,} = {count(work.tokens)} tokens a step"
-    return f"{count(model.params)} parameters{active} · {step} · {work.precision}"
+    text = f"{count(model.params)} parameters{active} · {step} · {work.precision}"
+    lora = job.recipe.lora
+    return f"{text} · LoRA of rank {lora.rank} on {lora.base} frozen weights" if lora else text
 
 
 def cluster_text(job: Job) -> str:
@@ -44,28 +48,34 @@ def brief_text(estimate: Estimate) -> str:
 
 def memory_fact(memory: Memory, *, is_decided: bool = True) -> Fact:
     low, high = map(significant, memory.range_gib)
-    chance = f"chance of fitting {chance_text(memory.fit_probability)}"
-    details = [f"80%: {low} to {high}", f"{significant(memory.capacity_gib)} usable", *[chance] * is_decided]
-    details += [f"{significant(memory.host_gib)} GiB on the host"] * (memory.host_gib > 0)
-    return Fact("Memory", f"{significant(memory.needed_gib)} GiB", "; ".join(details))
+    details = [f"of {significant(memory.capacity_gib)} usable", f"80% interval {low} to {high}"]
+    if is_decided:
+        details.append(f"chance of fitting {chance_text(memory.fit_probability)}")
+    if memory.host_gib:
+        details.append(f"and {significant(memory.host_gib)} GiB of the host's RAM")
+    return Fact("Memory per chip", f"{significant(memory.needed_gib)} GiB", "; ".join(details))
 
 
 def plan_facts(estimate: Estimate, run: TrainingRun | None = None, *, is_decided: bool = True) -> list[Fact]:
     """`is_decided` is false where something that is not modelled could change whether it fits."""
     low, high = map(seconds, estimate.step_time_range_s)
     return [
-        Fact("Step time", seconds(estimate.step_time_s), f"80%: {low} to {high}"),
+        Fact("Step time", seconds(estimate.step_time_s), f"80% interval {low} to {high}"),
         Fact(
             "Tokens per second", count(estimate.tokens_per_s), f"{count(estimate.tokens_per_s * DAY_S)} a day"
         ),
-        Fact("MFU", f"{estimate.mfu:.1%}", f"{estimate.mfu_unmasked:.1%} with no causal mask"),
+        Fact(
+            "MFU",
+            f"{estimate.mfu:.1%}",
+            f"of the chips' peak FLOP/s; {estimate.mfu_unmasked:.1%} if masked attention counts too",
+        ),
         memory_fact(estimate.memory, is_decided=is_decided),
         *(run_facts(run) if run else ()),
     ]
 
 
 def run_facts(run: TrainingRun) -> list[Fact]:
-    price = f"at {'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} a chip-hour"
+    price = f"at {'an assumed ' * run.price_assumed}${run.price_per_chip_hour:,.2f} per chip-hour"
     ideal = f"{significant(run.ideal_days)} with no failures"
     return [
         Fact(f"Days for {count(run.tokens)} tokens", significant(run.days), ideal),
@@ -92,10 +102,11 @@ def ranking_table(plans: Sequence[Plan]) -> Table:
 
 
 def searched_text(ranking: Ranking) -> str:
-    close = ranking.too_close_to_call
-    tie = f" The first {close + 1} are too close to call." * bool(close)
-    spared = f", and {ranking.ruled_out:,} ruled out" * bool(ranking.ruled_out)
-    return f"{ranking.searched:,} layout{'s' * (ranking.searched != 1)} priced{spared}.{tie}"
+    text = f"Estimated {ranking.searched:,} layout{'s' * (ranking.searched != 1)}"
+    text += f", and ruled out {count(ranking.ruled_out)} more." if ranking.ruled_out else "."
+    if ranking.too_close_to_call:
+        text += f" The first {ranking.too_close_to_call + 1} are too close to call."
+    return text
 
 
 def nearest_links(estimate: Estimate) -> list[Link]:
@@ -124,7 +135,8 @@ def plan_report(
         Facts(plan_facts(estimate, run)),
         " ".join((ranking.why, *ranking.fixes, searched_text(ranking))),
         ranking_table(plans),
-        Heading(f"{job.stack.framework} {layout_text(job)}"),
+        Key(key_of([plan.job for plan in plans])),
+        Heading(f"Layout 1: {job.stack.framework} {layout_text(job)}"),
         breakdown_chart(estimate),
         memory_chart(estimate.memory),
         timeline_chart(job, profile),
@@ -133,7 +145,7 @@ def plan_report(
     if request:
         parts += [Heading("The alternatives"), *_wider_charts(request, plans[0], profile)]
     parts += [Heading("Nearest published runs"), *nearest_links(estimate)]
-    parts += [NO_NEAR_RUN] * (not estimate.nearest_runs)
+    parts += [_NO_NEAR_RUN] * (not estimate.nearest_runs)
     notes = [*ranking.notes, *estimate.notes, *(run.assumptions if run else ())]
     parts += [Heading("Notes"), *notes] if notes else []
     return report(f"{job.model.name} on {cluster_text(job)}", parts, subtitle=work_text(job))
@@ -146,7 +158,7 @@ def _several_sizes(rows: Sequence[ScalingRow]) -> bool:
 def _comparison_table(rows: Sequence[ScalingRow]) -> Table:
     headers = ["Hardware", "Fastest layout", "Chips", "Step", "MFU", "GiB", "Tokens/s"]
     headers += ["Scaling"] * _several_sizes(rows)
-    headers += ["Days", "Chip-hour", "Cost"] * any(row.run for row in rows)
+    headers += ["Days", "Per chip-hour", "Cost"] * any(row.run for row in rows)
     lines = []
     for row in rows:
         cells = [row.hardware, "nothing fits", f"{row.chips:,}"]
@@ -216,7 +228,9 @@ def comparison_report(rows: Sequence[ScalingRow], days: float | None = None) -> 
     elif runs:
         facts.append(Fact(f"Within {days:g} days", "none"))
     if runs:
-        facts.append(Fact("Tokens", count(runs[0][0].tokens), "failures and checkpoints counted"))
+        facts.append(
+            Fact("Tokens", count(runs[0][0].tokens), "days and cost include failures and checkpoints")
+        )
     notes = list(dict.fromkeys(note for plan in plans for note in plan.estimate.notes))
     parts: list[Part] = [
         Facts(facts),
@@ -225,6 +239,7 @@ def comparison_report(rows: Sequence[ScalingRow], days: float | None = None) -> 
         *([scaling_chart(rows)] if _several_sizes(rows) else []),
         Heading("Details"),
         _details_table(rows),
+        Key(key_of([plan.job for plan in plans]) | (_SCALING if _several_sizes(rows) else {})),
         *notes,
         *(_run_notes(runs) if runs else ()),
     ]

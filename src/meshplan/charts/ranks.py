@@ -60,7 +60,7 @@ def _reach(job: Job, unit: str) -> str:
 def ranks_chart(job: Job) -> Chart:
     chips = job.cluster.chips
     node_size = sum(not place.node for place in rank_coordinates(job, range(min(chips, _ROWS + 1))))
-    rows, unit = min(node_size, _ROWS), "node" if node_size <= _ROWS else "domain"
+    rows, unit = min(node_size, _ROWS), "node" if node_size <= _ROWS else "fast-link domain"
     columns = [
         rank_coordinates(job, range(first, min(first + rows, chips))) for first in _first_ranks(job, rows)
     ]
@@ -109,7 +109,8 @@ def ranks_chart(job: Job) -> Chart:
         range=[-0.5, width - 0.5],
         ticklabelposition="outside right",
     )
-    y = axis(visible=False, range=[rows - 0.5, -0.5])
+    lanes = max(rows, 4)  # a lower figure has no room for its legend
+    y = axis(visible=False, range=[lanes - 0.5, -0.5])
     edges = [at - 0.5 for at in range(1, len(columns)) if columns[at][0].node != columns[at - 1][0].node]
     rule = {
         "type": "line",
@@ -118,12 +119,14 @@ def ranks_chart(job: Job) -> Chart:
         "y1": 1.04,
         "line": {"color": theme.INK, "width": 1.5},
     }
-    rules = [rule | {"x0": edge, "x1": edge} for edge in edges if unit == "domain"]
+    rules = [rule | {"x0": edge, "x1": edge} for edge in edges if unit != "node"]
     drawn = sum(map(len, columns))
     part = f" Drawn: {drawn} of {chips:,} chips, the first of each stage." if drawn < chips else ""
-    caption = f"A cell is a chip; colours show whom rank 0 talks to.{_reach(job, unit)}{part}"
+    units = "Each column is a node." if unit == "node" else "A fast-link domain is a rack or a TPU slice."
+    caption = f"Each cell is a chip, and the coloured ones exchange data with rank 0. {units}"
+    caption += _reach(job, unit) + part
     return Chart(
         "Ranks on nodes",
-        figure([cells, *legend], x=x, y=y, height=66 + 19 * rows, showlegend=True, shapes=rules),
+        figure([cells, *legend], x=x, y=y, height=66 + 19 * lanes, showlegend=True, shapes=rules),
         caption,
     )

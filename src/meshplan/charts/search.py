@@ -14,12 +14,16 @@ from meshplan.search.rank import CloudPoint
 from meshplan.search.request import Plan, PlanRequest
 from meshplan.search.scaling import ScalingRow
 from meshplan.spec.cluster import MAX_CHIPS
+from meshplan.spec.job import Layout, Stack
+from meshplan.spec.recipe import SWITCHES
 
 _TRAINER_COLOURS = {
     "megatron": theme.BLUE,
     "torchtitan": theme.GREEN,
     "deepspeed": theme.PURPLE,
     "maxtext": theme.TEAL,
+    "transformers": theme.PINK,
+    "does not fit": theme.GREY,
 }
 
 
@@ -45,7 +49,7 @@ def cloud_chart(points: Sequence[CloudPoint], chosen: Plan) -> Chart:
             "hovertemplate": "%{text}<br>%{y:.3s} tokens/s, %{x:.3~r} GiB<extra></extra>",
             "marker": {
                 "size": 5,
-                "color": faded(_TRAINER_COLOURS.get(name, theme.GREY), 0.6 if members[0][1].fits else 0.3),
+                "color": faded(_TRAINER_COLOURS.get(name, theme.GOLD), 0.6 if members[0][1].fits else 0.3),
             },
         }
         for name, members in groups.items()
@@ -66,19 +70,23 @@ def cloud_chart(points: Sequence[CloudPoint], chosen: Plan) -> Chart:
     return Chart(
         "Speed against memory",
         drawn,
-        f"{len(points):,} of the layouts. Those right of the line run out of memory.",
+        f"A random sample of {len(points):,} layouts. Those right of the dashed line run out of memory.",
     )
 
 
 def nearby_sizes(request: PlanRequest) -> list[PlanRequest]:
-    """The same model and batch, with nothing pinned, on a quarter to four times the chips."""
-    cluster, keys = request.cluster, ("model", "workload", "trainers")
+    """The same training on a quarter to four times the chips, with the layout left to the search."""
+    cluster = request.cluster
+    unpinned = request.model_copy(
+        update={
+            "layout": Layout(),
+            "stack": Stack.parse(request.stack.model_dump(exclude_unset=True, exclude={"tp_overlap"})),
+            "recipe": request.recipe.model_copy(update=dict.fromkeys([*SWITCHES, "offload_share"])),
+        }
+    )
     sizes = (cluster.chips * 2.0**power for power in range(-2, 3))
     return [
-        PlanRequest(
-            cluster=cluster.model_copy(update={"chips": int(size)}),
-            **{key: getattr(request, key) for key in keys},
-        )
+        unpinned.changed("cluster", chips=int(size))
         for size in sizes
         if size % (cluster.slices or 1) == 0 and size <= MAX_CHIPS
     ]
@@ -120,10 +128,11 @@ def scaling_chart(rows: Sequence[ScalingRow]) -> Chart:
     x = axis("chips", log=True, tickvals=sorted({row.chips for row in rows}), tickformat=",")
     y = axis("tokens/s", log=True, dtick="D2", tickformat="~s", minorloglabels="complete")
     caption = (
-        f"The fastest layout at each size{' and its MFU' * (len(series) == 1)}; dotted is perfect scaling."
+        f"The fastest layout at each size{', labelled with its MFU' * (len(series) == 1)}. "
+        "The dotted line is perfect scaling."
     )
     if unfit := [f"{row.chips:,} {row.hardware}" for row in rows if not row.plan]:
-        caption += f" Nothing runs on {', '.join(unfit)}."
+        caption += f" Nothing fits on {', '.join(unfit)}."
     drawn = figure(traces, x=x, y=y, showlegend=len(series) > 1) if series else theme.blank()
     return Chart("Scaling with chips", drawn, caption)
 

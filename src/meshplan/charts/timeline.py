@@ -97,7 +97,8 @@ def timeline_chart(job: Job, profile: Profile | None = None) -> Chart:
     windows, x, notes = [(0.0, whole, 0.0)], axis(ticksuffix=" s", showgrid=False, range=[0, whole]), []
     caption = f"{job.microbatches:,} microbatch{'es' * (job.microbatches > 1)}"
     caption += (
-        f", {job.layout.schedule}; the average stage idles {timeline.bubble_share:.1%}."
+        f" on the {job.layout.schedule} schedule. Gaps are the bubble: the average stage idles "
+        f"{timeline.bubble_share:.1%} of the time."
         if stages > 1
         else " on every chip, with no pipeline."
     )

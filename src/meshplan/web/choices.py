@@ -11,17 +11,22 @@ from meshplan.spec.job import AttentionKernel, Precision, Recompute, Schedule
 from meshplan.spec.recipe import CHOICES, EXPERT_KEYS, SWITCHES, Lora, Recipe
 from meshplan.trainers.registry import EXPORT_TARGETS
 from meshplan.web.labels import LABELS
+from meshplan.web.meanings import MEANINGS
 
 
 def _recipe_field(key: str, field: FieldInfo) -> dict[str, Any]:
     """Drawn from the spec, so that a new key of the recipe reaches the page by itself."""
     names, annotation = CHOICES.get(key.replace(".", "_"), ()), str(field.annotation)
-    kind = "number" if not names else "several" if "tuple" in annotation else "one"
+    if names:
+        kind = "several" if "tuple" in annotation else "one"
+    elif "bool" in annotation:
+        kind = "switch"
+    else:
+        kind = "count" if key.endswith("_layers") else "number"
     return {
         "name": f"recipe.{key}",
-        "kind": "switch" if "bool" in annotation else "count" if key.endswith("_layers") else kind,
+        "kind": kind,
         "choices": names,
-        "meaning": field.description,
         "searched": key in SWITCHES,
         "needs": "lora" if key.startswith("lora.") else "experts" if key in EXPERT_KEYS else None,
     }
@@ -33,7 +38,7 @@ def _recipe_fields() -> list[dict[str, Any]]:
 
 
 def choices() -> dict[str, Any]:
-    """`lists` and `labels` are by key of the page's state."""
+    """`lists`, `labels` and `meanings` are by key of the page's state."""
     lists = {
         "model": model_names(),
         "hardware": hardware_names(),
@@ -45,4 +50,4 @@ def choices() -> dict[str, Any]:
         "plan.attention": get_args(AttentionKernel),
         "budget.law": law_names(),
     }
-    return {"lists": lists, "labels": LABELS, "recipe": _recipe_fields()}
+    return {"lists": lists, "labels": LABELS, "meanings": MEANINGS, "recipe": _recipe_fields()}

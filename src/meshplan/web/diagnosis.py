@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from meshplan.charts.diagnosis import steps_figure, suspect_heading
 from meshplan.charts.theme import Figure
 from meshplan.diagnosis.diagnose import diagnose
+from meshplan.handoff.launch import Launch
 from meshplan.readers.stream import Text
 from meshplan.spec.job import Job
 from meshplan.web.launch import LaunchQuestion, read
@@ -32,12 +33,12 @@ class Diagnosed:
 def diagnosis(asked: RunQuestion) -> Diagnosed:
     ran = read(asked, asked.launch)[0] if asked.launch else asked.job
     found = diagnose(ran, logs=[Text(asked.log.name, asked.log.data)], profile=asked.profile if ran else None)
+    said_by_check = ran.notes if isinstance(ran, Launch) else ()
+    notes = [note for note in found.notes if note not in said_by_check] if ran else [_NO_JOB]
     return Diagnosed(
         caption=f"{asked.log.name}: {found.verdict}" if found.verdict != "unknown" else asked.log.name,
         summary=found.summary,
         suspects=[(suspect_heading(each), each.evidence, each.test, each.fix) for each in found.suspects],
-        notes=[_NO_JOB]
-        if ran is None
-        else [note for note in found.notes if note not in getattr(ran, "notes", ())],
+        notes=notes,
         figure=steps_figure(found) if len(found.steps) > 1 else None,
     )

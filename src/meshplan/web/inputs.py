@@ -64,6 +64,8 @@ def _as_document(file: Offered) -> Opened:
         chip = {"hardware": profile.hardware} if profile.hardware in hardware_names() else {}
         return Opened("settings", {"profile": profile, **chip})
     with naming(file.name):
+        if "phases" in keys:
+            raise InputError("The page shows one job at a time. Give a file of phases to `meshplan plan`.")
         if {"model", "cluster"} <= keys:
             return Opened("job", job_state(job_from(document, files=False)))
         if keys & {"base", "hbm_bytes"}:
@@ -139,6 +141,7 @@ def open_file(file: Offered) -> Opened:
     if _readers(file)[0] is _as_log:
         raise InputError(
             f"{file.name} is none of these: a launch file, a job, a log with step times, an out-of-memory "
-            f"message, a model's config.json or a table of losses. As a launch file: {reasons[1]}"
+            "message, a model's config.json or a table of losses. For a profiler trace or nccl-tests, "
+            "use `meshplan diagnose`. To learn why it is no launch file, use `meshplan check`."
         )
     raise InputError(str(reasons[0]))

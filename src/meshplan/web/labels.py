@@ -12,8 +12,8 @@ _SHARED = {
     "batch": "Batch",
     "profile": "Profile",
     "precision": "Precision",
-    "price": "$ a chip-hour",
-    "chips_per_node": "Chips a node",
+    "price": "$ per chip-hour",
+    "chips_per_node": "Chips per node",
     "slices": "TPU slices",
     "scale_out_gbit_per_chip": "Network, Gbit/s",
     "hbm_gib": "Memory, GiB",
@@ -29,10 +29,10 @@ _PLAN = {
     "etp": "Expert TP",
     "micro_batch": "Microbatch",
     "zero": "ZeRO stage",
-    "shard": "Sharded over",
-    "vpp": "Chunks a stage",
-    "first_stage_less": "First stage less",
-    "last_stage_less": "Last stage less",
+    "shard": "ZeRO group size",
+    "vpp": "Chunks per stage",
+    "first_stage_less": "Layers off first stage",
+    "last_stage_less": "Layers off last stage",
     "schedule": "Schedule",
     "recompute": "Recompute",
     "sp": "Sequence parallel",
@@ -42,7 +42,7 @@ _PLAN = {
     "attention": "Attention kernel",
     "compile": "Compile",
     "dp_overlap": "DP overlap",
-    "year": "Software of",
+    "year": "Software year",
     "exact": "Priced as stated",
     "variables": "Script variables",
     "vocab": "Vocabulary",
@@ -115,7 +115,7 @@ _BUDGET = {
     "days": "Days",
     "money": "Dollars",
     "target_loss": "Target loss",
-    "law": "Law",
+    "law": "Scaling law",
     "moe": "Kind of model",
     "experts": "Experts",
     "top_k": "Active experts",
@@ -136,12 +136,15 @@ LABELS = _SHARED | {
 
 # Where a job's key or a command's flag is not the page's key.
 _RENAMED = {"global_batch": "batch", "framework": "trainer", "trainers": "trainer", "to": "export"}
-_RENAMED |= {"scale_out_gbit": "scale_out_gbit_per_chip"}
+_RENAMED |= {"scale_out_gbit": "scale_out_gbit_per_chip", "set": "variables"}
 _SECTIONS = ("cluster", "workload", "layout", "stack")
 _NO_FIELD = {"--moe": "experts", "--vocab": "the vocabulary (with meshplan budget --vocab)"}
-_MENTION = re.compile(
-    rf"(?<![\w'./-])(?:--[a-z]+(?:-[a-z]+)*|(?:{'|'.join(_SECTIONS)}|recipe|recipe\.lora)\.(?!lora\.)\w+|[a-z]+(?:_[a-z]+)+|vpp)(?![\w'-])"
-)
+_FLAG = r"--[a-z]+(?:-[a-z]+)*"
+_DOTTED_KEY = rf"(?:{'|'.join(_SECTIONS)}|recipe|recipe\.lora)\.(?!lora\.)\w+"
+_BARE_KEY = r"[a-z]+(?:_[a-z]+)+|vpp"
+_MENTION = re.compile(rf"(?<![\w'./-])(?:{_FLAG}|{_DOTTED_KEY}|{_BARE_KEY})(?![\w'-])")
+# Beside a trainer's own options, a flag is surely ours only where the user is told to pass it.
+_SURE_MENTION = re.compile(rf"(?<![\w'./-])(?:(?<=[Pp]ass ){_FLAG}|--set|--vocab|{_DOTTED_KEY})(?![\w'-])")
 
 
 def state_key(field: str | None, view: str) -> str | None:
@@ -167,6 +170,16 @@ def for_page(text: str, view: str, field: str | None = None) -> str:
     if field and "." not in field:  # a plain word such as `days` is a key only as the message's subject
         text = re.sub(rf"^{re.escape(field)}(?=:| is | cannot )", labelled, text)
     return _MENTION.sub(labelled, re.sub("^layout: ", "", text))
+
+
+def for_page_with_options(text: str) -> str:
+    """For text that quotes a trainer's options, which must stay as they are."""
+
+    def labelled(mention: re.Match[str]) -> str:
+        label = LABELS.get(state_key(mention[0], "plan") or "")
+        return f"“{label}”" if label else mention[0]
+
+    return _SURE_MENTION.sub(labelled, text).replace("Pass “", "Fill in “").replace("pass “", "choose “")
 
 
 def worded(error: Exception, view: str) -> str:

@@ -1,4 +1,4 @@
-"""A launch file on the page: the job that it starts, `check`'s advice, and the diagnosis of its run."""
+"""A launch file on the page: the job that it starts, and the advice of `meshplan check`."""
 
 import re
 import shlex
@@ -16,17 +16,13 @@ from meshplan.handoff.check import Check, check_and_fix
 from meshplan.handoff.launch import MAX_BYTES, Launch, parse_launch
 from meshplan.handoff.training_call import File
 from meshplan.launch_files.config_format import Given
-from meshplan.search.describe import layout_text
 from meshplan.spec.base import Count
 from meshplan.web.job_state import job_state
-from meshplan.web.labels import LABELS
+from meshplan.web.labels import for_page_with_options
 from meshplan.web.scene import Scene
 from meshplan.web.uploads import Upload
 
 MOST_FILES = 16
-# The trainer's own options are quoted in these messages, so only flags that are surely ours are reworded.
-_OUR_FLAGS = re.compile(r"(?<![\w-])--(set|vocab)(?![\w-])")
-_LABEL_OF_FLAG = {"set": LABELS["plan.variables"], "vocab": LABELS["plan.vocab"]}
 
 
 class LaunchQuestion(Scene):
@@ -36,10 +32,6 @@ class LaunchQuestion(Scene):
     beside: Annotated[tuple[Upload, ...], Field(max_length=MOST_FILES)] = ()  # files that it names
     variables: Annotated[str, Field(max_length=2000)] = ""
     vocab: Count | None = None
-
-
-def _worded(text: str) -> str:
-    return _OUR_FLAGS.sub(lambda flag: f"“{_LABEL_OF_FLAG[flag[1]]}”", text)
 
 
 def _variables(text: str) -> dict[str, str]:
@@ -92,7 +84,7 @@ def read(asked: LaunchQuestion, file: Upload, *, own_hardware: bool = False) -> 
             elif supplied := _from_the_bar(given, error.field, asked):
                 given, assumed = supplied[0], [*assumed, supplied[1]]
             else:
-                raise InputError(_worded(str(error))) from None
+                raise InputError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -120,7 +112,7 @@ def _advice(checked: Check, texts: dict[File, str]) -> Advice | None:
         return None
     estimate, gain = better.estimate, better.speedup - 1
     faster = f", {gain:.0%} faster," if checked.estimate.fits and gain >= 0.005 else ""
-    headline = f"Better: {layout_text(better.job)}. A step takes {seconds(estimate.step_time_s)}{faster}"
+    headline = f"With the changes below, a step takes {seconds(estimate.step_time_s)}{faster}"
 
     def cell(value: str | None) -> str:
         return "absent" if value is None else value or "present"
@@ -151,16 +143,16 @@ def check(asked: LaunchQuestion) -> Checked:
     checked, texts = check_and_fix(launch, asked.profile)
     job, estimate = checked.job, checked.estimate
     others = ", ".join(option for option in checked.unmodelled if option not in checked.undecided_by)
-    described = f"{job.model.name} on {cluster_text(job)}, {checked.trainer} {layout_text(job)}"
+    described = f"{job.model.name} on {cluster_text(job)}, with {checked.trainer}"
     is_sound = estimate.fits and not checked.refusal
     return Checked(
-        caption=f"{asked.launch.name}: {described}. The hardware is the one in the bar.",
+        caption=f"{asked.launch.name}: {described}. Choose the hardware at the top of the page.",
         verdict=None if checked.undecided_by else estimate.memory.verdict,
         brief=brief_text(estimate),
         warnings=_warnings(checked, assumed),
         notes=[
-            *map(_worded, checked.notes),
-            *[f"Not modelled, and no threat to the verdict: {others}."] * bool(others),
+            *map(for_page_with_options, checked.notes),
+            *[f"These options are not modelled, but do not change the verdict: {others}."] * bool(others),
         ],
         state=job_state(job, undecided=bool(checked.undecided_by)),
         conclusion="No change to its options is clearly better."

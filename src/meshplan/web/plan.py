@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from meshplan.charts import plan as words
+from meshplan.charts.key import key_of
 from meshplan.charts.layout import breakdown_chart, memory_chart
 from meshplan.charts.page import Chart, Fact, Link, Table
 from meshplan.charts.ranks import ranks_chart
@@ -37,6 +38,7 @@ class Answer:
     offers: list[Offer]
     searched: str
     ranking: Table
+    key: dict[str, str]  # what the short words in the ranking mean
     pins: list[dict[str, Any]]  # for each row
     verdicts: list[str]  # likewise
     pick: int  # the chosen row, from 1
@@ -56,11 +58,12 @@ def _ranking(asked: Search) -> Ranking:
         return search(asked.request(), asked.profile)
     job = asked.job()
     estimate = estimate_job(job, asked.profile)
+    better = "faster layouts" if estimate.fits else "layouts that fit"
     return Ranking(
         searched=1,
         search_cpu_s=0,
         plans=(Plan(job, estimate, is_exportable(job)),),
-        why="This job is priced as it was stated, with no search. “Unpin all” looks for faster layouts.",
+        why=f"This is the job exactly as it was stated. “Unpin all”, below, searches for {better}.",
         too_close_to_call=0,
         nearest_miss=None,
         fixes=(estimate.refusal,) if estimate.refusal else (),
@@ -187,6 +190,7 @@ def plan(question: Question) -> Answer:
         offers=_offers(question.search()),
         searched=words.searched_text(ranking) + _pinned(question),
         ranking=words.ranking_table(plans),
+        key=key_of([each.job for each in plans]),
         pins=[pins_of(each.job) for each in plans],
         verdicts=verdicts,
         pick=plans.index(chosen) + 1,

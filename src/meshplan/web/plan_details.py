@@ -1,6 +1,7 @@
 """The Plan view's slower parts, which are asked for when they are in sight."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -40,6 +41,10 @@ class ExportQuestion(OneJob):
     to: str | None = None
 
 
+def _clickable(chart: Chart, effect: str) -> Chart:
+    return replace(chart, caption=f"{chart.caption} Click a point to {effect}.")
+
+
 @lru_cache(maxsize=2)
 def _cloud(asked: Search) -> list[CloudPoint]:
     return cloud(asked.request(), asked.profile, CLOUD_POINTS)
@@ -54,11 +59,12 @@ def every_layout(asked: JobAmongLayouts) -> dict[str, Any]:
         )
         for point in points
     ]
-    return {"chart": cloud_chart(points, chosen), "pins": pins}
+    return {"chart": _clickable(cloud_chart(points, chosen), "pin its layout"), "pins": pins}
 
 
 def scaling(asked: Search) -> dict[str, Chart]:
-    return {"chart": scaling_chart(scaling_table(nearby_sizes(asked.request()), asked.profile))}
+    rows = scaling_table(nearby_sizes(asked.request()), asked.profile)
+    return {"chart": _clickable(scaling_chart(rows), "plan for that size")}
 
 
 def timeline(asked: OneJob) -> dict[str, Chart]:

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from meshplan.errors import InputError, NoAnswerError, shown
 from meshplan.formatting import plain
 from meshplan.search.cancelling import cancellable
-from meshplan.web.labels import state_key, worded
+from meshplan.web.labels import for_page_with_options, state_key, worded
 from meshplan.web.problems import Problem, field_of
 
 
@@ -58,7 +58,8 @@ def respond(name: str, body: str | bytes, is_cancelled: Callable[[], bool] = lam
             result = handler(*arguments)
     except (InputError, NoAnswerError) as error:
         field = field_of(error)
-        message = str(error) if route.quotes_files and not field else worded(error, view)
+        quotes_options = route.quotes_files and not field
+        message = for_page_with_options(str(error)) if quotes_options else worded(error, view)
         result = Problem(message, state_key(field, view))
     return as_json(result)
 

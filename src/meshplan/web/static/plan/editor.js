@@ -1,7 +1,8 @@
 /** Editing a layout by hand. A value that is set is pinned, and the search chooses the rest. */
 
+import { labelOf, meaningOf } from "../shell/choices.js";
 import { fill, h } from "../shell/dom.js";
-import { card, verdictBadge } from "../shell/parts.js";
+import { card, keyList, verdictBadge } from "../shell/parts.js";
 import { current, set, watch } from "../shell/store.js";
 import { hintedList, hintedNumber, SWITCH } from "./fields.js";
 import { recipeEditor } from "./recipe.js";
@@ -46,15 +47,18 @@ export function editor(asked) {
   ];
   const recipe = recipeEditor();
   const pinNames = [...[...numbers, ...lists].map(({ name }) => name), ...recipe.searched];
+  const keys = [...numbers, ...lists, ...recipe.fields].map(({ name }) => `plan.${name}`);
+  const meanings = Object.fromEntries(keys.map((key) => [labelOf(key), meaningOf(key)]));
   const outcome = h("p", { class: "outcome", "aria-live": "polite" });
   const element = card("Edit the layout");
   element.show({
-    caption: "Drag or type a value to pin it, and the search chooses the rest. Blank it to let go.",
+    caption:
+      "Grey values are the search’s choice. Set one to pin it, and the search chooses the rest. Clear it to unpin it.",
   });
   element.body.append(
-    h("div", { class: "fields" }, numbers),
-    h("div", { class: "fields wide" }, lists),
+    h("div", { class: "fields" }, numbers, lists),
     recipe.element,
+    h("details", {}, h("summary", {}, h("b", {}, "What these fields mean")), keyList(meanings)),
   );
   const unpin = h("button", { type: "button", onclick: () => pin({}) }, "Unpin all");
   const pinAll = asked.button("Pin all", ({ pins, pick }) =>

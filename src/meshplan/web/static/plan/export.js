@@ -50,7 +50,7 @@ export function exporter(chosenJob) {
   const copy = asked.button("Copy", ({ files }) => void copyText(copy, files[open]));
   const save = asked.button("Download", ({ files }) => download(open, new Blob([files[open]])));
   element.tools.append(
-    select({ key: "plan.export", choices: [["", "its own trainer"], ...listOf("plan.export")] }),
+    select({ key: "plan.export", choices: [["", "the layout’s trainer"], ...listOf("plan.export")] }),
   );
   element.body.append(
     warning,

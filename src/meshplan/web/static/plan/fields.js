@@ -1,6 +1,6 @@
 /** Fields of the Plan view that show, while they are blank, the value that the answer has. */
 
-import { labelOf, listOf } from "../shell/choices.js";
+import { labelOf, listOf, meaningOf } from "../shell/choices.js";
 import { numberField, selectField } from "../shell/controls.js";
 import { h } from "../shell/dom.js";
 import { current, set, watch } from "../shell/store.js";
@@ -66,5 +66,5 @@ export function hintedSeveral(name, choices) {
     follow();
   };
   const caption = h("span", { class: "caption" }, labelOf(key));
-  return Object.assign(h("div", { class: "field" }, caption, group), { name, hint });
+  return Object.assign(h("div", { class: "field", title: meaningOf(key) }, caption, group), { name, hint });
 }

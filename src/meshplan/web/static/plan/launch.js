@@ -40,7 +40,7 @@ export function launchCheck() {
   const { element, close, findings } = fileCard("Your launch file", "plan.launch");
   const inputs = h(
     "div",
-    { class: "fields wide" },
+    { class: "fields" },
     textField("plan.variables", "NNODES=4 TP=2"),
     numberField("plan.vocab", { placeholder: "from the file", start: 32768 }),
   );
@@ -72,11 +72,11 @@ export function launchCheck() {
     regions: [findings, /** @type {HTMLElement} */ (element.querySelector("header p"))],
   });
   const tryIt = asked.button("Try the advice", ({ advice }) => advice && takeOverJob(advice.state));
-  const save = asked.button("Download it changed", ({ advice }) => {
+  const save = asked.button("Download the changed file", ({ advice }) => {
     for (const [name, text] of Object.entries(advice?.files ?? {})) download(name, new Blob([text]));
   });
   element.tools.append(
-    asked.button("Show its job", ({ state }) => takeOverJob(state)),
+    asked.button("Show the file’s job", ({ state }) => takeOverJob(state)),
     tryIt,
     save,
     fileButton("Add a log…", (file) => openFile(file, "log")),

@@ -1,7 +1,7 @@
 /** The ranked layouts: choose one, or set one beside the chosen. */
 
 import { fill, h } from "../shell/dom.js";
-import { card, table, verdictBadge } from "../shell/parts.js";
+import { card, keyList, table, verdictBadge } from "../shell/parts.js";
 import { current, encoded, set } from "../shell/store.js";
 import { held } from "./editor.js";
 
@@ -49,7 +49,7 @@ function dress(row, index, answer, asked) {
     set({ "plan.chosen": followsTheBest ? null : layoutAt(answer, index), "plan.pick": null });
   };
   row.classList.toggle("chosen", chosen);
-  fill(row.cells[0], radio);
+  fill(row.cells[0], h("span", { class: "place" }, radio, place));
   fill(
     row.cells[1],
     h("div", { class: "degrees" }, degreeTags(layout)),
@@ -64,8 +64,10 @@ export function ranking(asked) {
   const element = card("Fastest layouts");
   const rows = h("div", { class: "scroll" });
   element.body.append(rows);
+  const key = card("Key to the layouts");
   return {
     element,
+    key,
     show(/** @type {import("./view.js").Answer} */ answer) {
       const focused = rows.contains(document.activeElement) && document.activeElement?.id;
       const drawn = table(answer.ranking);
@@ -75,6 +77,7 @@ export function ranking(asked) {
       [...drawn.tBodies[0].rows].forEach((row, index) => dress(row, index, answer, asked));
       element.show({ caption: answer.searched });
       fill(rows, drawn);
+      fill(key.body, keyList(answer.key));
       if (focused) document.getElementById(focused)?.focus();
     },
   };

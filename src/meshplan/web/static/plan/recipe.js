@@ -2,7 +2,7 @@
 
 import { labelOf, recipeFields } from "../shell/choices.js";
 import { field, numberField } from "../shell/controls.js";
-import { assign, h } from "../shell/dom.js";
+import { h } from "../shell/dom.js";
 import { current, set, watch } from "../shell/store.js";
 import { hintedList, hintedNumber, hintedSeveral, hintText, SWITCH } from "./fields.js";
 
@@ -18,7 +18,7 @@ const loraKeys = () => Object.keys(current()).filter((key) => key.startsWith(`${
 
 /** Pre-training or a kind of fine-tuning, and the adapters' rank. */
 export function trainingFields() {
-  const kinds = { scratch: "from scratch", full: "full fine-tune", lora: "LoRA", qlora: "QLoRA" };
+  const kinds = { scratch: "pre-train", full: "full fine-tune", lora: "LoRA", qlora: "QLoRA" };
   const list = h(
     "select",
     { "aria-label": labelOf(LORA), "data-field": LORA },
@@ -40,11 +40,11 @@ export function trainingFields() {
     list.classList.toggle("changed", list.value !== "scratch");
     rank.hidden = !loraKeys().length && !rank.contains(document.activeElement);
   });
-  return [field(labelOf(LORA), h("span", { class: "select" }, list)), rank];
+  return [field(LORA, h("span", { class: "select" }, list)), rank];
 }
 
 /** @param {import("../shell/choices.js").RecipeField} described */
-function controlFor({ name, kind, choices, meaning }) {
+function controlFor({ name, kind, choices }) {
   const make = {
     switch: () => hintedList(name, SWITCH),
     one: () => hintedList(name, choices),
@@ -52,7 +52,7 @@ function controlFor({ name, kind, choices, meaning }) {
     count: () => hintedNumber(name, { scale: "linear", min: 1, placeholder: "all" }),
     number: () => hintedNumber(name, { scale: "log", min: 0.1, start: 1, placeholder: "none" }),
   };
-  return assign(make[kind](), { title: meaning });
+  return make[kind]();
 }
 
 export function recipeEditor() {
@@ -65,6 +65,7 @@ export function recipeEditor() {
     hintedNumber("document_len", { placeholder: "unmasked", start: 1024, max: 2 ** 24 }),
     hintedNumber("year", { scale: "linear", min: 2017 }),
   ];
+  const fields = [...controls, ...others];
   const ofKind = (/** @type {boolean} */ several) =>
     controls.filter((_, at) => (described[at].kind === "several") === several);
   const digest = h("span", { class: "muted" });
@@ -72,7 +73,7 @@ export function recipeEditor() {
     "details",
     { class: "recipe" },
     h("summary", {}, h("b", {}, "Recipe"), " ", digest),
-    h("div", { class: "fields wide" }, ofKind(false), others),
+    h("div", { class: "fields" }, ofKind(false), others),
     h("div", { class: "fields several" }, ofKind(true)),
   );
   let hasExperts = false;
@@ -88,13 +89,13 @@ export function recipeEditor() {
   return {
     element,
     digest,
+    fields,
     searched: described.filter((each) => each.searched).map(({ name }) => name),
     show(/** @type {import("./view.js").Answer} */ { recipe, job }) {
       hasExperts = Boolean(job.model.moe);
       showWhatApplies();
-      const all = [...controls, ...others];
-      for (const each of all) each.hint(recipe[each.name]);
-      const typed = all.map(({ name }) => name).filter((name) => `plan.${name}` in current());
+      for (const each of fields) each.hint(recipe[each.name]);
+      const typed = fields.map(({ name }) => name).filter((name) => `plan.${name}` in current());
       const named = [...new Set([...typed, ...DIGEST])].filter((name) => name in recipe);
       digest.textContent = named
         .map((name) => `${labelOf(`plan.${name}`)}: ${hintText(recipe[name])}`)

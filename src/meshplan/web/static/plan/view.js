@@ -28,6 +28,7 @@ import { summary } from "./summary.js";
  * @property {{ text: string, figures: string, state: Record<string, unknown> | null }[]} offers
  * @property {string} searched
  * @property {import("../shell/parts.js").Table} ranking
+ * @property {Record<string, string>} key
  * @property {Pins[]} pins
  * @property {string[]} verdicts
  * @property {number} pick
@@ -148,7 +149,7 @@ export function mount(root) {
     comparison(),
     evidence(),
   ];
-  regions.push(...top.results, ranked.element, ...edits.results, versus.element, nearest.element);
+  regions.push(...top.results, ranked.element, ranked.key, ...edits.results, versus.element, nearest.element);
 
   const chosenJob = () => asked.answer && { job: asked.answer.job, ...valuesOf(["profile"]) };
   const pinnedTrainer = () =>
@@ -156,6 +157,7 @@ export function mount(root) {
   const areas = {
     ranking: ranked.element,
     breakdown: charts.breakdown,
+    key: ranked.key,
     editor: edits.element,
     versus: versus.element,
     memory: charts.memory,

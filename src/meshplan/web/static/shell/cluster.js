@@ -5,9 +5,9 @@ import { numberField, selectField } from "./controls.js";
 import { watch } from "./store.js";
 
 export function clusterFields() {
-  const asBuilt = /** @type {const} */ ({ scale: "log", placeholder: "as built" });
+  const fromCatalogue = /** @type {const} */ ({ scale: "log", placeholder: "default" });
   const slices = numberField("slices", { placeholder: "auto" });
-  const perNode = numberField("chips_per_node", { ...asBuilt, scale: "doubling", start: 8 });
+  const perNode = numberField("chips_per_node", { ...fromCatalogue, scale: "doubling", start: 8 });
   watch((state) => {
     const tpu = state.hardware.startsWith("tpu");
     slices.hidden = !tpu && !state.slices;
@@ -16,12 +16,12 @@ export function clusterFields() {
   return [
     perNode,
     slices,
-    numberField("scale_out_gbit_per_chip", { ...asBuilt, start: 400, max: 1e5 }),
-    numberField("hbm_gib", { ...asBuilt, start: 80, max: 1e4 }),
+    numberField("scale_out_gbit_per_chip", { ...fromCatalogue, start: 400, max: 1e5 }),
+    numberField("hbm_gib", { ...fromCatalogue, start: 80, max: 1e4 }),
   ];
 }
 
-export const precisionField = () => selectField("precision", [["", "usual"], ...listOf("precision")]);
+export const precisionField = () => selectField("precision", [["", "default"], ...listOf("precision")]);
 
 export const priceField = () =>
   numberField("price", { scale: "log", placeholder: "assumed", start: 2.5, min: 0.01, max: 1000 });

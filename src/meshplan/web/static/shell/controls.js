@@ -1,6 +1,6 @@
 /** Choices bound to a key of the state. Make each once and keep it. */
 
-import { labelOf } from "./choices.js";
+import { labelOf, meaningOf } from "./choices.js";
 import { DEFAULTS } from "./defaults.js";
 import { fill, h } from "./dom.js";
 import { numberInput } from "./number.js";
@@ -13,15 +13,16 @@ import { current, set, watch } from "./store.js";
 /** @param {Choice} choice @returns {[string, string]} */
 const pair = (choice) => (typeof choice === "string" ? [choice, choice] : choice);
 
-/** A control under its caption. @param {string} caption @param {Element} control */
-export function field(caption, control) {
-  return h("label", { class: "field" }, h("span", { class: "caption" }, caption), control);
+/** A control under the label of its key. @param {string} key @param {Element} control */
+export function field(key, control) {
+  const caption = h("span", { class: "caption" }, labelOf(key));
+  return h("label", { class: "field", title: meaningOf(key) }, caption, control);
 }
 
 /** @param {string} key @param {Omit<import("./number.js").NumberOptions, "key">} options */
 export function numberField(key, options = {}) {
   const control = numberInput({ key, ...options });
-  return Object.assign(field(labelOf(key), control), { configure: control.configure });
+  return Object.assign(field(key, control), { configure: control.configure });
 }
 
 /** @param {string} key @param {string} placeholder */
@@ -32,12 +33,12 @@ export function textField(key, placeholder) {
     set({ [key]: input.value }, input);
   };
   watch((state) => input.value === (state[key] ?? "") || (input.value = state[key] ?? ""));
-  return field(labelOf(key), h("span", { class: "number-input text" }, input));
+  return field(key, h("span", { class: "number-input text" }, input));
 }
 
 /** @param {string} key @param {Choice[]} choices @param {string} [fallback] */
 export function selectField(key, choices, fallback) {
-  return field(labelOf(key), select({ key, choices, fallback }));
+  return field(key, select({ key, choices, fallback }));
 }
 
 /** The name of a value that is not among the choices, such as a pasted model. @param {string} value @param {string[]} taken */

@@ -1,6 +1,6 @@
 /** A number that can be dragged, typed or stepped, bound to one key of the state. */
 
-import { labelOf } from "./choices.js";
+import { labelOf, meaningOf } from "./choices.js";
 import { DEFAULTS } from "./defaults.js";
 import { assign, h } from "./dom.js";
 import { abbreviated, parseQuantity, quantityText } from "./quantity.js";
@@ -62,7 +62,7 @@ export function numberInput(options) {
     role: "spinbutton",
     "aria-label": label,
     "data-field": key,
-    title: "Drag sideways, type, or use the arrow keys",
+    title: `${meaningOf(key) ?? ""} Drag sideways, type, or use the arrow keys.`.trim(),
     autocomplete: "off",
     spellcheck: "false",
   });

@@ -44,6 +44,12 @@ export function table({ headers, rows, left }) {
   );
 }
 
+/** Terms with their meanings. @param {Record<string, string | undefined>} meanings */
+export function keyList(meanings) {
+  const entries = Object.entries(meanings).map(([term, text]) => h("li", {}, h("b", {}, term), ` ${text}`));
+  return h("ul", { class: "key" }, entries);
+}
+
 /** @param {readonly string[]} texts */
 export function listItems(texts) {
   return texts.map((text) => h("li", {}, text));
