@@ -131,7 +131,7 @@ export const asState = (values) =>
   Object.fromEntries(Object.entries(values).map(([key, value]) => [key, encoded(value)]));
 
 /** A value that may be a whole object, such as a pasted model. @param {string | undefined} text */
-export function decoded(text) {
+function decoded(text) {
   try {
     return text?.startsWith("{") ? (attached(text) ?? JSON.parse(text)) : text;
   } catch {

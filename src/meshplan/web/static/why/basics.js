@@ -1,4 +1,4 @@
-/** The opening: the answers in brief, one layer, the two clocks, and collectives. */
+/** The opening: the answers in brief, one layer, arithmetic against communication, and collectives. */
 
 import { h } from "../shell/dom.js";
 import { follow } from "./answer.js";
@@ -21,9 +21,9 @@ export function opening() {
     h("h1", {}, "Why training is split the way it is"),
     beat(
       [
-        p`More {chip}s divide the arithmetic, but they also have to talk. Each way of splitting a model works until the talking
-          takes longer than the sums. This page finds that point for each.`,
-        p`Blue numbers are yours to drag, type or step: try ${input("chips")} {chip}s and a batch of ${input("batch")} sequences.
+        p`More {chip}s share the arithmetic, but they also have to exchange data. Each way of splitting a model works until that
+          communication takes longer than the arithmetic. This page finds that point for each.`,
+        p`Drag a blue number, or click it and type: try ${input("chips")} {chip}s and a batch of ${input("batch")} sequences.
           Underlined results, such as ${value("tokens_per_chip")} tokens per {chip}, show their formula when you point at them.`,
         scenarios(
           "Llama 3.1 405B on 16,384 H100",
@@ -41,13 +41,14 @@ export function opening() {
             t`tokens per {chip}; you have ${value("tokens_per_chip")}`,
           ],
           ["Most {chip}s for FSDP", value("all.dp_max_chips"), "at this batch"],
-          ["TP can go up to", value("tp_usable"), t`whatever the batch; the limit is ${value("tp_max")}`],
-          ["Least traffic at", t`${value("dp_best")} × ${value("tp_best")}`, "FSDP × TP"],
+          ["TP can go up to", value("tp_usable"), t`at any batch; the exact limit is ${value("tp_max")}`],
+          ["The split with least traffic", t`${value("dp_best")} × ${value("tp_best")}`, "FSDP × TP"],
         ),
         h(
           "p",
           { class: "muted" },
           said((answer) => answer.rule_of_thumb),
+          " FSDP (fully sharded data parallelism) splits the batch and the stored weights. TP (tensor parallelism) splits each matmul.",
         ),
       ),
     ),
@@ -110,28 +111,29 @@ export function layer() {
   );
 }
 
-export function twoClocks() {
+export function computeAndCommunication() {
   return chapter(
     "clocks",
-    "Two clocks",
+    "Arithmetic and communication",
     beat(
       [
         p`A {chip} computes and communicates at once, so a layer takes as long as the slower of the two. When arithmetic is the
           slower, the layer is **compute-bound** and the links cost nothing. Otherwise the {chip} waits.`,
-        p`One number describes the hardware. It is the **ridge**: the FLOPs that a scheme must find for each byte that it moves.`,
+        p`One number describes the hardware. It is the **ridge**: how many FLOPs a {chip} must do for each byte that it sends,
+          if it is never to wait.`,
         equation("alpha"),
         only(
           "gpu",
-          p`Past $G$ = ${value("domain")} {chip}s, traffic leaves the {domain}. Its {chip}s pool their network cards, for
-          ${value("domain_egress")} in all.`,
+          p`Past $G$ = ${value("domain")} {chip}s, traffic leaves the {domain}. Together, its {chip}s’ network cards carry
+          ${value("domain_egress")}.`,
         ),
         only(
           "tpu",
           p`That is for one axis of the torus. A group that spreads over more axes has that much more bandwidth.`,
         ),
         p`There are only two things to move. **Weights** cost the same whatever the batch; **activations** grow with it. Drag the
-          batch, now ${input("batch")} sequences, with each of them shown.`,
-        moral(p`Every limit below is the point at which these two clocks read the same.`),
+          batch, now ${input("batch")} sequences, and switch the figure between the two.`,
+        moral(p`Every limit below is the point at which communication takes as long as arithmetic.`),
       ],
       overlapTimeline(),
       panel(
@@ -163,12 +165,12 @@ export function twoClocks() {
 export function collectives() {
   return chapter(
     "collectives",
-    "How {chip}s talk",
+    "How {chip}s exchange data",
     beat(
       [
-        p`Three **collectives** do nearly all the talking. An **AllGather** gives every {chip} the whole of an array that was cut
-          into shards. A **ReduceScatter** sums everyone’s copy and leaves each with one shard. An **AllReduce** is the second
-          followed by the first.`,
+        p`Three **collectives** carry nearly all the traffic. An **AllGather** gives every {chip} the whole of an array that was cut
+          into shards. A **ReduceScatter** sums everyone’s copy and leaves each with one shard. An **AllReduce** leaves each with
+          the whole sum: it is a ReduceScatter followed by an AllGather.`,
         p`Put ${input("members")} {chip}s in a ring, with an array of ${input("array_gb")} GB. At each hop, all of them pass one chunk on.`,
         equation("all_gather"),
         moral(
@@ -180,12 +182,12 @@ export function collectives() {
           equation("all_to_all"),
           only(
             "moe",
-            p`A token goes only to its experts: ${value("targets_share")} of the members at most, and ${value("random_targets_share")}
-            if picks may coincide. That cuts the time to ${value("ragged_all_to_all")}.`,
+            p`A token goes only to its experts: to ${value("targets_share")} of the {chip}s at most, or to
+            ${value("random_targets_share")} if its experts fall on them at random. That cuts the time to ${value("ragged_all_to_all")}.`,
           ),
           only(
             "gpu",
-            p`Switches that can add bring the AllReduce to about ${value("all_reduce_in_network")}. Between {domain}s, an AllToAll
+            p`Switches that do the summing themselves bring the AllReduce to about ${value("all_reduce_in_network")}. Between {domain}s, an AllToAll
             may get under half of its bandwidth on paper.`,
           ),
         ),

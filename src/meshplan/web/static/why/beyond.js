@@ -6,7 +6,7 @@ import { rooflineFigure } from "./data.js";
 import { equation } from "./formulas.js";
 import { ganttFigure } from "./gantt.js";
 import { gapFigure } from "./gap.js";
-import { clockBars, meter, outcome } from "./meters.js";
+import { timeBars, meter, outcome } from "./meters.js";
 import { podDiagram } from "./pods.js";
 import { beat, chapter, either, fold, input, moral, only, p, panel, t, value, verdict } from "./prose.js";
 import { scenarios } from "./scenarios.js";
@@ -17,7 +17,7 @@ function denseAgainstSparse() {
       "div",
       { class: "stack close" },
       h("p", { class: "spread" }, h("b", {}, title), verdict(scheme)),
-      clockBars(scheme, [["Weights", "weights"]], [`${heaviest}.fsdp_comms`]),
+      timeBars(scheme, [["Weights", "weights"]], [`${heaviest}.fsdp_comms`]),
     );
   return panel(
     "The same arithmetic, under FSDP",
@@ -47,13 +47,13 @@ export function experts() {
         equation("all.dp_min_tokens_per_chip"),
         only(
           "moe",
-          p`A weight that has crossed the network must meet enough tokens to pay for the trip, and each expert sees only
-          $k$/$E$ of them. So the floor is ${value("sparsity")} higher. On ${input("chips")} {chip}s a dense model would need a batch of
+          p`A weight must be used on enough tokens to hide the time that it took to send, and each expert sees only
+          $k$/$E$ of them. So the minimum batch is ${value("sparsity")} higher. On ${input("chips")} {chip}s a dense model would need a batch of
           ${value("twin.dp_min_batch")} tokens; this one needs ${value("all.dp_min_batch")}, and has ${value("batch_tokens")}.`,
         ),
         only(
           "moe",
-          p`The experts’ number does not help TP. Its limit follows the active width $k$·$F$, here ${value("active_width")}, and is ${value("tp_max")}.`,
+          p`More experts do not help TP. Its limit follows the active width $k$·$F$, here ${value("active_width")}, and is ${value("tp_max")}.`,
         ),
         moral(p`Sparsity saves FLOPs, not bytes. The batch must grow by $E$/$k$ to make up for it.`),
       ],
@@ -65,9 +65,9 @@ export function experts() {
       only(
         "tpu",
         beat([
-          p`The way out is **EP**, or expert parallelism: leave the experts where they are, and move the tokens. On a torus its AllToAll
+          p`The remedy is **EP**, or expert parallelism: leave the experts where they are, and move the tokens. On a torus its AllToAll
             passes through the chips in between, so its time depends on the slice’s shape and has no simple roofline. The Plan view
-            prices it. Choose a GPU to see the formulas for a switched network.`,
+            estimates it. Choose a GPU to see the formulas for a switched network.`,
         ]),
       ),
     ),
@@ -77,13 +77,13 @@ export function experts() {
         "gpu",
         beat(
           [
-            p`The way out is to leave the experts where they are, and move the tokens. In **expert parallelism** ${input("ep")} {chip}s
+            p`The remedy is to leave the experts where they are, and move the tokens. In **expert parallelism** ${input("ep")} {chip}s
               share out the ${value("routed_experts")} routed experts. One AllToAll takes each token to its ${value("chosen_experts")},
               and another brings it back. Shared experts add no traffic.`,
             equation("ep_inside"),
             equation("ep_across"),
             p`As with TP, the batch cancels and width decides: $F$ must exceed ${value("ep_min_ffn")}, and is ${input("ffn")}. ${verdict("ep")}`,
-            p`Across {domain}s there are two ways to keep the network out of the way. Keep to a few, so that one copy of a token serves
+            p`Across {domain}s there are two ways to hide the network’s time. Span only a few, so that one copy of a token serves
               several experts${either("ep_across", t``, t` (at this degree the group stays inside one {domain})`)}. Or make experts wider than
               ${value("ep_wide_min_ffn")}, which suffices however far they are spread.`,
           ],
@@ -110,7 +110,8 @@ export function pipelines() {
         p`The price is idleness. A stage has nothing to do until the one before has finished. Cutting the batch into
           $m$ = ${input("microbatches")} microbatches shrinks this **bubble**.`,
         equation("bubble"),
-        p`1F1B idles as long as GPipe, but starts backward passes early. It holds the activations of ${value("in_flight")} microbatches
+        p`The GPipe schedule runs all forward passes first. 1F1B (one forward, one backward) idles as long, but starts
+          backward passes early. It holds the activations of ${value("in_flight")} microbatches
           at once, and GPipe those of ${value("gpipe_in_flight")}. Nothing waits for a weight’s gradient, so it can be put off to fill
           the gaps, which leaves ${value("deferred_bubble")} idle.`,
         scenarios("One microbatch", "Eight microbatches", "16 stages, 64 microbatches"),
@@ -144,7 +145,7 @@ export function acrossDomains() {
     "One layer, backward, across {domain}s",
     verdict("pods"),
     podDiagram(),
-    clockBars("pods", [["Gradients", "weights"]]),
+    timeBars("pods", [["Gradients", "weights"]]),
     outcome("pods"),
   );
   return chapter(
@@ -153,15 +154,15 @@ export function acrossDomains() {
     beat(
       [
         p`A {domain} ends at $G$ = ${input("domain")} {chip}s, and beyond it each {chip} has only $W_out$ = ${input("network_gbyte_s")} GB/s.
-          So keep the chatty schemes inside, and join {domain}s with plain DP, whose AllReduce can finish late.`,
+          So keep FSDP and TP inside, and join {domain}s with plain DP, whose AllReduce can finish late.`,
         p`Your ${input("chips")} {chip}s make ${value("slices")} equal slices. A larger slice has more network cards as well as more
-          arithmetic, so its size cancels. The floor is on the tokens of a whole slice.`,
+          arithmetic, so its size cancels. What must be large enough is the batch of a whole slice.`,
         equation("pods_min_tokens_per_slice"),
         p`With ${input("batch")} sequences, a slice has ${value("slice_tokens")}. `,
         only("tpu", p`Inside a pod, your FSDP × TP split is ${verdict("fsdp_tp")}`),
         scenarios("One pod", "Two pods"),
         moral(
-          p`The larger the {domain}, the more {chip}s share that floor. Here a full one needs ${value("pods_min_tokens_per_chip")} tokens
+          p`The larger the {domain}, the more {chip}s share that minimum. Here a full one needs ${value("pods_min_tokens_per_chip")} tokens
             per {chip}, and you have ${value("tokens_per_chip")}.`,
         ),
       ],
@@ -182,10 +183,10 @@ export function reality() {
     "From ideal to real",
     beat(
       [
-        p`A roofline says which wall you will meet, not how long a step takes. For ${value("dp")} groups of ${input("tp")} {chip}s,
+        p`A roofline says which limit you will meet, not how long a step takes. For ${value("dp")} groups of ${input("tp")} {chip}s,
           with ${input("batch")} sequences, it promises this much:`,
         equation("step_time"),
-        p`The full estimate prices the same layout as a real trainer runs it, and is fitted to published runs. It adds the matmuls
+        p`The full estimate models the same layout as a real trainer runs it, and is fitted to published runs. It adds the matmuls
           that we dropped, and attention, which grows with the ${input("seq_len")} tokens of a sequence. Its kernels miss the peak, and
           its links overlap only in part.`,
         only(

@@ -31,7 +31,7 @@ export function rooflineFigure(title) {
     return {
       unit: "share",
       lines: { ...(sparse && { twin: "capacity dashed" }), model: "compute" },
-      marks: { ...(sparse && { twin_floor: "dense floor" }), floor: sparse ? "MoE floor" : "ridge" },
+      marks: { ...(sparse && { twin_floor: "dense minimum" }), floor: sparse ? "MoE minimum" : "ridge" },
       xTitle: `tokens per ${words.chip}`,
       base: 10,
     };
@@ -51,30 +51,30 @@ export function dataParallel(shards) {
     beat(
       [
         p`In **data parallelism** on ${input("chips")} {chip}s, each has the whole model and a slice of the batch. The forward
-          pass needs no talk. In the backward pass an AllReduce sums each weight’s gradient, while the next layer is being worked on.`,
+          pass needs no communication. In the backward pass an AllReduce sums each weight’s gradient, while the next layer is being worked on.`,
         only("tpu", p`The AllReduce runs over ${input("alone_axes")} of the torus’s axes.`),
         equation("all.dp_math"),
         equation("all.dp_comms"),
         only(
           "gpu",
-          p`$W_DP$ is the group’s bandwidth: {link}’s inside a {domain}, and beyond it the slower of that and the way out.`,
+          p`$W_DP$ is the group’s bandwidth: {link}’s inside a {domain}. Across {domain}s it is the slower of that and the network.`,
         ),
       ],
       shards("dp"),
     ),
     beat(
       [
-        p`Divide one clock by the other, and $D$ and $F$ cancel. All that matters is how many tokens each {chip} has.`,
+        p`Divide one time by the other, and $D$ and $F$ cancel. All that matters is how many tokens each {chip} has.`,
         equation("all.dp_min_tokens_per_chip"),
         p`With ${input("batch")} sequences of ${input("seq_len")} tokens, each has ${value("all.tokens_per_chip")}: ${verdict("all.dp")}`,
-        moral(p`Below that floor, adding {chip}s adds only waiting.`),
+        moral(p`With fewer tokens per {chip} than this minimum, adding {chip}s adds only waiting.`),
         scenarios("A full pod on one axis", "A full pod on three axes"),
         only(
           "gpu",
           fold(
             "On only a few {domain}s",
-            p`A short ring moves less, so the network’s floor is ${value("all.dp_ring_floor_across")}. {link} has a floor
-            of its own, ${value("all.dp_ring_floor_inside")}, and the larger one holds: ${value("all.dp_ring_floor")}.`,
+            p`A short ring moves less, so the network needs only ${value("all.dp_ring_floor_across")} tokens per {chip}.
+            {link} needs ${value("all.dp_ring_floor_inside")}, and the larger of the two holds: ${value("all.dp_ring_floor")}.`,
           ),
         ),
       ],
@@ -116,7 +116,7 @@ export function fullySharded(shards) {
             "dense",
             p`The parameter count is a rough one. With gated layers and an untied head, feed-forward
             ${value("gated_params")}, attention ${value("attention_params")} and vocabulary ${value("vocab_params")} make ${value("counted_params")}.
-            The clocks see only ${value("mlp_params")}.`,
+            The times on this page count only the two matmuls’ ${value("mlp_params")}.`,
           ),
         ),
       ],
@@ -134,8 +134,8 @@ export function fullySharded(shards) {
     beat(
       [
         p`DP’s AllReduce was already a ReduceScatter and an AllGather; FSDP just pulls them apart. It adds one more gather, in the
-          forward pass, where the links were idle. So it moves half as much again, and has the very same floor.`,
-        p`Turn the floor round, and it says how many {chip}s a batch of ${input("batch")} sequences can feed.`,
+          forward pass, where the links were idle. So it moves 50% more data, yet needs the same minimum of tokens per {chip}.`,
+        p`Divide the batch by that minimum to find how many {chip}s ${input("batch")} sequences can keep busy.`,
         equation("all.dp_max_chips"),
         moral(
           p`FSDP’s memory saving costs no time. But a batch can grow only so far before it stops helping the model learn, and that caps the cluster.`,

@@ -1,4 +1,4 @@
-/** Questions on the model and hardware in hand. The server marks the guesses. */
+/** Questions on the model and hardware in hand. Python marks the guesses. */
 
 import { h } from "../shell/dom.js";
 import { numberInput } from "../shell/number.js";

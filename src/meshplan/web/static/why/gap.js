@@ -78,7 +78,7 @@ export function gapFigure() {
       body,
       facts(
         ["Roofline", gap.ideal],
-        ["Full estimate", gap.estimate, `80%: ${gap.interval}`],
+        ["Full estimate", gap.estimate, `80% interval ${gap.interval}`],
         ["Gap", gap.factor, `${gap.mfu} MFU`],
       ),
       waterfall(gap),

@@ -1,4 +1,4 @@
-/** Bars: the two clocks, their overlap from layer to layer, memory against capacity, and the rungs of TP. */
+/** Bars: arithmetic against communication, their overlap from layer to layer, memory against capacity, and the verdict at each TP degree. */
 
 import { fill, h } from "../shell/dom.js";
 import { set } from "../shell/store.js";
@@ -27,7 +27,7 @@ const lane = (label, bars, shown) =>
  * @param {[label: string, tone: string, ref?: string][]} transfers
  * @param {string[]} [scaleWith] Other times that the scale must hold, to compare two meters.
  */
-export function clockBars(scheme, transfers, scaleWith = []) {
+export function timeBars(scheme, transfers, scaleWith = []) {
   const [math, exposed] = [`${scheme}_math`, `${scheme}_exposed`];
   const refs = [math, exposed, ...transfers.map(([, , ref]) => ref ?? `${scheme}_comms`)];
   const bars = ["compute", "waiting", ...transfers.map(([, tone]) => tone)].map((tone) =>
@@ -63,9 +63,9 @@ export function outcome(scheme) {
   );
 }
 
-/** @param {string} title @param {string} scheme @param {Parameters<typeof clockBars>[1]} transfers */
+/** @param {string} title @param {string} scheme @param {Parameters<typeof timeBars>[1]} transfers */
 export function meter(title, scheme, ...transfers) {
-  const figure = panel(title, verdict(scheme), clockBars(scheme, transfers), outcome(scheme));
+  const figure = panel(title, verdict(scheme), timeBars(scheme, transfers), outcome(scheme));
   figure.dataset.meter = scheme;
   return figure;
 }

@@ -174,7 +174,7 @@ export function verdict(scheme) {
   );
 }
 
-/** @template {HTMLElement} T @param {"gpu" | "tpu" | "moe" | "dense" | "sustained"} kind @param {T} element */
+/** @template {HTMLElement} T @param {"gpu" | "tpu" | "moe" | "dense"} kind @param {T} element */
 export function only(kind, element) {
   element.classList.add(`only-${kind}`);
   return element;

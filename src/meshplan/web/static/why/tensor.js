@@ -48,8 +48,8 @@ export function tensorParallel(shards) {
     ),
     beat(
       [
-        p`Look at what is missing from the second clock: the degree. Double TP and each {chip} has half the arithmetic, but must
-          still receive every token. One clock falls and the other stays, so they cross.`,
+        p`The communication time does not depend on the degree of TP. Double TP and each {chip} has half the arithmetic, but must
+          still receive every token. Arithmetic falls and communication stays, so at some degree they cross.`,
         p`Both grow with $B$, so no batch can help. Only a wider layer can; $F$ is now ${input("ffn")}.`,
         only("tpu", equation("tp_max")),
         only("gpu", equation("tp_max_inside")),
@@ -64,7 +64,7 @@ export function tensorParallel(shards) {
         ),
         only(
           "gpu",
-          p`The {domain} can be a second wall. Beyond ${value("domain")} {chip}s, TP’s traffic takes {network}. With every
+          p`The size of a {domain} can be a second limit. Beyond ${value("domain")} {chip}s, TP’s traffic takes {network}. With every
           network card pooled, the limit there is ${value("tp_max_across")}. And real TP does worse: unlike weights, activations cannot be
           fetched ahead, so the next matmul waits. In published runs, TP across nodes roughly halves the speed.`,
         ),
@@ -75,13 +75,13 @@ export function tensorParallel(shards) {
           "gpu",
           fold(
             "Could two {domain}s work?",
-            p`With only two, half of the traffic stays at home, and the network would allow ${value("tp_max_two_domains")}.
+            p`With only two, half of the traffic stays inside them, and the network would allow ${value("tp_max_two_domains")}.
             {link} itself allows ${value("tp_max_ring")}, and the smaller limit holds.`,
           ),
         ),
       ],
       panel(
-        "The two clocks as TP grows",
+        "Arithmetic and communication as TP grows",
         null,
         curve,
         legend(
@@ -108,7 +108,7 @@ function batchSweep() {
     return {
       unit: suffix ? "ratio" : "time",
       lines: suffix ? lines : { ...lines, math: "compute" },
-      marks: { floor: "FSDP’s floor" },
+      marks: { floor: "FSDP’s minimum" },
       xTitle: "tokens in a step",
       base: 10,
       ceiling: "math",
@@ -158,21 +158,21 @@ export function mixture(shards) {
         ),
         equation("weights_time"),
         equation("activations_time"),
-        p`Which is lighter to move? A layer’s weights are ${value("layer_weights")}, and a group’s activations ${value("layer_activations")}.
-          ${either("activations_lighter", t`Activations win`, t`Weights win`)} here; the two are level at
+        p`Which is cheaper to move? A layer’s weights are ${value("layer_weights")}, and a group’s activations ${value("layer_activations")}.
+          ${either("activations_lighter", t`The activations`, t`The weights`)} are smaller here. The two are equal at
           ${value("activations_lighter_below")} tokens a group.`,
       ],
       shards("fsdp_tp"),
     ),
     beat(
       [
-        p`Keep the {chip}s and slide the split. More TP lightens the weights and loads the activations. The slower of the two is
+        p`Keep the same {chip}s and change the split. With more TP, each moves fewer weights and more activations. The slower of the two is
           what counts, so the best split is where they meet.`,
         only("tpu", equation("dp_crossing")),
         only("gpu", equation("dp_opt")),
         only(
           "gpu",
-          p`On this fabric the optimum is searched for, because the weights’ line has a flat stretch. TP inside a
+          p`On this fabric the optimum is searched for, because the line for the weights has a flat stretch. TP inside a
           {domain} does not relieve the network, since the {domain} as a whole still needs every weight.`,
         ),
         only("gpu", equation("fsdp_across")),
@@ -210,13 +210,13 @@ export function mixture(shards) {
         ),
         only(
           "gpu",
-          p`Once the network is what binds, TP inside a {domain} leaves the floor where it was. What it buys is
-          room: each sequence is spread over several {chip}s. A torus does better, and so does a pipeline, which cuts the weights
+          p`Once the network is the bottleneck, TP inside a {domain} does not lower the minimum batch. What it saves is
+          memory: each sequence is spread over several {chip}s. A torus does better, and so does a pipeline, which cuts the weights
           that each {domain} needs.`,
         ),
         scenarios("Llama 3 70B on 4,096 TPU v5p"),
-        only("tpu", moral(p`With a large batch, use FSDP. When the batch runs thin, add TP.`)),
-        only("gpu", moral(p`Add TP for memory. When the batch runs thin, add pipeline stages.`)),
+        only("tpu", moral(p`With a large batch, use FSDP. When each chip has too few tokens, add TP.`)),
+        only("gpu", moral(p`Add TP for memory. When each {chip} has too few tokens, add pipeline stages.`)),
       ],
       batchSweep(),
     ),

@@ -6,7 +6,7 @@ import { fill, h } from "../shell/dom.js";
 import { insist } from "../shell/python.js";
 import { set, watch } from "../shell/store.js";
 import { follow, refresh, startAsking, trackSight } from "./answer.js";
-import { collectives, layer, opening, twoClocks } from "./basics.js";
+import { collectives, layer, opening, computeAndCommunication } from "./basics.js";
 import { acrossDomains, experts, pipelines, reality } from "./beyond.js";
 import { dataParallel, fullySharded } from "./data.js";
 import { exercises } from "./exercises.js";
@@ -82,7 +82,7 @@ export async function mount(root) {
   });
   const chapters = [
     layer(),
-    twoClocks(),
+    computeAndCommunication(),
     collectives(),
     dataParallel(shards),
     fullySharded(shards),
@@ -96,7 +96,7 @@ export async function mount(root) {
     reference(),
   ];
   const choices = /** @type {[string, string][]} */ ([
-    ["spec", "On paper"],
+    ["spec", "Data sheet"],
     ["sustained", "Sustained"],
   ]);
   const settings = h(
