@@ -24,9 +24,9 @@ from meshplan.launch_files.config_format import Given
 def test_only_an_option_that_could_turn_the_verdict_leaves_it_open(verdict, deciding):
     read = launch(f"{GPT} --lr 1e-4 --xx-speed --xx-saves --xx-costs --xx-unknown 3", chips=8)
     kinds = {"speed_only": "xx-speed", "saves_memory": "xx-saves", "costs_memory": "xx-costs"}
-    dialect = replace(read.dialect, **{kind: re.compile(key) for kind, key in kinds.items()})
+    config_format = replace(read.config_format, **{kind: re.compile(key) for kind, key in kinds.items()})
     estimate = SimpleNamespace(memory=SimpleNamespace(verdict=verdict))
-    assert list(undecided_by(replace(read, dialect=dialect), estimate)) == deciding
+    assert list(undecided_by(replace(read, config_format=config_format), estimate)) == deciding
 
 
 def test_the_text_leads_with_what_leaves_the_verdict_open(cli, tmp_path):

@@ -290,7 +290,7 @@ def test_what_is_not_priced_is_named(source, words):
 def test_only_what_matters_is_listed_with_its_direction(source, listed, effect):
     read = launch(source)
     ((key, text),) = read.unread.items()
-    patterns = {"saves": read.dialect.saves_memory, "costs": read.dialect.costs_memory}
+    patterns = {"saves": read.config_format.saves_memory, "costs": read.config_format.costs_memory}
     assert listed in text
     assert [name for name, pattern in patterns.items() if pattern.search(key)] == [effect] * bool(effect)
 
@@ -319,7 +319,7 @@ def test_only_what_matters_is_listed_with_its_direction(source, listed, effect):
 def test_advice_in_its_own_keys_gives_the_promised_job(source, recipe):
     read = launch(source, CONFIGS)
     wanted = with_recipe(changed(read.job, layout={"micro_batch": 4, "recompute": "full"}, recipe=recipe))
-    edits = list(edited_launches(read, read.dialect.settings_for(wanted, read.options)))
+    edits = list(edited_launches(read, read.config_format.settings_for(wanted, read.options)))
     assert [] in [differences(wanted, each.launch.job) for each in edits]
     assert all(each.launch.unread == read.unread for each in edits)
 
@@ -332,7 +332,7 @@ def test_any_value_is_read_or_refused_in_words():
         config = rng.choice(configs)
         keys = rng.sample(sorted(config), 1) + rng.sample(sorted(rng.choice(configs)), 1)
         try:
-            outcomes.add(launch(config | {key: rng.choice(odd) for key in keys}).dialect.title)
+            outcomes.add(launch(config | {key: rng.choice(odd) for key in keys}).config_format.title)
         except InputError:
             outcomes.add("refused")
     assert outcomes >= {"refused", "Axolotl", "LLaMA-Factory", "torchtune"}

@@ -9,7 +9,7 @@ from meshplan.errors import InputError
 from meshplan.handoff.check import check_and_fix
 from meshplan.handoff.launch import parse_launch
 from meshplan.launch_files.config_format import Given
-from meshplan.trainers.megatron import classes
+from meshplan.trainers.megatron import unmodelled
 from meshplan.trainers.presets import with_recipe
 
 RUN = "torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py"
@@ -201,12 +201,12 @@ def test_a_conversion_after_the_training_is_not_taken_for_it():
 @pytest.mark.parametrize(
     ("option", "kind"),
     [
-        ("--no-gradient-accumulation-fusion", classes.SPEED_ONLY),
-        ("--moe-router-num-groups 4", classes.SPEED_ONLY),
-        ("--ddp-bucket-size 1000", classes.SPEED_ONLY),
-        ("--fine-grained-activation-offloading", classes.SAVES_MEMORY),
-        ("--moe-expert-capacity-factor 2", classes.SAVES_MEMORY),
-        ("--optimizer-offload-fraction 0.6", classes.COSTS_MEMORY),
+        ("--no-gradient-accumulation-fusion", unmodelled.SPEED_ONLY),
+        ("--moe-router-num-groups 4", unmodelled.SPEED_ONLY),
+        ("--ddp-bucket-size 1000", unmodelled.SPEED_ONLY),
+        ("--fine-grained-activation-offloading", unmodelled.SAVES_MEMORY),
+        ("--moe-expert-capacity-factor 2", unmodelled.SAVES_MEMORY),
+        ("--optimizer-offload-fraction 0.6", unmodelled.COSTS_MEMORY),
     ],
 )
 def test_what_is_not_priced_is_listed_with_its_direction(option, kind):

@@ -30,7 +30,7 @@ FILES = {
 )
 def test_a_script_is_known_by_the_file_that_it_is_given(command, title):
     found = launch(f"torchrun --nproc_per_node 4 {command}", files=FILES)
-    assert (found.dialect.title, found.job.cluster.chips) == (title, 4)
+    assert (found.config_format.title, found.job.cluster.chips) == (title, 4)
 
 
 def test_a_file_that_is_missing_is_named():

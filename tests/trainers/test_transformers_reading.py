@@ -183,7 +183,7 @@ def test_what_is_not_modelled_is_listed_with_its_direction(more, listed, kind):
     assert [
         each
         for each in kinds
-        if not launch.options.unread(launch.dialect.harmless, getattr(launch.dialect, each))
+        if not launch.options.unread(launch.config_format.harmless, getattr(launch.config_format, each))
     ] == [kind] * bool(kind)
 
 

@@ -29,12 +29,13 @@ from meshplan.spec.job import Job
 
 def _change_text(change: Change) -> str:
     def written(value: str) -> str:
-        if not (change.option.startswith("--") or change.option.isupper()):
-            return f"{change.option}: {value}"
-        words = [value] if value.startswith("{") else value.split()
-        return ("=" if change.option.isupper() else " ").join(
-            filter(None, [change.option, shlex.join(words)])
-        )
+        """As a flag, an environment variable or a key of a configuration file."""
+        quoted = shlex.join([value] if value.startswith("{") else value.split())
+        if change.option.startswith("--"):
+            return f"{change.option} {quoted}".rstrip()
+        if change.option.isupper():
+            return f"{change.option}={quoted}".removesuffix("=")
+        return f"{change.option}: {value}"
 
     if change.new is None:
         return f"remove  {written(change.old or '')}"
@@ -69,7 +70,7 @@ def _print_undecided(check: Check) -> None:
     )
 
 
-def _only_news(check: Check, better: Better) -> Job:
+def _with_changed_keys_only(check: Check, better: Better) -> Job:
     """The better job, with only those keys of its recipe that differ from the launch's."""
     old, new = check.estimate.recipe, better.estimate.recipe
     same = {key: None for key, value in new.items() if old.get(key) == value and "recompute" not in key}
@@ -86,7 +87,7 @@ def _print_better(check: Check, better: Better) -> None:
         verdict = "needs less memory"
     else:
         verdict = "fits with more room" if check.estimate.fits else "fits"
-    say(f"\nThis layout {verdict}: {layout_text(_only_news(check, better))}", style="bold")
+    say(f"\nThis layout {verdict}: {layout_text(_with_changed_keys_only(check, better))}", style="bold")
     say(
         f"A step takes {seconds(better.estimate.step_time_s)}, at {better.estimate.mfu:.1%} MFU.",
         f"Leaving aside what is not modelled: {_need_text(memory)}."
@@ -123,7 +124,7 @@ def _print_check(check: Check) -> None:
 def _write_fix(
     launch: Launch, texts: dict[File, str], output: Path, inputs: list[Path], force: bool
 ) -> list[Path]:
-    """A file takes the launch file's copy. A folder takes a copy of each file that changes."""
+    """If `output` is a file, write the edited launch file there. If a folder, write every edited file."""
     own = launch.origin.files[0]
     if output.is_dir():
         copies = [(output / PurePath(name).name, text) for (name, _), text in texts.items()]

@@ -1,4 +1,4 @@
-"""What ran: a job, or a launch file and the flags for what it leaves open."""
+"""The flags for what a launch file leaves open, and the choice between reading a job and a launch."""
 
 import re
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ class LaunchFlags:
 
 
 def holds_job(path: Path) -> bool:
-    """As opposed to a launch. Standard input can be read only once, and is taken for a job."""
+    """Whether the file is a job, and not a launch. A pipe can be read only once, and is taken for a job."""
     suffix = path.suffix.lower()
     if str(path) == "-" or suffix in (".jsonl", ".ndjson") or path.is_fifo():
         return True
@@ -82,7 +82,7 @@ def holds_job(path: Path) -> bool:
 
 
 def job_or_launch(path: Path, known: Given) -> Job | Launch:
-    """As in `estimate`, a flag changes a job's key."""
+    """Read either kind of file. For a job, each flag overrides a key, as in `meshplan estimate`."""
     if not holds_job(path):
         return read_launch(path, known)
     if known.model or known.vocab or known.variables:

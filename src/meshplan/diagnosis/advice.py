@@ -44,7 +44,7 @@ def _key_changes(old: Job, new: Job) -> list[str]:
 
 def _option_changes(launch: Launch, job: Job) -> list[str]:
     """Empty unless the edited files would be read as that very job."""
-    settings = launch.dialect.settings_for(with_recipe(job), launch.options)
+    settings = launch.config_format.settings_for(with_recipe(job), launch.options)
     for edited in edited_launches(launch, settings):
         if not differences(job, edited.launch.job):
             return [_option_text(change) for change in edited.changes]

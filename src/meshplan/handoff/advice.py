@@ -1,4 +1,8 @@
-"""A better way to run a launch. The promise is the job that is read from the edited files, and no other."""
+"""Search for a better way to run a launch.
+
+Advice is always proved: the files are edited in memory and read again, and the job that is reported is the
+one that was read.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +22,6 @@ from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 from meshplan.spec.recipe import SWITCHES, Recipe
 from meshplan.trainers.presets import recipe_of, with_recipe
-from meshplan.trainers.transformers import front_ends
 
 WORTHWHILE = 1.03  # a smaller gain is within what the estimate can tell apart
 _MOST_MESHES = 600_000  # past this the search keeps fewer values of each degree, to stay quick
@@ -26,7 +29,9 @@ _VERDICTS = ("fits", "tight", "out of memory")
 _NUMERICS = tuple(key for key in Recipe.model_fields if key not in SWITCHES)
 _KEPT = ("model.", "cluster.", "workload.", *(f"recipe.{key}" for key in _NUMERICS))
 
-Pins = dict[str, dict[str, Any]]  # by part of a job
+_SEARCHES = 2
+
+Pins = dict[str, dict[str, Any]]  # the values that the search must keep, by section of a job
 
 
 @dataclass(frozen=True)
@@ -35,68 +40,69 @@ class Advice:
     estimate: Estimate
 
 
-def _keeps_our_rules(launch: Launch) -> bool:
-    """A trainer's rules are those of what we export. Forks, front ends and DeepSpeed's tp do more."""
+def _follows_rules(launch: Launch) -> bool:
+    """The rules describe what we export. Forks, front ends and DeepSpeed's tensor parallelism can do more."""
     job = launch.job
     splits_by_deepspeed = job.layout.tp > 1 and "deepspeed" in (job.stack.framework, job.recipe.sharded_by)
-    return bool(launch.trainer) and launch.dialect not in front_ends.FORMATS and not splits_by_deepspeed
+    return bool(launch.trainer) and launch.config_format.follows_rules and not splits_by_deepspeed
 
 
 def estimates_of(launch: Launch, jobs: list[Job], profile: Profile | None) -> list[Estimate]:
-    """Of the launch's job, or of others like it."""
+    """Estimates of the launch's job or of variants of it, without a refusal where the rules do not apply."""
     estimates = estimate_jobs(jobs, profile)
-    return estimates if _keeps_our_rules(launch) else [replace(each, refusal=None) for each in estimates]
+    return estimates if _follows_rules(launch) else [replace(each, refusal=None) for each in estimates]
 
 
 class Adviser:
     def __init__(self, launch: Launch, estimate: Estimate, profile: Profile | None) -> None:
         self.launch, self.estimate, self.profile = launch, estimate, profile
-        self.unplaced = False  # a better job exists, but the files cannot be set to it
+        self.unplaced = False  # a better job exists, but no edit of the files reaches it
 
     def advice(self) -> Advice | None:
+        """The best edit that was found. None if no edit is clearly better."""
         pins, found = self._pins(), list[Advice]()
-        for _ in range(2 if self.launch.trainer else 0):
+        for _ in range(_SEARCHES if self.launch.trainer else 0):
             plan = fastest(self._request(pins), self.profile, limit=_MOST_MESHES)
             if plan is None:
                 break
             if not self._improves(plan.estimate):
-                return min(found, key=lambda each: _order(each.estimate), default=None)
+                return _best(found)
             proved, missed = self._proved(plan.job)
             found += proved
             if proved and not missed:
                 return proved[0]
-            # Search again, holding what the files could not be made to say.
-            self.unplaced, held = True, self._held(missed)
+            # The files have no option for some of the changes. Search again without changing those keys.
+            self.unplaced, held = True, self._current_values(missed)
             if not held:
                 break
             pins = {part: keys | held.get(part, {}) for part, keys in pins.items()}
         for job in self._nearby():
             if proved := self._proved(job)[0]:
-                found += proved
-                break
-        return min(found, key=lambda each: _order(each.estimate), default=None)
+                return _best(found + proved)
+        return _best(found)
 
     def _pins(self) -> Pins:
-        """What changes the numerics stays, and so does what a flag gave, since that wins over the file."""
+        """Keep what changes the numerics, and what the user gave by flag, as no edit would override that."""
         job, given, recipe = self.launch.job, self.launch.origin.given, recipe_of(self.launch.job)
         layout = {
             key: getattr(job.layout, key) for key in ("micro_batch", "recompute") if getattr(given, key)
         }
+        stack = ["year", "attention"]
         if self.launch.trainer == "megatron":
-            # Its FSDP has checkpoints of its own, so moving to or from it is more than a change of flags.
+            # Its FSDP has its own checkpoint format, so moving to or from it is more than a change of flags.
             layout["zero"] = max(job.layout.zero, 1)
-        compiles_at_will = self.launch.trainer in ("megatron", "torchtitan", "maxtext")
-        kept = ("year", "attention", *["compile"] * (not compiles_at_will))
+        elif self.launch.trainer not in ("torchtitan", "maxtext"):
+            stack.append("compile")  # the user's own model code may not compile
         held = (*_NUMERICS, *given.recipe, "sharded_by")  # another library would need other checkpoints
         return {
             "layout": layout,
-            "stack": {key: getattr(job.stack, key) for key in kept},
+            "stack": {key: getattr(job.stack, key) for key in stack},
             "recipe": {key: value for key, value in recipe.stated().items() if key in held},
         }
 
-    def _held(self, missed: list[str]) -> Pins:
+    def _current_values(self, dotted_keys: list[str]) -> Pins:
         job, held = with_recipe(self.launch.job), dict[str, dict[str, Any]]()
-        for part, _, key in (name.partition(".") for name in missed):
+        for part, _, key in (name.partition(".") for name in dotted_keys):
             if (value := getattr(getattr(job, part), key, None)) is not None and key not in ("dp", "shard"):
                 held.setdefault(part, {})[key] = value
         return held
@@ -113,21 +119,24 @@ class Adviser:
         return other.fits and not other.refusal and (is_needed or quicker)
 
     def _proved(self, job: Job) -> tuple[list[Advice], list[str]]:
-        """The edits towards this job that are an improvement, and the keys that they fail to reach."""
+        """Edit the files towards `job`. Returns the edits that are better, and the keys that none reached."""
         launch, found, missed = self.launch, list[Advice](), list[str]()
-        for edited in edited_launches(launch, launch.dialect.settings_for(with_recipe(job), launch.options)):
+        for edited in edited_launches(
+            launch, launch.config_format.settings_for(with_recipe(job), launch.options)
+        ):
             after = edited.launch
             missed = differences(job, after.job)
             keeps_numerics = not any(key.startswith(_KEPT) for key in differences(launch.job, after.job))
             if keeps_numerics and after.unread.keys() <= launch.unread.keys():
                 (estimate,) = estimates_of(after, [after.job], self.profile)
-                found += [Advice(edited, estimate)] * self._improves(estimate)
+                if self._improves(estimate):
+                    found.append(Advice(edited, estimate))
             if not missed:
                 return found[-1:], missed
         return found, missed or differences(job, launch.job)
 
     def _nearby(self) -> list[Job]:
-        """The same degrees with another microbatch or recomputation, best first. Any release has those."""
+        """Jobs that change only the microbatch or the recomputation, which every trainer can. Best first."""
         job, pinned = self.launch.job, self._pins()["layout"]
         sizes = [size for size in divisors(job.workload.global_batch // job.layout.dp) if size <= 64]
         jobs = []
@@ -142,5 +151,10 @@ class Adviser:
         return [job for _, job in better[:3]]
 
 
+def _best(found: list[Advice]) -> Advice | None:
+    return min(found, key=lambda each: _order(each.estimate), default=None)
+
+
 def _order(estimate: Estimate) -> tuple[int, float]:
+    """Lower is better: first the verdict on memory, then the step time."""
     return _VERDICTS.index(estimate.memory.verdict), estimate.step_time_s

@@ -41,7 +41,7 @@ def check_launch(path: Path, given: Given | None = None, profile: Profile | None
 
 
 def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check, dict[File, str]]:
-    """Beside the result, the new text of each file that the changes touch."""
+    """Returns the result, and the new text of each file that the advice changes."""
     (estimate,) = estimates_of(launch, [launch.job], profile)
     notes, better, texts = launch.notes, None, {}
     adviser = Adviser(launch, estimate, profile)
@@ -55,7 +55,7 @@ def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check
             )
     except InputError as error:
         notes += (f"No other layouts were tried. {error}",)
-    trainer, undecided = launch.trainer or launch.dialect.trainer, undecided_by(launch, estimate)
+    trainer, undecided = launch.trainer or launch.config_format.trainer, undecided_by(launch, estimate)
     check = Check(
         trainer, launch.job, estimate, estimate.refusal, better, launch.unmodelled, undecided, notes
     )
@@ -63,9 +63,16 @@ def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check
 
 
 def undecided_by(launch: Launch, estimate: Estimate) -> tuple[str, ...]:
-    """An option that only saves memory cannot undo a fit, and one that only costs it cannot bring one."""
-    dialect, verdict = launch.dialect, estimate.memory.verdict
-    powerless = [dialect.speed_only]
-    powerless += {"fits": [dialect.saves_memory], "out of memory": [dialect.costs_memory]}.get(verdict, [])
-    options = (text for key, text in launch.unread.items() if not any(each.search(key) for each in powerless))
+    """The options that are not modelled and could change the verdict.
+
+    One that only saves memory cannot overturn "fits", and one that only costs memory cannot overturn "out of
+    memory".
+    """
+    config_format, verdict = launch.config_format, estimate.memory.verdict
+    irrelevant = [config_format.speed_only]
+    if verdict == "fits":
+        irrelevant.append(config_format.saves_memory)
+    elif verdict == "out of memory":
+        irrelevant.append(config_format.costs_memory)
+    options = (text for key, text in launch.unread.items() if not any(p.search(key) for p in irrelevant))
     return (*options, *launch.unseen)

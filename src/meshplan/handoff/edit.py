@@ -1,4 +1,4 @@
-"""A launch's files with other settings, and what is read from them then."""
+"""Edit a launch's files in memory, and read the edited files again."""
 
 import json
 import shlex
@@ -9,7 +9,7 @@ from typing import Any
 
 from meshplan.errors import InputError
 from meshplan.handoff.launch import Launch
-from meshplan.handoff.places import is_launchers, place_in
+from meshplan.handoff.places import is_launcher_option, place_in
 from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, document_in
 from meshplan.launch_files.editing.document import with_value
 from meshplan.launch_files.editing.script import STYLES, ScriptText, Style
@@ -20,16 +20,16 @@ from meshplan.launch_files.programs import program_at
 @dataclass(frozen=True)
 class Edited:
     launch: Launch  # as read from the new texts
-    changes: tuple[Change, ...]  # those that have a place in the files
+    changes: tuple[Change, ...]  # those that could be made
     texts: dict[File, str]  # the new text of each file that differs
 
 
 def edited_launches(launch: Launch, settings: Settings) -> Iterator[Edited]:
-    """Each way to make the changes that still reads, and leaves all other options as they were."""
+    """Try each style of editing. Yields those that can still be read and changed no other option."""
     wanted = {
         change: name for name in settings for change in launch.options.changes_to({name: settings[name]})
     }
-    # Additions go first, while the options that they stand beside are still there.
+    # Add options first: a new one is placed beside an old one, which a later change may remove.
     in_order = sorted(wanted.items(), key=lambda each: each[0].old is not None)
     tried: list[dict[File, str]] = [{}]
     for style in STYLES:
@@ -40,11 +40,11 @@ def edited_launches(launch: Launch, settings: Settings) -> Iterator[Edited]:
         tried.append(texts)
         with suppress(InputError):
             after = launch.edited(texts)
-            if _others(after, settings, made) == _others(launch, settings, made):
+            if _other_options(after, settings, made) == _other_options(launch, settings, made):
                 yield Edited(after, tuple(change for change in wanted if change in made), texts)
 
 
-def _others(launch: Launch, settings: Settings, made: set[Change]) -> dict[str, list[str]]:
+def _other_options(launch: Launch, settings: Settings, made: set[Change]) -> dict[str, list[str]]:
     changed = {key_of(name) for name in (*settings, *(change.option for change in made))}
     return {key: values for key, values in launch.options.values.items() if key not in changed}
 
@@ -54,7 +54,7 @@ class _Editor:
         origin, self.options = launch.origin, launch.options
         self.scripts: dict[File, ScriptText] = {}
         self.documents: dict[File, tuple[dict[Any, Any], str]] = {}
-        self.lists: set[File] = set()  # of arguments, in JSON
+        self.lists: set[File] = set()  # JSON lists of arguments, which are edited as one command line
         for file in origin.files:
             name, text = file
             if text in origin.script.followed:
@@ -68,14 +68,15 @@ class _Editor:
                     line = f" {shlex.join(origin.call.words)}"
                     self.scripts[file] = ScriptText(line, [(0, len(line))], None, Style(False, True))
                     self.lists.add(file)
-        # A new option goes beside those of its own kind, and never among the launcher's.
+        # A new option goes beside the trainer's own options, and never among the launcher's.
         words = origin.call.words
         own = {word.partition("=")[0] for word in words[program_at(words) or 0 :]}
         spelled = (self.options.spelled(name) for name in (*settings, *self.options.values))
         self.neighbours = [name for name in dict.fromkeys(spelled) if name in own]
 
     def make(self, name: str, change: Change, value: Any) -> bool:
-        if change.old is None and not is_launchers(name) and self._add_to_script(change, value):
+        """Make one change in whichever file has a place for it. False if none has."""
+        if change.old is None and not is_launcher_option(name) and self._add_to_script(change, value):
             return True
         if change.old is not None and sum(script.change(change, value) for script in self.scripts.values()):
             return True

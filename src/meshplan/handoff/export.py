@@ -7,10 +7,10 @@ from pathlib import Path
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
+from meshplan.handoff.comment import comment_for
 from meshplan.handoff.launch import Launch, parse_launch
 from meshplan.handoff.meaning import differences, meaning_of
 from meshplan.handoff.nearest import nearest_layout
-from meshplan.handoff.note import note_for
 from meshplan.handoff.script_text import launch_script, resized_slurm_script, slurm_script
 from meshplan.launch_files.config_format import Draft, Given
 from meshplan.launch_files.options import text_of
@@ -39,7 +39,10 @@ class Export:
 
 
 def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -> Export:
-    """The files for a trainer, by default the job's own. They are read back, so that nothing is dropped."""
+    """The files that launch the job on a trainer, by default the job's own.
+
+    They are read back as `check` would read them. If that gives a different job, the export is refused.
+    """
     target = _target_for(job, trainer)
     notes = _notes(job, target)
     job = job.model_copy(update={"stack": job.stack.model_copy(update={"framework": target.framework})})
@@ -51,8 +54,8 @@ def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -
     if lost := differences(job, launch.job):
         stated = ", ".join(f"{key} {text_of(meaning_of(job)[key])}" for key in lost)
         raise InputError(f"{target.title} cannot be set to {stated}. {_nearest(job, launch.job)}")
-    note = note_for(job, launch.job) | ({} if launch.states_model else note_for(job))
-    files = {LAUNCH: launch_script(job, target, draft, note), **draft.files}
+    comment = comment_for(job, launch.job) | ({} if launch.states_model else comment_for(job))
+    files = {LAUNCH: launch_script(job, target, draft, comment), **draft.files}
     if slurm:
         files[SLURM] = slurm_script(job)
     supply = tuple(f"{name}: {meaning}" for name, meaning in draft.supply.items())
@@ -82,7 +85,7 @@ def write_export(export: Export, folder: Path, *, force: bool) -> list[Path]:
 
 
 def unexportable(model: Model, trainer: str, seq_len: int | None = None) -> str | None:
-    """Why no job of this model can be exported to the trainer. A window of `seq_len` or more is no window."""
+    """Why the trainer cannot build this model, if it cannot. A window of `seq_len` or more is ignored."""
     return _model_refusal(model, trainer_named(trainer), seq_len)
 
 
@@ -103,7 +106,7 @@ def _read_back(job: Job, target: Trainer, draft: Draft) -> Launch:
         name = path.rpartition("/")[2]
         return (name, draft.files[name]) if name in draft.files else None
 
-    text = launch_script(job, target, draft, note_for(job))
+    text = launch_script(job, target, draft, comment_for(job))
     return parse_launch(text, LAUNCH, Given(), open_file)
 
 
@@ -115,18 +118,21 @@ def _model_refusal(model: Model, target: Trainer, seq_len: int | None) -> str | 
 
 
 def _notes(job: Job, target: Trainer) -> list[str]:
-    notes = ["Set what does not affect cost yourself: RoPE base, activation, router scoring, learning rate."]
+    notes = ["Set these yourself, as a job lacks them: learning rate, RoPE base, activation, router scoring."]
     if job.stack.framework != target.framework:
         notes.append(f"The job names {job.stack.framework}, so its estimate does not hold for this trainer.")
     if job.stack.year < CURRENT_YEAR:
         notes.append(f"The job's estimate is for the software of {job.stack.year}; this version is newer.")
     nodes, each = nodes_of(job)
     if nodes > 1 and each < host_size(job) and chip_of(job.cluster).fabric != "torus":
-        notes.append(f"Every node runs as many processes, so {each} of its {host_size(job)} chips are used.")
+        notes.append(
+            f"All nodes run equally many processes, so each uses {each} of its {host_size(job)} chips."
+        )
     return notes
 
 
 def _nearest(job: Job, other: Job) -> str:
+    """A sentence that lists the keys in which `other` differs from `job`."""
     job, other = with_recipe(job), with_recipe(other)
     changes = [
         f"{section}.{key} {'left out' if value is None else text_of(value)}"
@@ -138,6 +144,7 @@ def _nearest(job: Job, other: Job) -> str:
 
 
 def _way_forward(job: Job, trainer: Trainer) -> str:
+    """What to do about a job that the trainer refuses: change the layout, or use another trainer."""
     chip, seq_len = chip_of(job.cluster), job.workload.seq_len
     if not trainer.exporter.lacks(job.model, seq_len):
         precision = job.workload.precision if job.workload.precision in trainer.precisions else "bf16"

@@ -10,21 +10,21 @@ from typing import Any
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.handoff.missing import with_all_questions
-from meshplan.handoff.note import find_note, with_hints
+from meshplan.handoff.comment import find_comment, with_comment
+from meshplan.handoff.open_inputs import with_all_questions
 from meshplan.handoff.reading_job import cluster_of, job_of, unsized
 from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, Opener, Source, source_of, training_calls
 from meshplan.launch_files.config_format import ConfigFormat, Given, Invocation
 from meshplan.launch_files.launchers import launch_size
 from meshplan.launch_files.options import Options, ask_for
 from meshplan.launch_files.shell.script import Call, Script
-from meshplan.launch_files.shell.unknown import doubts, is_unknown, names_in, readable
+from meshplan.launch_files.shell.unknown import is_unknown, names_in, readable, unknown_parts
 from meshplan.readers.text import MIB, name_of, read_text
 from meshplan.spec.job import Job
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 MAX_BYTES = MIB // 2
-_INCIDENTAL = re.compile(r"PATH|DIR|ADDR|PORT|RANK|CUDA|NCCL|WANDB")
+_INCIDENTAL = re.compile(r"PATH|DIR|ADDR|PORT|RANK|CUDA|NCCL|WANDB")  # variables that are not worth a note
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class Launch:
-    dialect: ConfigFormat
+    config_format: ConfigFormat
     job: Job
     options: Options
-    states_model: bool
+    states_model: bool  # the files give the model's shape
     notes: tuple[str, ...]
-    trainer: str | None  # whose layouts are open to it; None for a fork, which has its own
-    unread: dict[str, str]  # by key, the options that may change time or memory and are not modelled
-    unseen: tuple[str, ...]  # parts of the script that may hold further options
+    trainer: str | None  # the trainer to search for advice; None for a fork, whose rules we do not know
+    unread: dict[str, str]  # options that are not modelled and may change time or memory: key and text
+    unseen: tuple[str, ...]  # parts of the script that could not be read, and may hold more options
     origin: Origin
 
     @property
@@ -67,8 +67,12 @@ class Launch:
 
 def read_launch(path: Path, given: Given) -> Launch:
     def open_nearby(wanted: str) -> File | None:
-        """Scripts are often read away from their cluster, so try ever shorter ends of the path."""
-        # Shell code from elsewhere on this machine sets up tools, not the run.
+        """Find a file that the launch names.
+
+        A script is often checked away from its cluster, where its paths do not exist. So for /a/b/ds.json
+        this also tries a/b/ds.json, b/ds.json and ds.json, beside the script.
+        """
+        # A script at an absolute path, such as /opt/conda/etc/conda.sh, sets up tools and is not followed.
         foreign = wanted.startswith("/") and not wanted.endswith(DOCUMENT_SUFFIXES)
         whole = [] if foreign or is_unknown(wanted) else [path.parent / wanted, Path(wanted)]
         parts = PurePath(wanted.rpartition("\0")[2].lstrip("/")).parts[-8:]
@@ -87,7 +91,7 @@ def read_launch(path: Path, given: Given) -> Launch:
 def parse_launch(text: str, name: str, given: Given, open_file: Opener = lambda path: None) -> Launch:
     """`open_file` gives the name and text of a file that this one names, if it is at hand."""
     reader = _Reader((name, text), open_file)
-    source = reader.source(given, as_meant=False)  # a fault of syntax names its own file and line
+    source = reader.source(given, as_meant=False)  # first, as a syntax error already names its file
     try:
         return reader.launch(given)
     except InputError as error:
@@ -125,7 +129,7 @@ class _Reader:
         return self._sources[key]
 
     def launch(self, given: Given) -> Launch:
-        """As the shell would run it. If that is no whole launch, as its author meant it."""
+        """Read it as the shell would run it. If a broken line makes that fail, join the lines and retry."""
         source = self.source(given, as_meant=False)
         try:
             return self._last_call(source, given)
@@ -135,42 +139,51 @@ class _Reader:
         return self._last_call(self.source(given, as_meant=True), given)
 
     def _last_call(self, source: Source, given: Given) -> Launch:
-        *earlier, (dialect, call) = training_calls(source, self._open)
-        launch = self._read(source, dialect, call, given)
+        """Read the last training command, unless it is unknown which of several would run."""
+        *earlier, (config_format, call) = training_calls(source, self._open)
+        launch = self._read(source, config_format, call, given)
         if unused := sorted(set(given.variables) - source.script.consulted):
             raise InputError(f"--set {unused[0][:60]} has no effect: the script does not use that variable.")
-        rivals = [each for each in earlier if each[1].words != call.words]
-        for other, rival in (rivals[:2] + rivals[2:][-2:]) * bool(call.doubt):
-            with suppress(InputError):
-                if self._read(source, other, rival, given).job != launch.job:
-                    break
-        else:
-            note = f"It starts training {len(rivals) + 1} times. This is the last, on line {call.line}."
-            return replace(launch, notes=(note, *launch.notes)) if rivals else launch
-        if names_in(doubt := doubts(call.doubt, rival.doubt)):
+        others = [each for each in earlier if each[1].words != call.words]
+        rival = self._other_job(source, others, given, launch.job) if call.doubt else None
+        if rival is None:
+            note = f"It starts training {len(others) + 1} times. This is the last, on line {call.line}."
+            return replace(launch, notes=(note, *launch.notes)) if others else launch
+        if names_in(doubt := unknown_parts(call.doubt, rival.doubt)):
             raise ask_for("which of its jobs is meant", doubt)
         branch = f"the branch that starts training: line {call.line} was read, and not line {rival.line}"
         return replace(launch, unseen=(*launch.unseen, branch))
 
-    def _read(self, source: Source, dialect: ConfigFormat, call: Call, given: Given) -> Launch:
+    def _other_job(
+        self, source: Source, calls: list[tuple[ConfigFormat, Call]], given: Given, job: Job
+    ) -> Call | None:
+        """A call that trains something other than `job`. Of many, only the first and last two are read."""
+        for config_format, call in calls[:2] + calls[2:][-2:]:
+            with suppress(InputError):
+                if self._read(source, config_format, call, given).job != job:
+                    return call
+        return None
+
+    def _read(self, source: Source, config_format: ConfigFormat, call: Call, given: Given) -> Launch:
         script, notes, opened = source.script, list(source.notes), list[str]()
 
         def open_named(path: str) -> File | None:
             opened.append(path)
             return (readable(path), script.files[path]) if path in script.files else self._open(path)
 
-        note = next(filter(None, (find_note(text) for _, text in self._opened)), {})
+        comment = next(filter(None, (find_comment(text) for _, text in self._opened)), {})
         unset = [f"${each[:40]}" for each in script.assumed_unset if not _INCIDENTAL.search(each[:100])]
-        if unset and not note:
+        if unset and not comment:
             notes.append(
-                f"It was read with these unset, so their defaults apply: {', '.join(unset[:12])}. See --set."
+                f"These variables were taken to be unset, so their defaults apply: {', '.join(unset[:12])}. "
+                "Give other values with --set."
             )
         values = {name: " ".join(words) for name, words in call.environment.items()} | dict(given.variables)
         variables = _Environment(values, script.consulted)
         chips, each = launch_size(
             [*call.outer, call.words], variables, lambda path: (open_named(path) or ("", None))[1], notes
         )
-        cluster = cluster_of(given, note, chips, each, notes)
+        cluster = cluster_of(given, comment, chips, each, notes)
         known = unsized(cluster)
         invocation = Invocation(
             words=call.words,
@@ -183,31 +196,31 @@ class _Reader:
             slices=known.slices,
             outer=call.outer,
         )
-        reading = dialect.read(invocation)
-        job = with_hints(job_of(dialect, reading, given, note, cluster, notes), note)
+        reading = config_format.read(invocation)
+        job = with_comment(job_of(config_format, reading, given, comment, cluster, notes), comment)
         holders = list(dict.fromkeys(readable(word)[:200] for word in reading.options.unresolved))[:20]
         if holders:
             notes.append(
-                f"Taken to hold no options, as the script does not give them: {', '.join(holders)}. "
-                "Give a variable with --set NAME=VALUE, or --set NAME= if it is empty. Write out a $(…)."
+                f"The script does not give {', '.join(holders)}, which may hold more options. Pass "
+                "--set NAME=VALUE for a variable (--set NAME= if it is empty), and write out a $(…)."
             )
         edits = {f"its own edits to {readable(path)[:200]}" for path in script.rewritten if path in opened}
         return Launch(
-            dialect=dialect,
+            config_format=config_format,
             job=job,
             options=reading.options,
             states_model=bool(reading.model),
             notes=(*notes, *reading.notes),
-            trainer=_trainer_of(dialect, job),
-            unread=reading.options.unread(dialect.harmless),
+            trainer=_trainer_of(config_format, job),
+            unread=reading.options.unread(config_format.harmless),
             unseen=(*holders, *sorted(edits)),
             origin=Origin(tuple(self._opened), self.open_file, given, script, call),
         )
 
 
-def _trainer_of(dialect: ConfigFormat, job: Job) -> str | None:
+def _trainer_of(config_format: ConfigFormat, job: Job) -> str | None:
     """Forks of Megatron, which run on DeepSpeed or add LoRA, do not follow Megatron's rules."""
     trainer = trainer_of_framework(job.stack.framework)
     is_changed = trainer != "megatron" or job.recipe.lora is not None
-    is_fork = is_changed and dialect in EXPORT_TARGETS["megatron"].formats
+    is_fork = is_changed and config_format.trainer == "megatron"
     return trainer if trainer in EXPORT_TARGETS and not is_fork else None

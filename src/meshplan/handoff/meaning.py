@@ -1,4 +1,4 @@
-"""When two jobs are the same run: labels and settings without effect aside."""
+"""Compare two jobs by what a trainer would run, ignoring labels and keys that have no effect."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 
 
 def _recipe_in_effect(job: Job) -> dict[str, Any]:
+    """The recipe, with None for each key that has no effect in this layout."""
     layout, recipe = job.layout, dict(recipe_of(job))
     idle = {
         "cp_exchange": layout.cp == 1,
@@ -22,11 +23,10 @@ def _recipe_in_effect(job: Job) -> dict[str, Any]:
 
 
 def meaning_of(job: Job) -> dict[str, Any]:
-    """All that a trainer must be told, by dotted key."""
+    """Everything that a trainer must be told about the job, under keys such as "layout.tp"."""
     layout, stack = job.layout, job.stack
-    spread = {key: value for key, value in layout if not key.endswith("_stage_less")} | {
-        "stages": split_of(job)
-    }
+    spread = {key: value for key, value in layout if not key.endswith("_stage_less")}
+    spread["stages"] = split_of(job)
     software = {key: value for key, value in stack if key not in ("year", "bf16_gradients")}
     software["attention"] = stack.attention if stack.attention in ("naive", "flash1") else None
     if layout.tp == 1:
@@ -51,5 +51,6 @@ def meaning_of(job: Job) -> dict[str, Any]:
 
 
 def differences(one: Job, other: Job) -> list[str]:
+    """The keys of `meaning_of` in which the jobs differ."""
     first, second = meaning_of(one), meaning_of(other)
     return [key for key, value in first.items() if second.get(key, value) != value]

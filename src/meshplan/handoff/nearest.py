@@ -1,4 +1,4 @@
-"""The legal layout that is closest to one that a trainer refuses."""
+"""Find the layout that is closest to a refused one, among those that the trainer can run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -71,6 +71,7 @@ def _applied(job: Job, edit: Edit) -> Edit:
 
 
 def _rounds(job: Job, trainer: Trainer) -> Iterator[list[Edit]]:
+    """Lists of edits to try: all single changes, then pairs, then triples, then a plain FSDP layout."""
     aspects = _edits(job, trainer)
     for size in range(1, _MOST_EDITS + 1):
         yield [

@@ -1,10 +1,10 @@
-"""From what a format read, the meshplan comment and the user's flags to a job."""
+"""Make a job of three sources: the reading of the file, its meshplan comment, and the user's flags."""
 
 from typing import Any
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.handoff.note import Note
+from meshplan.handoff.comment import Comment
 from meshplan.launch_files.config_format import ConfigFormat, Given, Reading
 from meshplan.launch_files.models import preset_like, shape_of
 from meshplan.readers.jobs import job_from
@@ -22,8 +22,11 @@ def unsized(cluster: dict[str, Any]) -> Cluster:
     return Cluster.parse({"chips": cluster.get("slices") or 1} | cluster, at="cluster")
 
 
-def cluster_of(given: Given, note: Note, chips: object, each: int | None, notes: list[str]) -> dict[str, Any]:
-    noted: dict[str, Any] = note.get("cluster", {})
+def cluster_of(
+    given: Given, comment: Comment, chips: object, each: int | None, notes: list[str]
+) -> dict[str, Any]:
+    """The keys of a `Cluster`. `chips` and `each` are the launcher's processes, in all and per node."""
+    noted: dict[str, Any] = comment.get("cluster", {})
     if given.cluster.get("hardware", noted.get("hardware")) != noted.get("hardware"):
         noted = {}
     cluster = noted | dict(given.cluster)
@@ -42,15 +45,17 @@ def cluster_of(given: Given, note: Note, chips: object, each: int | None, notes:
 
 
 def job_of(
-    dialect: ConfigFormat,
+    config_format: ConfigFormat,
     reading: Reading,
     given: Given,
-    note: Note,
+    comment: Comment,
     cluster: dict[str, Any],
     notes: list[str],
 ) -> Job:
     model = (
-        given.model or reading.model or (Model.parse(note["shape"], at="model") if "shape" in note else None)
+        given.model
+        or reading.model
+        or (Model.parse(comment["shape"], at="model") if "shape" in comment else None)
     )
     if model is None:
         raise InputError(
@@ -58,7 +63,7 @@ def job_of(
         )
     if reading.model and shape_of(model) != shape_of(reading.model):
         notes.append("--model differs from the shape in the file, and is priced in its place.")
-    if model.name == "model" and not note and (preset := preset_like(model)):
+    if model.name == "model" and not comment and (preset := preset_like(model)):
         model = model.model_copy(update={"name": preset.name, "family": preset.family})
     if given.vocab:
         model = Model.parse(model.to_dict() | {"vocab": given.vocab}, at="model")
@@ -67,7 +72,7 @@ def job_of(
         "cluster": cluster | reading.cluster,
         "workload": reading.workload,
         "layout": reading.layout | ({} if model.moe else {"etp": 1}),
-        "stack": {"framework": EXPORT_TARGETS[dialect.trainer].framework} | reading.stack,
+        "stack": {"framework": EXPORT_TARGETS[config_format.trainer].framework} | reading.stack,
         "recipe": {
             key: value for key, value in reading.recipe.items() if key not in _displaced(given, reading)
         },
@@ -81,7 +86,7 @@ def job_of(
 
 
 def _displaced(given: Given, reading: Reading) -> set[str]:
-    """A flag that replaces the file's recomputation or precision replaces the details of that too."""
+    """The keys of the file's recipe that no longer apply once --recompute or --precision overrides it."""
     keys = set()
     if given.recompute and given.recompute.strip().lower() != reading.layout.get("recompute"):
         keys |= {"recompute_layers", "recompute_modules"}

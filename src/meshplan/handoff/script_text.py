@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
-from meshplan.handoff.note import Note, note_line
+from meshplan.handoff.comment import Comment, comment_line
 from meshplan.launch_files.config_format import Draft
 from meshplan.launch_files.options import text_of
 from meshplan.launch_files.scripts import nodes_of
@@ -18,7 +18,7 @@ def _text(*paragraphs: Iterable[str]) -> str:
     return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
 
 
-def launch_script(job: Job, trainer: Trainer, draft: Draft, note: Note) -> str:
+def launch_script(job: Job, trainer: Trainer, draft: Draft, comment: Comment) -> str:
     nodes = nodes_of(job)[0]
     where = "every host" if trainer.for_tpus else f"each of {nodes} nodes" if nodes > 1 else "one node"
     header = [
@@ -31,7 +31,7 @@ def launch_script(job: Job, trainer: Trainer, draft: Draft, note: Note) -> str:
         *(f"# {line}" for line in draft.notes),
         "#",
         "# The next line tells `meshplan check` what the options cannot.",
-        note_line(note),
+        comment_line(comment),
         "set -eo pipefail",
     ]
     here = ['HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"'] if draft.files else []

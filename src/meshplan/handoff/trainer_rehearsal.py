@@ -55,7 +55,7 @@ class TrainerRehearsal:
 
 
 def _module_name(trainer: Trainer) -> str:
-    return f"meshplan.trainers.{trainer.name}.rehearsal"
+    return f"{trainer.export_package}.rehearsal"
 
 
 def _trainer_of(job: Job) -> Trainer:
@@ -81,7 +81,7 @@ def _how_to_install(trainer: Trainer, needs: ModuleType) -> str:
 
 
 def _interpreter(python: str | None) -> str:
-    """A link is not followed, since a virtual environment is known by the link's own place."""
+    """Symbolic links are not resolved, as Python finds its virtual environment from the link's path."""
     if python is None:
         return sys.executable
     path = Path(python).expanduser()
@@ -104,7 +104,7 @@ def _without_network() -> tuple[str, ...]:
 
 
 def _last_answer(lines: Iterable[str], on_progress: Callable[[str], None]) -> dict[str, Any]:
-    """Trainers print to the same stream, so lines that are not of the protocol are passed over."""
+    """The script's last JSON answer. The trainer prints to the same stream, so other lines are skipped."""
     answer: dict[str, Any] = {}
     for line in lines:
         try:
@@ -121,7 +121,7 @@ def _last_answer(lines: Iterable[str], on_progress: Callable[[str], None]) -> di
 def _run(
     command: list[str], folder: Path, environment: dict[str, str], on_progress: Callable[[str], None]
 ) -> dict[str, Any] | str:
-    """The script's answer, or else the last line of its complaint."""
+    """The script's answer, or else the last line of its error output."""
     with (folder / "errors.log").open("w+", encoding="utf-8", errors="replace") as errors:
         # In a session of its own, Ctrl-C reaches only us, and all that it starts can be stopped together.
         with subprocess.Popen(
@@ -144,7 +144,7 @@ def _run(
         if answer:
             return answer
         if status == -signal.SIGKILL:
-            return "it was killed, perhaps for want of memory"
+            return "it was killed, perhaps for lack of memory"
         errors.seek(0)
         lines = [line.strip() for line in errors if line.strip()]
         raised = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception"))]
@@ -159,7 +159,7 @@ def rehearse_with_trainer(
     profile: Profile | None = None,
     on_progress: Callable[[str], None] = lambda words: None,
 ) -> TrainerRehearsal:
-    """`python` has the job's trainer; by default it is our own. The stage is by default the fullest."""
+    """`python` has the trainer installed (default: this one). `stage` defaults to the fullest stage."""
     if stage is not None and not 0 <= stage < job.layout.pp:
         raise InputError(
             f"--stage is {stage}, but layout.pp is {job.layout.pp}. Use 0 to {job.layout.pp - 1}."

@@ -27,7 +27,7 @@ Opener = Callable[[str], File | None]
 class Source:
     """A launch file, as far as it can be read without knowing the trainer."""
 
-    kind: str  # in words
+    kind: str  # for messages, such as "script" or "YAML file"
     document: dict[Any, Any] | None
     script: Script
     notes: list[str] = field(default_factory=list)
@@ -74,12 +74,17 @@ def source_of(file: File, pinned: dict[str, str], open_file: Opener, *, as_meant
 
 
 def _joined(source: Source, as_meant: bool) -> list[Call]:
-    """A list of arguments may have a line for each. After a command, the shell does not join such lines."""
+    """Handle lines that start with --.
+
+    In a file that only lists arguments, they belong together. After a command, they were meant to continue
+    it, but the shell would not run them so: they are joined only if `as_meant`.
+    """
     calls: list[Call] = []
     for call in source.script.calls:
         words = [word for word in call.words if word.strip() or not word]
         if not (calls and words[:1] and words[0].startswith("--")):
-            calls += [replace(call, words=words)] * bool(words)
+            if words:
+                calls.append(replace(call, words=words))
         elif as_meant or calls[-1].words[0].startswith("--"):
             calls[-1].words.extend(words)
         elif not any("backslash" in note for note in source.notes):

@@ -1,4 +1,4 @@
-"""What it takes to write and read one trainer's files."""
+"""The interface between a trainer's folder and `export` and `check`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from meshplan.errors import InputError, shown
 from meshplan.launch_files.options import Options, Settings, ask_for
 from meshplan.launch_files.programs import program_at
-from meshplan.launch_files.shell.unknown import doubts, readable
+from meshplan.launch_files.shell.unknown import readable, unknown_parts
 from meshplan.readers.documents import parse_document
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job
@@ -19,19 +19,19 @@ _STRING_OR_SLACK = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?)|(?://|#).*|,(?=(?:\s|(
 
 @dataclass(frozen=True)
 class Draft:
-    """A trainer's part of an export. `command` and `prelude` are shell code, a line each."""
+    """What a trainer contributes to an export. `handoff/script_text.py` makes launch.sh of it."""
 
-    command: list[str]
-    prelude: list[str] = field(default_factory=list)
+    command: list[str]  # shell code: the training command, one line per item
+    prelude: list[str] = field(default_factory=list)  # shell code to run before it
     environment: Settings = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
-    supply: dict[str, str] = field(default_factory=dict)  # by environment variable
+    files: dict[str, str] = field(default_factory=dict)  # name and text; the command finds them in $HERE
+    supply: dict[str, str] = field(default_factory=dict)  # variables for the user to set, and their meanings
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the user says beside the file. It wins over the file."""
+    """The values that the user gave as flags of `check`. They win over the file."""
 
     model: Model | None = None
     vocab: int | None = None
@@ -48,7 +48,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Invocation:
-    """A training command, or else a configuration file on its own."""
+    """The input of a reader: a training command in `words`, or a configuration file in `document`."""
 
     words: list[str]
     document: dict[Any, Any] | None
@@ -56,7 +56,7 @@ class Invocation:
     open: Callable[[str], tuple[str, str] | None]  # the name and text of a file that it names
     given: Given
     chip: Hardware
-    chips: int | InputError  # or why the launcher does not tell
+    chips: int | InputError  # the error to raise if the launcher does not give the number
     slices: int | None
     outer: tuple[list[str], ...] = ()  # the commands that it runs under, such as srun or xpk
 
@@ -64,7 +64,7 @@ class Invocation:
         found = self.open(path)
         if found is None:
             raise not_found(path)
-        if missing := doubts(found[1]):
+        if missing := unknown_parts(found[1]):
             raise ask_for(found[0], missing)
         document = parse_configuration(found[1], found[0])
         if not isinstance(document, dict):
@@ -84,7 +84,7 @@ class Invocation:
         return self.words if at is None else self.words[at + 1 :]
 
     def chip_count(self, implied: int | None = None) -> int:
-        """`implied` is what the trainer's own options multiply out to, if they fix it."""
+        """The launcher's number, or else `implied`, which the trainer's own options may give."""
         if isinstance(self.chips, int):
             return self.chips
         if implied is None:
@@ -94,7 +94,7 @@ class Invocation:
 
 @dataclass(frozen=True)
 class Reading:
-    """The parts of a job, by the keys of the job format."""
+    """The output of a reader. Each dictionary holds keys of that section of a job file."""
 
     model: Model | None
     cluster: dict[str, Any]
@@ -113,29 +113,32 @@ _NOTHING = re.compile(r"(?!)")
 class ConfigFormat:
     """One kind of file that starts a trainer, and how to read it.
 
-    An option that `read` does not ask for, and that none of the four patterns knows, is unknown.
+    The four patterns sort the options that `read` does not ask for. They are matched against each option's
+    `key_of`. An option that matches none of them is unknown, and then `check` gives no verdict.
     """
 
     title: str
     trainer: str
-    recognises: Callable[[list[str], dict[Any, Any]], bool]  # a command's words, or a document
+    recognises: Callable[[list[str], dict[Any, Any]], bool]  # given a command's words and its document
     read: Callable[[Invocation], Reading]
-    # The options that set a job's layout and recipe, as the release of a file with these options spells them.
+    # For advice: the options that would set this job's layout and recipe, spelled to suit the file's options.
     settings_for: Callable[[Job, Options], Settings]
     harmless: re.Pattern[str]  # options without effect on time or memory
     speed_only: re.Pattern[str] = _NOTHING  # not modelled, but they leave memory alone
     saves_memory: re.Pattern[str] = _NOTHING  # not modelled, and they can only lower it
     costs_memory: re.Pattern[str] = _NOTHING  # not modelled, and they can only raise it
     priority: int = 0  # of the formats that recognise a file, the highest reads it
+    follows_rules: bool = True  # False for a wrapper that can run jobs which the trainer's rules refuse
 
 
 @dataclass(frozen=True)
 class Exporter:
     """How to write one trainer's files."""
 
-    lacks: Callable[[Model, int | None], list[str]]  # what of a model it cannot build, at a sequence length
-    write: Callable[[Job], Draft]  # given a job whose recipe is resolved in full
-    # A job's dotted keys, with one value for each set of values that this trainer runs alike.
+    lacks: Callable[[Model, int | None], list[str]]  # the parts of a model it cannot build, given seq_len
+    write: Callable[[Job], Draft]  # every key of the job's recipe has a value
+    # Where several values of a key give the same run, it replaces them with one, to compare as equal.
+    # It takes and returns the dictionary of `handoff.meaning.meaning_of`.
     canonical: Callable[[Job, dict[str, Any]], dict[str, Any]] = lambda job, meaning: meaning
 
 
@@ -159,6 +162,7 @@ def parse_configuration(text: str, name: str) -> Any:
 
 
 def data_parallel(chips: int, replica: int) -> int:
+    """dp, where `replica` is the number of chips that hold one copy of the model."""
     if chips % replica:
         raise InputError(
             f"one replica takes {replica} chips, which does not divide the {chips} of the launch. "

@@ -1,4 +1,4 @@
-"""Files and commands that no format reads. Each is named for what it is, and never taken for another."""
+"""Recognise the files and commands of trainers that are not read, to refuse them by name."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -77,7 +77,7 @@ _NO_TRAINING = ("pip", "pip3", "uv", "conda", "git", "ls", "cp", "mv", "rm", "ln
 
 
 def refuse_other_code(text: str, name: str) -> None:
-    """Before the text is parsed as a shell script."""
+    """Refuse Python and other code, before it is parsed as a shell script."""
     path = PurePath(name.lower())
     is_script = path.suffix in (".sh", ".bash", ".sbatch", ".slurm") or "<<" in text or "python -c" in text
     if path.suffix == ".py" or (not is_script and _PYTHON.search(text[:20_000])):

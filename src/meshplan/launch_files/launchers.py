@@ -1,4 +1,8 @@
-"""How many chips a launch takes. The innermost launcher decides, and those around it fill its gaps."""
+"""How many chips a launch takes.
+
+Launchers nest, as in `sbatch`, then `srun torchrun train.py`. The innermost decides, and what it leaves open
+is taken from those around it.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,10 +13,10 @@ from meshplan.errors import InputError
 from meshplan.launch_files import slurm
 from meshplan.launch_files.options import ask_for
 from meshplan.launch_files.programs import TORCHTITAN_SCRIPTS, base_names, program_at
-from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part
+from meshplan.launch_files.shell.unknown import is_unknown, known_part, unknown_parts
 from meshplan.launch_files.slurm import number_in, sizes_in
 
-Sizes = dict[str, str]  # by meaning, as written
+Sizes = dict[str, str]  # a launcher's options as written, under our names for them: see _MEANINGS
 
 _KINDS = {
     **dict.fromkeys(("srun", "sbatch", "salloc"), "slurm"),
@@ -22,6 +26,7 @@ _KINDS = {
     "deepspeed": "deepspeed",
 }
 _PATH_OPTION = re.compile(r"--[\w-]*(dir|path|name|project|output|config)")  # as in --output_dir runs/tune
+# For each launcher, our name for each of its options. "each" is the GPUs on each node.
 _MEANINGS = {
     "slurm": slurm.MEANINGS,
     "mpi": dict.fromkeys(("np", "n", "c"), "tasks")
@@ -41,7 +46,7 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Size:
-    """None is unknown."""
+    """The nodes, the chips on each, and the chips in all. None means unknown."""
 
     nodes: int | None = None
     each: int | None = None
@@ -53,7 +58,7 @@ class Size:
 
 
 def _launchers(words: list[str]) -> list[tuple[str, Sizes]]:
-    """Those of one command, outermost first, each with the options between it and the next."""
+    """The launchers in one command, outermost first, each with its own options."""
     end = program_at(words) or len(words)
     starts = [
         (at, _KINDS[name])
@@ -88,10 +93,10 @@ def _of_slurm(sizes: Sizes) -> Size:
 
 
 def _slots(sizes: Sizes, text_of: Callable[[str], str | None]) -> list[int]:
-    """Of each host that the options name. Empty if they do not say."""
+    """The number of GPUs on each host that the options or a host file list. Empty if they do not say."""
     if "include" in sizes:  # worker-0:0,1@worker-1:0,1
         hosts = [host.partition(":")[2] for host in sizes["include"].split("@")]
-        return [host.count(",") + 1 for host in hosts] if all(hosts) and not doubts(*hosts) else []
+        return [host.count(",") + 1 for host in hosts] if all(hosts) and not unknown_parts(*hosts) else []
     if "hosts" in sizes:  # a:8,b:8
         counts = [number_in(host.partition(":")[2]) for host in sizes["hosts"].split(",")]
         return [count for count in counts if count] if all(counts) else []
@@ -101,6 +106,7 @@ def _slots(sizes: Sizes, text_of: Callable[[str], str | None]) -> list[int]:
 
 
 def _within(kind: str, sizes: Sizes, outer: Size, slots: list[int], visible: int | None) -> Size:
+    """The size of a launcher that runs within `outer`. `visible` is from CUDA_VISIBLE_DEVICES."""
     known = {meaning: number_in(value) for meaning, value in sizes.items()}
     if kind == "accelerate":
         total, nodes = known.get("total"), known.get("nodes")
@@ -143,7 +149,11 @@ def launch_size(
     text_of: Callable[[str], str | None],
     notes: list[str],
 ) -> tuple[int | InputError, int | None]:
-    """Chips in all, or the reason that they are unknown, and chips on each node. Outermost command first."""
+    """The chips in all (or the error that says why they are unknown), and the chips on each node.
+
+    `commands` are those around the training command, outermost first, and then that command. `text_of` opens
+    a host file.
+    """
     layers = [layer for words in commands for layer in _launchers(words)]
     if any(word.endswith(TORCHTITAN_SCRIPTS) for word in commands[-1]):
         layers.append(("torchrun", {"each": variables.get("NGPU", "8")}))
@@ -163,7 +173,9 @@ def launch_size(
         )
     if size.total or (visible == 1 and not layers):
         return size.total or 1, size.each
-    if missing := doubts(*(value for _, sizes in layers for key, value in sizes.items() if key != "config")):
+    if missing := unknown_parts(
+        *(value for _, sizes in layers for key, value in sizes.items() if key != "config")
+    ):
         return ask_for("the number of chips", missing, "--chips N"), size.each
     reason = InputError("it does not say how many chips it runs on. Pass --chips N.", field="cluster.chips")
     return reason, size.each

@@ -8,6 +8,7 @@ from meshplan.spec.model import Model
 
 
 def shape_of(model: Model, seq_len: int | None = None) -> dict[str, Any]:
+    """The keys that decide what is computed. Labels and keys that this model does not use are dropped."""
     shape = dict(model) | {"mixers": model.mixer_pattern, "feed_forwards": model.feed_forward_pattern}
     idle = ["name", "family", "towers", "window_layers"]
     if model.mla:
@@ -29,14 +30,11 @@ def lost_in(model: Model, rebuilt: Model, seq_len: int | None) -> list[str]:
     return ["ungated feed-forward parts" if key == "gated" else key for key in lost]
 
 
-def preset_like(model: Model, *, any_vocab: bool = False) -> Model | None:
-    """The preset of the same shape. Of several that differ in nothing else, the first."""
+def preset_like(model: Model) -> Model | None:
+    """The preset with this shape. If several have it, the first."""
     presets = [each for each in map(model_named, model_names()) if each.hidden == model.hidden]
     shape = shape_of(model)
-    same = [
-        each for each in presets if shape_of(each) == shape | ({"vocab": each.vocab} if any_vocab else {})
-    ]
-    return same[0] if len({each.vocab for each in same}) == 1 else None
+    return next((each for each in presets if shape_of(each) == shape), None)
 
 
 def preset_called(text: str) -> Model | None:

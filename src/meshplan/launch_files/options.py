@@ -1,4 +1,8 @@
-"""A trainer's options as a file gives them. Whatever nobody asks for is reported as not modelled."""
+"""A trainer's options as a file gives them.
+
+`Options` remembers which ones a reader has asked for. The rest are reported as not modelled, so that no
+option is ever ignored in silence.
+"""
 
 import json
 import re
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from meshplan.errors import InputError, shown, suggestion
-from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part, names_in, readable
+from meshplan.launch_files.shell.unknown import is_unknown, known_part, names_in, readable, unknown_parts
 from meshplan.readers.text import naming
 from meshplan.spec.quantity import parse_count, parse_quantity
 
@@ -18,9 +22,9 @@ Settings = dict[str, Any]
 _FLAG = re.compile(r"--[A-Za-z]")
 _HOLDS_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|EXTRA|PARAMS", re.IGNORECASE)
 _TAKES_A_LIST = re.compile(r"data|split|files?$|ranks|tags")
-_REMARK = re.compile(r"(^|\.)(-*comment[-\d]*|//.*)$")  # as JSON, which has no comments, holds one
+_REMARK = re.compile(r"(^|\.)(-*comment[-\d]*|//.*)$")  # a key that serves as a comment in JSON
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-# By the flag that gives it, the key of an input that a file may leave open.
+# The inputs that a file may leave open: the flag of `check` that gives each, and its key in a job.
 OPEN_INPUTS = {
     "--hardware": "cluster.hardware",
     "--chips": "cluster.chips",
@@ -42,7 +46,14 @@ class Change:
 
 
 def key_of(name: str) -> str:
+    """One spelling for each option: --seq_length and seq-length both become seq-length."""
     return name.lstrip("-").replace("_", "-")
+
+
+def any_of(*lists: str) -> re.Pattern[str]:
+    """Matches the key of any listed option. Names are separated by spaces, and * stands for any text."""
+    names = (re.escape(key_of(name)).replace(r"\*", ".*") for each in lists for name in each.split())
+    return re.compile(f"^(?:{'|'.join(names)})$")
 
 
 def text_of(value: object) -> str:
@@ -59,6 +70,18 @@ def flattened(document: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[s
             yield f"{prefix}{key}", value
 
 
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flattened`: {"a.b": 1} becomes {"a": {"b": 1}}."""
+    document: dict[str, Any] = {}
+    for name, value in settings.items():
+        *path, last = name.split(".")
+        table = document
+        for part in path:
+            table = table.setdefault(part, {})
+        table[last] = value
+    return document
+
+
 def _normal(text: str | None) -> str | None:
     return text and text.lower().removesuffix(".0")
 
@@ -72,6 +95,7 @@ def _may_hold_options(word: str, key: str, values: list[str]) -> bool:
 
 
 def ask_for(subject: str, value: str, flag: str | None = None) -> InputError:
+    """The error for a `value` that only running the script would give. `flag` can supply it instead."""
     variables = " ".join(f"--set {name}=VALUE" for name in names_in(value)[:5])
     fix = " or ".join(filter(None, [flag, variables]))
     variable = next((f"variables.{name}" for name in names_in(value)), None)
@@ -84,16 +108,19 @@ def ask_for(subject: str, value: str, flag: str | None = None) -> InputError:
 
 
 class Options:
-    """Hyphens and underscores in names are alike. `defaults` are the trainer's own."""
+    """Options by name, in which hyphens and underscores are alike. `defaults` are the trainer's own.
+
+    The methods that return a value mark the option as modelled. `has` and `peek` do not.
+    """
 
     def __init__(self, defaults: Mapping[str, object] | None = None) -> None:
         self.values: dict[str, list[str]] = {}
         self.spellings: dict[str, str] = {}
         self.defaults: dict[str, str | None] = {}
-        self.optional: list[str] = []  # settings that need not be added, because another says the same
+        self.optional: list[str] = []  # options that advice need not add, as another one says the same
         self.unresolved: list[str] = []  # words that may hold further options
         self._asked: set[str] = set()
-        self._doubts: dict[str, str] = {}  # of options that stand in an undecided branch
+        self._doubts: dict[str, str] = {}  # for an option that may or may not be passed: what decides that
         self.set_defaults(defaults or {})
 
     def set_defaults(self, defaults: Mapping[str, object]) -> None:
@@ -102,7 +129,7 @@ class Options:
         }
 
     def absorb(self, other: "Options") -> None:
-        """The other's values win."""
+        """Add the other's options. Where both have one, the other's value wins."""
         self.values |= other.values
         self.spellings |= other.spellings
         self.unresolved += other.unresolved
@@ -111,7 +138,7 @@ class Options:
     def add(self, name: str, *values: str) -> None:
         key = key_of(known_part(name))
         self.values[key], self.spellings[key] = list(values), known_part(name)
-        self._doubts[key] = doubts(name)
+        self._doubts[key] = unknown_parts(name)
 
     def add_flags(self, words: list[str]) -> None:
         key, values = "", list[str]()
@@ -135,7 +162,7 @@ class Options:
         return key_of(name) in self.values
 
     def accept(self, *names: str) -> None:
-        """Count options as understood."""
+        """Mark options as modelled, so that they are not reported."""
         self._asked.update(map(key_of, names))
 
     def drop(self, names: Iterable[str]) -> None:
@@ -143,7 +170,7 @@ class Options:
             self.values.pop(key_of(name), None)
 
     def peek(self, name: str) -> str | None:
-        """The first value, unknown parts included, without counting the option as understood."""
+        """The first value, even if parts of it are unknown. The option is not marked as modelled."""
         key = key_of(name)
         return "".join(self.values[key][:1]) if key in self.values else self.defaults.get(key)
 
@@ -153,7 +180,7 @@ class Options:
     def text(self, name: str, *, flag: str | None = None) -> str | None:
         self.accept(name)
         value = self.peek(name)
-        if missing := doubts(value or "", self._doubts.get(key_of(name), "")):
+        if missing := unknown_parts(value or "", self._doubts.get(key_of(name), "")):
             raise ask_for(self.spelled(name), missing, flag)
         return value
 
@@ -161,12 +188,12 @@ class Options:
         """All of an option's values."""
         values = self.values.get(key_of(name), [])
         self.text(name)
-        if missing := doubts(*values):
+        if missing := unknown_parts(*values):
             raise ask_for(self.spelled(name), missing)
         return values
 
     def present(self, name: str) -> bool:
-        """For switches that take no value."""
+        """Whether a switch that takes no value is given."""
         self.accept(name)
         following = self.values.get(key_of(name))
         if missing := self._doubts.get(key_of(name)):
@@ -186,6 +213,7 @@ class Options:
         return None if value is None else by_lower[value.lower()]
 
     def whole(self, name: str, *, least: int = 1, flag: str | None = None) -> int | None:
+        """A whole number, or None if the option is absent and has no default."""
         value = self.text(name, flag=flag)
         if value is None:
             return None
@@ -212,7 +240,7 @@ class Options:
         return number
 
     def numbers(self, table: Mapping[str, tuple[str, int]]) -> dict[str, int]:
-        """`table` gives each option's key in the result, and its default."""
+        """Read several numbers. `table` maps each option to its key in the result and its default."""
         found = {key: (self.whole(name, least=0), default) for name, (key, default) in table.items()}
         return {key: default if number is None else number for key, (number, default) in found.items()}
 
@@ -230,18 +258,15 @@ class Options:
         }
 
     def changes_to(self, settings: Settings) -> Iterator[Change]:
+        """The edits that would give these settings. An option that already has its value needs none."""
         for name, value in settings.items():
             is_switch = value is True and name.startswith("--")
             new = None if value is None else "" if is_switch else text_of(value)
             words, default = self.values.get(key_of(name)), self.defaults.get(key_of(name))
             old = None if words is None else " ".join(filter(known_part, words))
-            now = (
-                default
-                if old is None or old == "-1"
-                else ""
-                if is_switch and _TRUTH.get(old.lower())
-                else old
-            )
+            now = default if old is None or old == "-1" else old
+            if is_switch and old and _TRUTH.get(old.lower()):
+                now = ""  # `--flag true` is the same as the bare switch
             if new is None:
                 needed = old is not None and (old == "" or now != default)
             else:

@@ -20,12 +20,13 @@ def host_size(job: Job) -> int:
 
 
 def nodes_of(job: Job) -> tuple[int, int]:
-    """Nodes, and processes on each. Launchers start as many on every node."""
+    """The number of nodes, and the processes on each. Launchers start the same number on every node."""
     each = max(size for size in divisors(job.cluster.chips) if size <= host_size(job))
     return job.cluster.chips // each, each
 
 
 def flags(settings: Settings) -> list[str]:
+    """One line of shell code for each flag that has a value."""
     return [
         name
         if value is True
@@ -41,12 +42,12 @@ def plain_words(settings: Settings) -> list[str]:
 
 def torchrun(job: Job) -> str:
     nodes, each = nodes_of(job)
-    meeting = f'--rdzv_backend c10d --rdzv_endpoint "$MASTER_ADDR":{PORT}' if nodes > 1 else "--standalone"
-    return f"torchrun --nnodes {nodes} --nproc_per_node {each} {meeting}"
+    address = f'--rdzv_backend c10d --rdzv_endpoint "$MASTER_ADDR":{PORT}' if nodes > 1 else "--standalone"
+    return f"torchrun --nnodes {nodes} --nproc_per_node {each} {address}"
 
 
-def meeting_place(job: Job) -> tuple[dict[str, str], list[str]]:
-    """What a launch on several nodes must be supplied with, and the lines that ask for it."""
+def rendezvous(job: Job) -> tuple[dict[str, str], list[str]]:
+    """For several nodes: the variable that the user must supply, and the shell code that checks it."""
     if nodes_of(job)[0] == 1:
         return {}, []
     return {"MASTER_ADDR": "the first node's address, on every node"}, [

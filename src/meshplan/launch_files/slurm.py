@@ -24,7 +24,7 @@ def directives(text: str) -> list[str]:
 
 
 def sizes_in(words: list[str], meanings: Mapping[str, str]) -> dict[str, str]:
-    """By meaning, the value of the last option that has it."""
+    """A launcher's options under our names, which `meanings` gives. Of two with one name, the last wins."""
     sizes = {}
     for word, following in zip(words, [*words[1:], ""], strict=False):
         joined = re.fullmatch(r"(-[NnG])([\d\0].*)", word)

@@ -1,4 +1,4 @@
-"""Between a list of each pipeline chunk's layers and the keys of a layout."""
+"""Convert between the layers of each pipeline chunk and `first_stage_less` and `last_stage_less`."""
 
 from meshplan.spec.job import Job
 from meshplan.spec.stages import chunk_layers
@@ -12,7 +12,7 @@ def split_of(job: Job) -> list[int]:
 
 
 def lighter_ends(split: list[int], notes: list[str]) -> dict[str, int]:
-    """A split that the two keys cannot describe gets the nearest that they can, with a note."""
+    """The two keys that give this split. If none do, the nearest, with a note."""
     layers, chunks = sum(split), len(split)
     sizes = {size + step for size in (*split[:2], *split[-2:], max(split)) for step in (-1, 0)}
     pairs = {(size + spare - split[0], size - split[-1]) for size in sizes for spare in (0, 1)} | {(0, 0)}

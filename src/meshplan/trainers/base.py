@@ -1,4 +1,4 @@
-"""What a trainer declares, and the rules that several of them share."""
+"""The `Trainer` class, which each trainer's folder fills in, and the rules that several trainers share."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,16 +15,17 @@ from meshplan.spec.model import Model
 if TYPE_CHECKING:
     from meshplan.launch_files.config_format import ConfigFormat, Exporter
 
-# A mask that is True where the rule holds, and the words that follow "<trainer> needs".
+# An array that is True for each job that passes, and the end of the sentence "<trainer> needs ...".
 Rule = tuple[Array, str]
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Many ways to run one model on one cluster. `stack.tp_overlap` is not read: each layout has its own.
+    """Many layouts and recipes for one model and cluster, as arrays, so that a rule tests them all at once.
 
-    A search tests rules before it has chosen every key, and tells by a mask's shape whether the rule named an
-    open key. So a rule must be plain array arithmetic, without `if` or `np.any` on a column.
+    Write a rule as plain array arithmetic, without `if` or `np.any` on a column of `layout` or `recipe`. The
+    search applies rules before it has chosen every key, and sees from the shape of the result which keys a
+    rule used. Take `tp_overlap` from `layout`, not from `stack`.
     """
 
     model: Model
@@ -39,9 +40,9 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Trainer:
-    """`rules` say what the release of `version` runs. The fields after it say what a search should try."""
+    """`rules` say which jobs release `version` can run. The fields after them say what a search tries."""
 
-    name: str  # of its folder too
+    name: str  # also the name of its folder
     framework: Framework  # the `stack.framework` of the jobs that it runs
     title: str
     version: str
@@ -53,12 +54,17 @@ class Trainer:
     hybrid_sharding: bool
     tp_overlap: bool
     stack: Mapping[str, object]
-    # By key of the recipe, the values to try, the preferred one first. Other keys keep their usual value.
-    # `recompute_layers` lists shares of a stage's layers.
+    # The values to try for keys of the recipe, preferred value first. Other keys keep the trainer's default.
+    # The values of `recompute_layers` are fractions of a stage's layers.
     switches: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    # By key of the recipe, or `precision`, the values that no release of it has had. These are bad input.
+    # Values of the recipe's keys, or of `precision`, that no release has ever had. They are input errors.
     never: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     for_tpus: bool = False
+    exports_like: str | None = None  # another trainer, whose exporter and rehearsal this one shares
+
+    @property
+    def export_package(self) -> str:
+        return f"meshplan.trainers.{self.exports_like or self.name}"
 
     @property
     def formats(self) -> "tuple[ConfigFormat, ...]":
@@ -68,14 +74,15 @@ class Trainer:
 
     @property
     def exporter(self) -> "Exporter":
-        exporter: Exporter = import_module(f"meshplan.trainers.{self.name}.formats").EXPORTER
+        exporter: Exporter = import_module(f"{self.export_package}.write").EXPORTER
         return exporter
 
     def default_on(self, chip: Hardware) -> bool:
+        """Whether a search on this chip tries the trainer without being asked to."""
         return self.for_tpus == (chip.fabric == "torus")
 
     def unsupported(self, model: Model, chip: Hardware, workload: Workload) -> str | None:
-        """Why no layout at all would run."""
+        """The reason that the trainer cannot run this workload in any layout, if there is one."""
         if chip.fabric == "torus" and not self.for_tpus:
             return f"{self.title} does not run on TPUs."
         if workload.precision not in self.precisions:
@@ -118,7 +125,7 @@ def sequence_splits(workload: Workload, layouts: Layouts) -> Iterator[Rule]:
 
 
 def filled_chunks(model: Model, layouts: Layouts) -> Iterator[Rule]:
-    """Only the chunks with the embedding and the loss may go without a layer."""
+    """Every pipeline chunk needs a layer, except the first (the embedding) and the last (the loss)."""
     first, last = layouts.first_stage_less, layouts.last_stage_less
     each = (model.layers + first + last) // (layouts.pp * layouts.vpp)
     yield (

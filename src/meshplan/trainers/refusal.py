@@ -14,7 +14,7 @@ from meshplan.trainers.registry import EXPORT_TARGETS, trainer_named, trainer_of
 
 
 def candidates_of(*jobs: Job) -> Candidates:
-    """Of jobs that differ only in their layouts and recipes."""
+    """The jobs as arrays. They may differ only in their layouts and recipes."""
     job, layouts, recipes = jobs[0], Layouts.of(jobs), Recipes.of([recipe_of(each) for each in jobs])
     cluster = job.cluster
     return Candidates(

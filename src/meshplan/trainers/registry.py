@@ -4,10 +4,11 @@ from meshplan.errors import InputError, shown, suggestion
 from meshplan.trainers import accelerate, deepspeed, maxtext, megatron, torchtitan, transformers
 from meshplan.trainers.base import Trainer
 
-# The ones that a search covers.
+# `plan` searches these by default.
 TRAINERS: dict[str, Trainer] = {
     module.TRAINER.name: module.TRAINER for module in (megatron, torchtitan, deepspeed, maxtext)
 }
+# All of them. `plan` searches these others only when the user or the recipe asks for one.
 EXPORT_TARGETS: dict[str, Trainer] = TRAINERS | {
     module.TRAINER.name: module.TRAINER for module in (accelerate, transformers)
 }
@@ -21,5 +22,5 @@ def trainer_named(name: str, among: dict[str, Trainer] = EXPORT_TARGETS) -> Trai
 
 
 def trainer_of_framework(framework: str) -> str:
-    """The name of the trainer that runs it. Where none does, its own, which `trainer_named` refuses."""
+    """The trainer for a `stack.framework`. If there is none, the framework's own name."""
     return next((each.name for each in EXPORT_TARGETS.values() if each.framework == framework), framework)

@@ -40,8 +40,7 @@ def is_widened(recipe: Recipe) -> bool:
 
 
 def attended_len(workload: Workload, cluster: Cluster) -> int:
-    """A TPU's attention kernel has its blocks fixed when it is compiled, so it cannot skip other
-    documents."""
+    """The tokens that attention spans. A TPU's kernel has fixed blocks, so it cannot skip other documents."""
     if workload.document_len and chip_of(cluster).fabric != "torus":
         return workload.document_len
     return workload.seq_len

@@ -64,7 +64,7 @@ def _nested(path: Path, value: Any) -> Any:
 
 
 class _Tree:
-    """YAML's parser gives the place of every value, and reads JSON too."""
+    """Edits YAML or JSON text in place. YAML's parser reads both, and gives the position of every value."""
 
     def __init__(self, text: str, is_json: bool) -> None:
         self.text, self.is_json = text, is_json
@@ -76,7 +76,7 @@ class _Tree:
         return int(self._lines[mark.line] + mark.column)
 
     def _end(self, node: Any) -> int:
-        """Of its last word. A block's own end lies past the comments that follow it."""
+        """Where the node's last word ends. YAML's own end mark lies past any comments that follow."""
         while isinstance(node, yaml.CollectionNode) and not node.flow_style:
             node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
         return len(self.text[: self._at(node.end_mark)].rstrip())

@@ -20,6 +20,8 @@ _START = r"""(?<![^\s"'(=])"""
 
 @dataclass(frozen=True)
 class Style:
+    """One way to write an edit. The caller tries each, and keeps the first that reads back correctly."""
+
     through_variables: bool  # change TP=2, instead of the $TP after the option
     quoted: bool  # quotes protect a value in a command, but inside a string they become part of it
 
@@ -28,7 +30,7 @@ STYLES = (Style(True, True), Style(False, True), Style(False, False))
 
 
 class ScriptText:
-    """`live` is the text with all else blanked: comments, and branches that are not taken."""
+    """A script under edit. `live` is a copy in which comments and branches that do not run are blanked."""
 
     def __init__(self, text: str, spans: Iterable[tuple[int, int]], end: int | None, style: Style) -> None:
         self.text, self.end, self.style = text, end, style  # `end` is that of the training command
@@ -48,7 +50,10 @@ class ScriptText:
         return shlex.join(words) if self.style.quoted else " ".join(words)
 
     def _sites(self, change: Change) -> list[re.Match[str]]:
-        """Last first, so that an edit leaves the next in place. The group is the value."""
+        """Where the option stands, last first so that an edit does not move the rest.
+
+        Group 1 is its value.
+        """
         name, count = re.escape(change.option), len((change.old or "").split())
         if change.option.startswith("--"):
             values = (
@@ -79,7 +84,7 @@ class ScriptText:
         return bool(sites)
 
     def _assign(self, value: str, change: Change) -> bool:
-        """Set the variable that gives the value, where one line has it in plain or as a default."""
+        """If the value is a variable such as $TP, change the one line that sets it: TP=2 or TP=${TP:-2}."""
         variable = _VARIABLE.fullmatch(value)
         if not (variable and change.new and re.fullmatch(r"[\w.-]+", change.new)):
             return False
@@ -107,7 +112,7 @@ class ScriptText:
             self._splice(first, last + 1, "")
 
     def add(self, change: Change, setting: object, neighbours: Iterable[str]) -> bool:
-        """Put an option before the first of the `neighbours` that stands here once, and written like it."""
+        """Add an option before the first of `neighbours` that occurs once, or else at the command's end."""
         option, value = change.option, self._words(setting) if change.new else ""
         if option.isupper():
             header = re.match(r"(?:[ \t]*+(?:#.*)?\n)*+", self.text)

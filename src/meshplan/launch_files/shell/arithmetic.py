@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
-from meshplan.launch_files.shell.unknown import doubts, is_unknown, known_part, unknown
+from meshplan.launch_files.shell.unknown import is_unknown, known_part, unknown, unknown_parts
 
-# True, False, or the unknown values that it hangs on.
-Verdict = bool | str
+# True, False, or else the markers of the unknown values that it depends on.
+Truth = bool | str
 
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _LARGEST = 2**63
@@ -57,11 +57,11 @@ def _value(node: ast.expr) -> int:
 
 
 def calculate(expression: str, lookup: Callable[[str], str]) -> str:
-    """The value in digits, or what keeps it unknown."""
+    """The value of $((expression)) in digits, or else the markers of what it depends on."""
     if len(expression) > 500:
         return unknown()
     values = {name: lookup(name) or "0" for name in _NAME.findall(known_part(expression))}
-    if missing := doubts(expression, *values.values()):
+    if missing := unknown_parts(expression, *values.values()):
         return missing
     text = _NAME.sub(lambda found: f"({values[found[0]][:500]})", " ".join(expression.split()))
     if not re.fullmatch(r"[-+*/%()<>=!&|\d ]{1,500}", text, re.ASCII):
@@ -72,30 +72,30 @@ def calculate(expression: str, lookup: Callable[[str], str]) -> str:
         return unknown()
 
 
-def negated(verdict: Verdict) -> Verdict:
-    return verdict if isinstance(verdict, str) else not verdict
+def negated(truth: Truth) -> Truth:
+    return truth if isinstance(truth, str) else not truth
 
 
-def combined(verdicts: list[Verdict], *, decisive: bool) -> Verdict:
-    """`or` when one True decides, `and` when one False does."""
-    if any(verdict is decisive for verdict in verdicts):
+def combined(truths: list[Truth], *, decisive: bool) -> Truth:
+    """With `decisive` True this is `or`, and with False it is `and`."""
+    if any(truth is decisive for truth in truths):
         return decisive
-    return doubts(*(verdict for verdict in verdicts if isinstance(verdict, str))) or not decisive
+    return unknown_parts(*(truth for truth in truths if isinstance(truth, str))) or not decisive
 
 
-def is_nonzero(value: str) -> Verdict:
-    return doubts(value) or value != "0"
+def is_nonzero(value: str) -> Truth:
+    return unknown_parts(value) or value != "0"
 
 
-def matches(text: str, pattern: str) -> Verdict:
-    return pattern == "*" or doubts(text, pattern) or fnmatchcase(text[:1000], pattern[:200])
+def matches(text: str, pattern: str) -> Truth:
+    return pattern == "*" or unknown_parts(text, pattern) or fnmatchcase(text[:1000], pattern[:200])
 
 
-def _found(pattern: str, text: str) -> Verdict:
+def _found(pattern: str, text: str) -> Truth:
     """Only patterns that Python reads as the shell does, and that cannot take long."""
     is_plain = re.fullmatch(r"[\w\s^$.*+?/\][-]{1,100}", pattern) and len(re.findall("[*+?]", pattern)) < 3
     if is_unknown(text) or not is_plain or "[[" in pattern or len(text) > 200:
-        return doubts(text, pattern) or unknown()
+        return unknown_parts(text, pattern) or unknown()
     try:
         with warnings.catch_warnings(action="ignore"):
             return re.search(pattern, text) is not None
@@ -113,10 +113,10 @@ def _split(words: list[str], separators: tuple[str, ...]) -> list[list[str]]:
     return groups
 
 
-def holds(words: list[str]) -> Verdict:
-    """The verdict of `test`. What it would ask of the file system is unknown."""
+def holds(words: list[str]) -> Truth:
+    """The result of `test` or `[ ... ]`. A test of the file system is unknown."""
     if "(" in words:
-        return doubts(*words) or unknown()
+        return unknown_parts(*words) or unknown()
     for separators, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         if len(groups := _split(words, separators)) > 1:
             return combined([holds(group) for group in groups], decisive=decisive)
@@ -126,7 +126,7 @@ def holds(words: list[str]) -> Verdict:
         case ["!", *rest] if len(rest) <= 3:
             return negated(holds(rest))
         case [text] | ["-n", text]:
-            return bool(known_part(text)) or doubts(text) or False
+            return bool(known_part(text)) or unknown_parts(text) or False
         case ["-z", text]:
             return negated(holds([text]))
         case [left, "=" | "==" | "!=" as symbol, right]:
@@ -137,4 +137,4 @@ def holds(words: list[str]) -> Verdict:
             if not (left and right):
                 return False
             return is_nonzero(calculate(f"({left}) {_COMPARISONS[symbol]} ({right})", unknown))
-    return doubts(*words) if any(map(is_unknown, words)) else unknown()
+    return unknown_parts(*words) if any(map(is_unknown, words)) else unknown()

@@ -1,4 +1,4 @@
-"""Assignments, and the shell's own commands that set variables or give a verdict."""
+"""Assignments, and the shell's built-in commands that set variables, print or test."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from itertools import zip_longest
 
 from meshplan.launch_files.shell import syntax
-from meshplan.launch_files.shell.arithmetic import Verdict, calculate, holds, is_nonzero, negated
+from meshplan.launch_files.shell.arithmetic import Truth, calculate, holds, is_nonzero, negated
 from meshplan.launch_files.shell.flow import Flow
-from meshplan.launch_files.shell.unknown import doubts, is_unknown, unknown
+from meshplan.launch_files.shell.unknown import is_unknown, unknown, unknown_parts
 
 Saved = dict[str, tuple[str, ...] | None]  # None: it was unset
 
@@ -111,8 +111,8 @@ class Builtins(Flow):
         finally:
             self._restore(self._shadowed.pop())
 
-    def builtin(self, words: list[str], document: str | None) -> Verdict | None:
-        """None for a program."""
+    def builtin(self, words: list[str], document: str | None) -> Truth | None:
+        """Run a built-in command and return whether it succeeds. None if it is no built-in."""
         match words:
             case ["[", *test, "]"] | ["test", *test]:
                 return holds(test)
@@ -166,7 +166,7 @@ class Builtins(Flow):
         self.assign("OPTIND", (str(at + 1 + takes_next),))
         return True
 
-    def _let(self, expression: str) -> Verdict:
+    def _let(self, expression: str) -> Truth:
         if step := _STEP.fullmatch(expression):
             expression = f"{step[1] or step[4]} {(step[2] or step[3])[0]}= 1"
         if found := _LET.fullmatch(expression):
@@ -184,7 +184,7 @@ class Builtins(Flow):
         ]
         text = unknown() if document is None else document if "d" in switches else document.partition("\n")[0]
         if is_unknown(text) and (len(names) > 1 or "a" in switches):
-            self.values |= {name: (unknown(name) + doubts(text),) for name in names}
+            self.values |= {name: (unknown(name) + unknown_parts(text),) for name in names}
         elif "a" in switches and names:
             self.assign(names[0], tuple(filter(None, self.separator().split(text))))
         else:

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 
 from meshplan.launch_files.shell import syntax
-from meshplan.launch_files.shell.arithmetic import Verdict, calculate, combined, matches, negated
+from meshplan.launch_files.shell.arithmetic import Truth, calculate, combined, matches, negated
 from meshplan.launch_files.shell.syntax import Block, Command, Node
-from meshplan.launch_files.shell.unknown import doubts, unknown
+from meshplan.launch_files.shell.unknown import unknown, unknown_parts
 from meshplan.launch_files.shell.variables import STEP, Values, Variables
 
 MAX_ROUNDS = 64  # of a loop
@@ -20,12 +20,12 @@ _BC = [(syntax.Text("bc", quoted=False),)]
 class Jump(Exception):
     """`return`, `break` or `continue`, and the status that it leaves."""
 
-    def __init__(self, kind: str, verdict: Verdict = True) -> None:
-        self.kind, self.verdict = kind, verdict
+    def __init__(self, kind: str, truth: Truth = True) -> None:
+        self.kind, self.truth = kind, truth
 
 
 def _either(one: tuple[str, ...], other: tuple[str, ...], doubt: str) -> tuple[str, ...]:
-    """What two branches agree on, then the words of both, each marked with the doubt."""
+    """A variable after a branch that cannot be decided: the words both sides share, then the rest, marked."""
     is_array = max(len(one), len(other)) > 1
     sides = [list(side) if is_array else " ".join(side).split() for side in (one, other)]
     agreed = [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False))]
@@ -45,7 +45,7 @@ class Flow(Variables):
         self._maybe_jumped: dict[str, str] = {}  # by kind, what decides whether it was taken
 
     @abstractmethod
-    def run(self, command: Command) -> Verdict:
+    def run(self, command: Command) -> Truth:
         """Do what one command does to the variables."""
 
     @contextmanager
@@ -69,8 +69,12 @@ class Flow(Variables):
             self._jumps, self._undecided = outer
             self._maybe_jumped = {kind: why for kind, why in self._maybe_jumped.items() if kind not in jumps}
 
-    def jump(self, kind: str, status: Verdict) -> None:
-        """One that may not be taken leaves what follows in doubt, unless it only guards against failure."""
+    def jump(self, kind: str, status: Truth) -> None:
+        """Take a `return`, `break` or `continue`.
+
+        In a branch that cannot be decided, the commands after it may or may not run. A `return 1` there is
+        taken for an error check that passes.
+        """
         if kind in self._jumps and not self._undecided:
             raise Jump(kind, status)
         if kind in self._jumps and status is True:
@@ -96,25 +100,25 @@ class Flow(Variables):
         self.testing = outer
         return "".join(output).rstrip("\n")
 
-    def follow(self, node: Node) -> Verdict:
+    def follow(self, node: Node) -> Truth:
         self.spend(4 * STEP)
-        verdict: Verdict = True
+        truth: Truth = True
         match node:
             case Command():
-                verdict = self.run(node)
+                truth = self.run(node)
             case Block():
-                verdict = self._block(node)
+                truth = self._block(node)
             case syntax.Subshell():
                 with self.subshell():
-                    verdict = self.follow(node.body)
+                    truth = self.follow(node.body)
             case syntax.Not():
-                verdict = negated(self.follow(node.body))
+                truth = negated(self.follow(node.body))
             case syntax.Chain():
-                verdict = self._chain(node)
+                truth = self._chain(node)
             case syntax.Pipeline():
-                verdict = self._pipeline(node)
+                truth = self._pipeline(node)
             case syntax.If():
-                verdict = self._branch(self.follow(node.condition), node.then, node.otherwise)
+                truth = self._branch(self.follow(node.condition), node.then, node.otherwise)
             case syntax.While():
                 self._while(node)
             case syntax.Case():
@@ -123,24 +127,24 @@ class Flow(Variables):
                 self._for(node)
             case syntax.Function():
                 self.functions[node.name] = node.body
-        return verdict
+        return truth
 
-    def _block(self, block: Block) -> Verdict:
-        verdict: Verdict = True
+    def _block(self, block: Block) -> Truth:
+        truth: Truth = True
         for at, node in enumerate(block.nodes):
             if self._maybe_jumped:
                 pending, self._maybe_jumped = self._maybe_jumped, {}
-                verdict = self._branch(doubts(*pending.values()), Block(block.nodes[at:]), Block())
+                truth = self._branch(unknown_parts(*pending.values()), Block(block.nodes[at:]), Block())
                 self._maybe_jumped |= pending
                 break
-            verdict = self.follow(node)
-        return verdict
+            truth = self.follow(node)
+        return truth
 
-    def _branch(self, verdict: Verdict, then: Node, otherwise: Node) -> Verdict:
-        if isinstance(verdict, bool):
-            return self.follow(then if verdict else otherwise)
+    def _branch(self, truth: Truth, then: Node, otherwise: Node) -> Truth:
+        if isinstance(truth, bool):
+            return self.follow(then if truth else otherwise)
         outer = self.doubt, self._undecided
-        self.doubt, self._undecided, exported = doubts(self.doubt, verdict), True, self.exported
+        self.doubt, self._undecided, exported = unknown_parts(self.doubt, truth), True, self.exported
         sides, jumped = [], self._maybe_jumped
         for body in (then, otherwise):
             self._maybe_jumped = {}
@@ -148,7 +152,7 @@ class Flow(Variables):
                 self.follow(body)
                 exported |= self.exported
             if output:
-                self.write_output(verdict)
+                self.write_output(truth)
             sides.append(values)
             jumped |= self._maybe_jumped
         (self.doubt, self._undecided), (one, other) = outer, sides
@@ -158,32 +162,32 @@ class Flow(Variables):
             if one.get(name) == other.get(name):
                 self.values[name] = one[name]
             else:
-                self.assign(name, _either(one.get(name, ()), other.get(name, ()), verdict))
+                self.assign(name, _either(one.get(name, ()), other.get(name, ()), truth))
                 self.spend(sum(map(len, self.values[name])))
-        return verdict
+        return truth
 
-    def _chain(self, chain: syntax.Chain) -> Verdict:
-        verdict = self.follow(chain.first)
+    def _chain(self, chain: syntax.Chain) -> Truth:
+        truth = self.follow(chain.first)
         for joiner, node in chain.rest:
-            following = self._branch(verdict if joiner == "&&" else negated(verdict), node, Block())
-            skipped = verdict is (joiner == "||")
-            verdict = verdict if skipped else combined([verdict, following], decisive=joiner == "||")
-        return verdict
+            following = self._branch(truth if joiner == "&&" else negated(truth), node, Block())
+            skipped = truth is (joiner == "||")
+            truth = truth if skipped else combined([truth, following], decisive=joiner == "||")
+        return truth
 
-    def _pipeline(self, pipeline: syntax.Pipeline) -> Verdict:
+    def _pipeline(self, pipeline: syntax.Pipeline) -> Truth:
         """Each part runs in a subshell. Of the programs that read a pipe, only the calculator bc is known."""
-        verdict: Verdict = True
+        truth: Truth = True
         piped = ""
         for node in pipeline.parts:
             with self.captured() as output, self.subshell():
-                verdict = self.follow(node)
+                truth = self.follow(node)
             is_bc = isinstance(node, Command) and node.words == _BC
             piped = calculate(piped.replace("^", "**"), lambda name: unknown()) if is_bc else "".join(output)
         self.write_output(piped)
-        return verdict
+        return truth
 
     def _round(self, body: Block) -> bool:
-        """Whether the loop goes on."""
+        """Follow one round of a loop. Returns whether the loop goes on."""
         try:
             with self.allowing("break", "continue"):
                 self.follow(body)
@@ -202,7 +206,7 @@ class Flow(Variables):
             self._branch(unknown(loop.name), loop.body, Block())
         else:
             outer = self.doubt
-            self.doubt = doubts(outer, unknown(loop.name) * (len(values) > 1))  # which round is meant
+            self.doubt = unknown_parts(outer, unknown(loop.name) * (len(values) > 1))  # which round is meant
             try:
                 for value in values:
                     self.assign(loop.name, (value,))
@@ -212,12 +216,12 @@ class Flow(Variables):
                 self.doubt = outer
 
     def _while(self, loop: syntax.While) -> None:
-        """A loop that starts programs and uses up no argument waits or retries, so one round shows all."""
+        """A loop that starts programs and consumes no argument only waits or retries: one round is read."""
         for _ in range(MAX_ROUNDS):
             started, waiting = self.started, len(self.values["@"])
-            verdict = self.follow(loop.condition)
-            if verdict is not True:
-                self._branch(verdict, loop.body, Block())
+            truth = self.follow(loop.condition)
+            if truth is not True:
+                self._branch(truth, loop.body, Block())
                 return
             if not self._round(loop.body) or (self.started > started and len(self.values["@"]) >= waiting):
                 return
@@ -227,12 +231,10 @@ class Flow(Variables):
         subject = self.joined(case.subject)
         rest = Block()
         for patterns, body in reversed(case.arms):
-            verdict = combined([matches(subject, self.joined(each)) for each in patterns], decisive=True)
-            if isinstance(verdict, bool):
-                rest = body if verdict else rest
+            truth = combined([matches(subject, self.joined(each)) for each in patterns], decisive=True)
+            if isinstance(truth, bool):
+                rest = body if truth else rest
             else:
-                undecided = Command(
-                    0, words=[(syntax.Text(word, quoted=True),) for word in ("test", verdict)]
-                )
+                undecided = Command(0, words=[(syntax.Text(word, quoted=True),) for word in ("test", truth)])
                 rest = Block((syntax.If(undecided, body, rest),))
         self.follow(rest)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from meshplan.errors import InputError
-from meshplan.launch_files.shell.arithmetic import Verdict
+from meshplan.launch_files.shell.arithmetic import Truth
 from meshplan.launch_files.shell.builtins import Builtins
 from meshplan.launch_files.shell.flow import Jump
 from meshplan.launch_files.shell.parser import parse
@@ -27,6 +27,8 @@ _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Call:
+    """One start of a program, with its arguments expanded."""
+
     line: int
     words: list[str]
     doubt: str  # the unknown values that decide whether it runs
@@ -84,7 +86,7 @@ class _Reader(Builtins):
         self.values |= {name: (value,) for name, value in values.items()}
         self.exported |= values.keys()
 
-    def run(self, command: Command) -> Verdict:
+    def run(self, command: Command) -> Truth:
         self.script.followed.setdefault(command.source, set()).update(command.spans)
         program = self.fields(command.words[:1])
         self.testing = program in (["["], ["test"])
@@ -97,19 +99,19 @@ class _Reader(Builtins):
         with ExitStack() as scopes:
             scopes.enter_context(self.assigned_for_a_command(command.assignments))
             output = scopes.enter_context(self.captured()) if command.output else []
-            verdict = self._do(words, document, command)
+            truth = self._do(words, document, command)
         if command.output and words[0] in ("cat", "echo", "printf"):
             self._write(self.joined(command.output), "".join(output), append=command.appends)
         elif words[0] == "tee" and document is not None:
             self._write(words[-1], document, append="-a" in words)
-        return verdict
+        return truth
 
     def _write(self, path: str, text: str, *, append: bool) -> None:
         before = self.script.files.get(path, unknown()) if append else ""
         self.spend(len(before) // 8)
         self.script.files[path] = before + text
 
-    def _do(self, words: list[str], document: str | None, command: Command) -> Verdict:
+    def _do(self, words: list[str], document: str | None, command: Command) -> Truth:
         match words:
             case [name, *arguments] if name in self.functions:
                 with self.function_scope(arguments):
@@ -120,8 +122,8 @@ class _Reader(Builtins):
                 self._source(path, arguments, command.line)
             case ["exit", *_]:
                 self._exits += not self.doubt
-            case _ if (verdict := self.builtin(words, document)) is not None:
-                return verdict
+            case _ if (truth := self.builtin(words, document)) is not None:
+                return truth
             case _:
                 self._call(words, document, command)
                 self._exits += words[0] == "exec" and len(words) > 1 and not self.doubt
@@ -145,7 +147,7 @@ class _Reader(Builtins):
         self.started += 1
         self.write_output(unknown())
         environment = self.environment() | _set_by(words)
-        own, code, arguments, name = self._handed_on(words, document)
+        own, code, arguments, name = self._inner_code(words, document)
         end = command.source, command.last_word_end
         place = self._outer, self._exits, end, code is not None
         self.script.calls.append(Call(command.line, words if name else own, self.doubt, environment, *place))
@@ -164,10 +166,13 @@ class _Reader(Builtins):
             self._nested(code, command.line, name)
         self._outer, self._exits = outer, exits
 
-    def _handed_on(
+    def _inner_code(
         self, words: list[str], document: str | None
     ) -> tuple[list[str], str | None, list[str], str | None]:
-        """The command's own words, then the code that it runs, with that code's arguments and file name."""
+        """Split off the shell code that a command runs, as in `bash -c CODE` or `sbatch job.sh`.
+
+        Returns the command's own words, the code (None if there is none), its arguments, and its file name.
+        """
         in_shell = False
         for at, word in enumerate(words):
             in_shell = in_shell or word.rpartition("/")[2] in _SHELLS
@@ -187,7 +192,7 @@ class _Reader(Builtins):
             return words[:at], self._text_of(words[at]), words[at + 1 :], words[at].rpartition("/")[2]
         return words, None, [], None
 
-    def _nested(self, code: str | Node, line: int, name: str | None = None, returns: bool = False) -> Verdict:
+    def _nested(self, code: str | Node, line: int, name: str | None = None, returns: bool = False) -> Truth:
         if self._depth >= MAX_CALL_DEPTH:
             raise InputError(
                 f"{self.name}, line {line}: calls nest deeper than the limit of {MAX_CALL_DEPTH}. "
@@ -204,7 +209,7 @@ class _Reader(Builtins):
         except Jump as jump:
             if not (returns and jump.kind == "return"):
                 raise
-            return jump.verdict
+            return jump.truth
         finally:
             self._depth -= 1
 

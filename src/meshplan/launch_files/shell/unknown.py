@@ -1,4 +1,8 @@
-"""Values that only running the script would give. They travel inside strings, as marked names."""
+"""Values that only running the script would give.
+
+Such a value is a marker inside an ordinary string: the variable's name between two NUL characters. So
+"$DIR/data" keeps its known part, and a message can ask for DIR.
+"""
 
 import re
 
@@ -14,8 +18,8 @@ def is_unknown(text: str) -> bool:
     return "\0" in text
 
 
-def doubts(*texts: str) -> str:
-    """Only the unknown parts, each once."""
+def unknown_parts(*texts: str) -> str:
+    """The markers in these texts, each once. Empty if all is known."""
     return "".join(dict.fromkeys(found[0] for text in texts for found in _MARK.finditer(text)))
 
 
@@ -28,7 +32,7 @@ def known_part(text: str) -> str:
 
 
 def named(text: str, name: str) -> str:
-    """Commands' output takes the name of the variable that holds it, so that it can be asked for."""
+    """Name each nameless marker after the variable that now holds it, so that --set can supply it."""
     return _MARK.sub(lambda found: unknown(found[1] or name), text)
 
 

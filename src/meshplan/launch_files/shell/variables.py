@@ -9,7 +9,7 @@ from meshplan.errors import InputError
 from meshplan.launch_files.shell import syntax
 from meshplan.launch_files.shell.arithmetic import calculate
 from meshplan.launch_files.shell.syntax import Block, Part, Variable, Word
-from meshplan.launch_files.shell.unknown import doubts, is_unknown, named, unknown
+from meshplan.launch_files.shell.unknown import is_unknown, named, unknown, unknown_parts
 
 MAX_WORK = 6_000_000  # characters expanded, with a fixed charge for each step
 STEP = 60
@@ -29,7 +29,7 @@ def _trimmed(value: str, operator: str, pattern: str) -> str:
 
 
 class Variables(ABC):
-    """`pinned` values are the user's, and win over the script's own."""
+    """`pinned` holds the values from --set, which win over the script's own."""
 
     def __init__(self, name: str, pinned: Mapping[str, str]) -> None:
         self.name, self.pinned = name, pinned
@@ -46,6 +46,7 @@ class Variables(ABC):
         """What `$(body)` gives."""
 
     def spend(self, work: int) -> None:
+        """Count work against a limit, so that no script can make the reader hang."""
         self._work += STEP + work
         if self._work > MAX_WORK:
             raise InputError(
@@ -162,7 +163,7 @@ class Variables(ABC):
             return values
         text = " ".join(values)
         if is_unknown(text):
-            return [doubts(text)]
+            return [unknown_parts(text)]
         if operator == "length":
             return [str(len(values) if variable.index in ("@", "*") or name in "@*" else len(text))]
         if operator in ("^^", ",,"):

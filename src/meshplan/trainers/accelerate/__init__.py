@@ -24,4 +24,5 @@ TRAINER = Trainer(
         "offload": ((), ("activations",), ("optimizer", "weights")),
     },
     never={"sharded_by": ("deepspeed",)},
+    exports_like="transformers",
 )

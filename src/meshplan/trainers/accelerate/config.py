@@ -12,14 +12,14 @@ from meshplan.launch_files.scripts import nodes_of
 from meshplan.spec.job import Job
 from meshplan.trainers.deepspeed import config as deepspeed
 from meshplan.trainers.transformers.arguments import ACCUMULATION, SYNC_EACH_BATCH, Arguments
-from meshplan.trainers.transformers.spread import Spread
+from meshplan.trainers.transformers.launcher_config import LauncherConfig
 
 KIND, RECOMPUTE = "distributed_type", "fsdp_activation_checkpointing"
 RESHARD, STRATEGY, OFFLOAD = "fsdp_reshard_after_forward", "fsdp_sharding_strategy", "fsdp_offload_params"
 _EXCHANGE, _FP8_GATHER = "parallelism_config_cp_comm_strategy", "enable_fsdp_float8_all_gather"
 _WRAPPING = "fsdp_auto_wrap_policy"
 _SIZES = {name: f"parallelism_config_{name}_size" for name in ("dp_replicate", "dp_shard", "tp", "cp")}
-# By FSDP1's name: the ZeRO stage, and whether it shards within nodes. Its numbers count from 1 in this order.
+# FSDP1's strategies: the ZeRO stage, and whether it shards only within a node. It numbers them 1 to 5.
 STRATEGIES = {
     "full_shard": (3, False),
     "shard_grad_op": (2, False),
@@ -100,6 +100,7 @@ def is_compiled(arguments: Arguments) -> bool:
 
 
 def chips_of(arguments: Arguments, call: Invocation) -> int | None:
+    """`num_processes` from the YAML, unless the command or --chips gives the number."""
     arguments.accept("num_processes")
     stated = (
         None if isinstance(call.chips, int) else arguments.whole("num_processes", least=-1, flag="--chips")
@@ -114,7 +115,7 @@ def trainer_fsdp(arguments: Arguments) -> list[str]:
     return [word for word in re.findall(r"\w+", text.lower()) if word not in ("false", "none")]
 
 
-def fsdp_spread(arguments: Arguments, call: Invocation, chips: int) -> Spread:
+def read_fsdp(arguments: Arguments, call: Invocation, chips: int) -> LauncherConfig:
     tp, cp = (arguments.whole(_SIZES[name]) or 1 for name in ("tp", "cp"))
     dp, words = data_parallel(chips, tp * cp), trainer_fsdp(arguments)
     if unknown := set(words) - {*STRATEGIES, "true", "auto_wrap", "offload"}:
@@ -128,11 +129,8 @@ def fsdp_spread(arguments: Arguments, call: Invocation, chips: int) -> Spread:
             f"{_SIZES['dp_shard']} {shard} × {copies} replicas is not dp {dp}. Correct it, or --chips."
         )
     nodes = arguments.whole("num_machines")
-    node = (
-        chips // nodes
-        if nodes
-        else call.given.cluster.get("chips_per_node") or min(call.chip.scale_up_domain, 8)
-    )
+    usual_node = call.given.cluster.get("chips_per_node") or min(call.chip.scale_up_domain, 8)
+    node = chips // nodes if nodes else usual_node
     arguments.set_defaults(
         {_SIZES["dp_shard"]: dp, RECOMPUTE: False, OFFLOAD: False, RESHARD: True, _EXCHANGE: "allgather"}
         | {_SIZES[name]: 1 for name in ("dp_replicate", "tp", "cp")}
@@ -150,7 +148,7 @@ def fsdp_spread(arguments: Arguments, call: Invocation, chips: int) -> Spread:
         recipe["fp8_weights"] = by_torchao and (
             arguments.truth(_FP8_GATHER) or not arguments.has(_FP8_GATHER)
         )
-    return Spread(
+    return LauncherConfig(
         chips,
         {"tp": tp, "cp": cp, "etp": tp, "sp": False, "zero": zero}
         | {"shard": max(min(node, dp) if within_nodes else dp // copies, 1)},
@@ -196,8 +194,8 @@ def config_of(job: Job, *, sharded: bool, recomputes: bool, mixed_precision: str
         "fsdp_version": 2,
         _WRAPPING: "TRANSFORMER_BASED_WRAP",
         "fsdp_state_dict_type": "FULL_STATE_DICT",
-        "fsdp_cpu_ram_efficient_loading": not fp8
-        and job.layout.tp == 1,  # Accelerate refuses it beside torchao
+        # Accelerate refuses this together with torchao's fp8.
+        "fsdp_cpu_ram_efficient_loading": not fp8 and job.layout.tp == 1,
         RECOMPUTE: recomputes,
         **{key: settings.pop(key) for key in (RESHARD, OFFLOAD)},
     }

@@ -22,4 +22,5 @@ TRAINER = Trainer(
         "offload": ((), ("activations",), ("optimizer",), ("optimizer", "weights")),
     },
     never={"sharded_by": ("fsdp",)},
+    exports_like="transformers",
 )

@@ -5,18 +5,18 @@ from typing import Any
 
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation, data_parallel
-from meshplan.launch_files.options import Settings, flattened
+from meshplan.launch_files.options import Settings, flattened, nested
 from meshplan.spec.job import Job
 from meshplan.trainers.transformers.arguments import ACCUMULATION, MICRO_BATCH, Arguments
-from meshplan.trainers.transformers.spread import Spread
+from meshplan.trainers.transformers.launcher_config import LauncherConfig
 
 BATCH, _MICRO_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu"
-STAGE, _OVERLAP = "zero_optimization.stage", "zero_optimization.overlap_comm"
+STAGE, OVERLAP = "zero_optimization.stage", "zero_optimization.overlap_comm"
 OFFLOADS = {
     "optimizer": "zero_optimization.offload_optimizer.device",
     "weights": "zero_optimization.offload_param.device",
 }
-# A script's flag and the JSON's key for it have one name, so the key gets a prefix among the options.
+# The script has a flag of the same name as this key of the JSON, so the key is stored with a prefix.
 _ACCUMULATION = f"config.{ACCUMULATION}"
 _NO_MASTER, _HALF_STATE = "bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"
 _GRADIENTS, _TRAFFIC = "data_types.grad_accum_dtype", "communication_data_type"
@@ -41,7 +41,7 @@ def is_config(document: Mapping[Any, Any]) -> bool:
 
 
 def add_config(arguments: Arguments, document: Mapping[Any, Any]) -> None:
-    """A value of "auto" is the script's to give."""
+    """Add the JSON's keys. One whose value is "auto" is skipped, as the script's flags decide it."""
     arguments.sharded_by = "deepspeed"
     for name, value in flattened(document):
         if value is not None and str(value).strip().lower() != "auto":
@@ -49,6 +49,7 @@ def add_config(arguments: Arguments, document: Mapping[Any, Any]) -> None:
 
 
 def _agreed(arguments: Arguments, key: str, script_key: str) -> int | None:
+    """A number that the JSON or the script may give. If both do, they must agree."""
     flag = arguments.name(script_key)
     stated = [name for name in (key, flag) if arguments.has(name)]
     values = {arguments.whole(name) for name in stated}
@@ -57,13 +58,15 @@ def _agreed(arguments: Arguments, key: str, script_key: str) -> int | None:
             f"{arguments.spelled(key)} and {arguments.spelled(flag)} disagree. "
             'Make them equal, or the first "auto".'
         )
-    arguments.optional += [key] * (key not in stated and (flag in stated or arguments.as_flags))
-    arguments.optional += [flag, f"--{flag}"] * (stated == [key])
+    if stated == [key]:  # advice changes it where it already stands
+        arguments.optional += [flag, f"--{flag}"]
+    elif key not in stated and (stated or arguments.as_flags):
+        arguments.optional.append(key)
     return values.pop() if values else None
 
 
-def spread_of(arguments: Arguments, call: Invocation, chips: int | None) -> Spread:
-    """`chips` is what an Accelerate YAML says of them."""
+def read_config(arguments: Arguments, call: Invocation, chips: int | None) -> LauncherConfig:
+    """`chips` is the number of processes in an Accelerate YAML, if there is one."""
     micro_batch = _agreed(arguments, _MICRO_BATCH, MICRO_BATCH)
     accumulation, batch = _agreed(arguments, _ACCUMULATION, ACCUMULATION), arguments.whole(BATCH)
     tp = arguments.whole("tensor_parallel.autotp_size", least=0) or 1
@@ -77,15 +80,15 @@ def spread_of(arguments: Arguments, call: Invocation, chips: int | None) -> Spre
             f"sequences × {accumulation} steps is {dp * each}. Correct it, or --chips."
         )
     zero = arguments.whole(STAGE, least=0) or 0
-    arguments.set_defaults({STAGE: 0, _OVERLAP: zero == 3} | dict.fromkeys(OFFLOADS.values(), "none"))
+    arguments.set_defaults({STAGE: 0, OVERLAP: zero == 3} | dict.fromkeys(OFFLOADS.values(), "none"))
     group = arguments.whole("zero_optimization.mics_shard_size", least=-1) or -1
-    layout = {"zero": zero, "tp": tp, "etp": tp, "cp": cp, "sp": False} | (
-        {"shard": group} if group > 0 else {}
-    )
+    layout = {"zero": zero, "tp": tp, "etp": tp, "cp": cp, "sp": False}
+    if group > 0:
+        layout["shard"] = group
     offload = [name for name, key in OFFLOADS.items() if arguments.choice(key, _DEVICES)]
     offload += ["optimizer"] * arguments.truth("zero_optimization.cpu_offload")
     enabled = [name for name in ("bf16", "fp16") if arguments.truth(f"{name}.enabled")]
-    return Spread(
+    return LauncherConfig(
         chips,
         layout,
         _recipe(arguments, zero) | ({"cp_exchange": "all-to-all"} if cp > 1 else {}),
@@ -95,7 +98,7 @@ def spread_of(arguments: Arguments, call: Invocation, chips: int | None) -> Spre
         micro_batch=micro_batch or (batch and batch // (dp * (accumulation or 1))) or None,
         global_batch=batch,
         accumulation=accumulation,
-        dp_overlap=arguments.truth(_OVERLAP),
+        dp_overlap=arguments.truth(OVERLAP),
     )
 
 
@@ -118,7 +121,7 @@ def settings_of(job: Job) -> Settings:
     offload = job.recipe.offload or ()
     return {
         STAGE: job.layout.zero,
-        _OVERLAP: job.stack.dp_overlap,
+        OVERLAP: job.stack.dp_overlap,
         _MICRO_BATCH: job.layout.micro_batch,
         _ACCUMULATION: job.microbatches,
         **{key: "cpu" if name in offload else "none" for name, key in OFFLOADS.items()},
@@ -139,12 +142,6 @@ def config_of(job: Job) -> dict[str, Any]:
     for name, key in OFFLOADS.items():
         offloaded = name in (recipe.offload or ())
         settings |= {key.replace("device", "pin_memory"): True} if offloaded else {key: None}
-    config: dict[str, Any] = {}
-    for name, value in settings.items():
-        if value is not None:
-            *path, last = name.removeprefix("config.").split(".")
-            table = config
-            for part in path:
-                table = table.setdefault(part, {})
-            table[last] = value
-    return config
+    return nested(
+        {name.removeprefix("config."): value for name, value in settings.items() if value is not None}
+    )

@@ -4,11 +4,8 @@ import re
 from typing import Any
 
 from meshplan.trainers.deepspeed import config
-from meshplan.trainers.transformers.option_classes import format_of
 from meshplan.trainers.transformers.read import read
-from meshplan.trainers.transformers.write import EXPORTER
-
-__all__ = ["EXPORTER", "FORMATS"]
+from meshplan.trainers.transformers.unmodelled import format_of
 
 
 def _recognises(words: list[str], document: dict[Any, Any]) -> bool:

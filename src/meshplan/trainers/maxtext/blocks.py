@@ -9,7 +9,7 @@ from meshplan.spec.model import Model
 @dataclass(frozen=True)
 class DecoderBlock:
     traits: tuple[str, ...] = ()
-    cycle: str = "A"  # of mixers, which one step of its scan over layers runs
+    cycle: str = "A"  # the layers in one step of its scan: A full attention, W window, L linear
     experts: Literal["never", "always", "optional"] = "never"
     shared_experts: bool = False
     muon: bool = False  # configs/types.py lists the blocks whose tensors Muon knows
@@ -42,7 +42,7 @@ _KNOWN_BY_SHAPE = ("deepseek", "gemma", "gemma4", "gemma4_small", "qwen3_5")
 
 
 def block_of(model: Model) -> str:
-    """The block that comes nearest. `shape.lacks` says what it leaves out."""
+    """The block that is closest to the model. `shape.lacks` says what it leaves out."""
     if model.mla and model.moe:
         return "deepseek"
     if model.layer_embedding:

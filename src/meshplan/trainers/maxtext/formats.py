@@ -1,20 +1,19 @@
 """MaxText's YAML and its key=value arguments."""
 
-from meshplan.launch_files.config_format import ConfigFormat, Exporter
+from meshplan.launch_files.config_format import ConfigFormat
 from meshplan.launch_files.options import Options, Settings
 from meshplan.spec.job import Job
 from meshplan.trainers.maxtext import keys
 from meshplan.trainers.maxtext.read import read
 from meshplan.trainers.maxtext.remat import kept_tensors, read_remat, remat_settings
-from meshplan.trainers.maxtext.shape import lacks
 from meshplan.trainers.maxtext.sources import recognises
 from meshplan.trainers.maxtext.switches import read_switches, switch_settings
-from meshplan.trainers.maxtext.write import canonical, layout_settings, write
+from meshplan.trainers.maxtext.write import layout_settings
 from meshplan.trainers.presets import with_recipe
 
 
 def settings_for(job: Job, options: Options) -> Settings:
-    """Many spellings are priced alike, so a switch that the file already has is left as it is spelt."""
+    """Several settings can be priced alike, so one that already gives the job's value is left alone."""
     job = with_recipe(job)
     model, recipe, settings = job.model, job.recipe, layout_settings(job)
     recompute, modules, offloads = read_remat(options, model, [])
@@ -42,4 +41,3 @@ FORMATS = (
         priority=30,
     ),
 )
-EXPORTER = Exporter(lacks, write, canonical)

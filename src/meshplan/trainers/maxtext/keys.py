@@ -1,11 +1,9 @@
-"""Every key of MaxText's configs/base.yml that no reader asks for, by what it does to time and memory.
+"""The keys of MaxText's configs/base.yml that are not modelled, grouped by their effect on time and memory.
 
-Patterns spell underscores as hyphens. A key that acts only under another one is harmless itself.
+A * stands for any text. A key that acts only when another key is on counts as harmless itself.
 """
 
-import re
-
-from meshplan.launch_files.options import Settings
+from meshplan.launch_files.options import Settings, any_of
 from meshplan.trainers.maxtext.tuning import ATTENTION_TILES, STOCK_TILE
 
 BATCH, ACCUMULATION = "per_device_batch_size", "gradient_accumulation_steps"
@@ -13,13 +11,7 @@ MICROBATCHES, STAGE_LAYERS = "num_pipeline_microbatches", "num_layers_per_pipeli
 REPEATS = "num_pipeline_repeats"
 
 
-def _any_of(*groups: str) -> re.Pattern[str]:
-    """Whole names, in which * stands for any text."""
-    names = " ".join(groups).replace("_", "-").replace("*", ".*").split()
-    return re.compile(f"^({'|'.join(names)})$")
-
-
-HARMLESS = _any_of(
+HARMLESS = any_of(
     # The run and its files.
     "base_config base_output_directory run_name steps hardware override_model_config jax_* skip_jax_* *_seed",
     "load_* save_* *checkpoint* mtc_* elastic_* compiled_trainstep_file compile_topology* internal_compile*",
@@ -61,7 +53,7 @@ HARMLESS = _any_of(
     "interleave_moe_layer_step first_num_hash_layers retry_dropless_first_steps",
     "first_phase_ragged_buffer_factor ulysses_context_sharding quantize_router_proj",
 )
-SPEED_ONLY = _any_of(
+SPEED_ONLY = any_of(
     "sa_* local_sa_* *use_splash_scheduler use_tokamax_* use_jax_splash force_q_layout dq_reduction_steps",
     "use_max_logit_estimate *cost_estimate* experimental_sa_* ring_scan_unroll",
     "context_parallel_reorder_strategy wi_tile_* wo_tile_* megablox use_gmm_v2* merge_gating_gmm",
@@ -75,11 +67,11 @@ SPEED_ONLY = _any_of(
     "unquantized_modules weight_block_size muon_type muon_use_all_to_all enable_rampup_batch_size",
     "max_checkify float32_gate_logits float32_weight_sum mtp_reuse_input_embedding moe_chunk_barrier",
 )
-SAVES_MEMORY = _any_of(
+SAVES_MEMORY = any_of(
     "mu_dtype ragged_buffer_factor num_moe_*_chunks moe_use_direct_token_gather mla_qk_head_chunk_size",
     "trainable_parameters_mask lora.* cast_logits_to_fp32 set_remat_policy_on_layers_per_stage",
 )
-COSTS_MEMORY = _any_of(
+COSTS_MEMORY = any_of(
     "remat_policy",
     "use_multimodal use_audio dropout_rate activations_in_float32 logits_dot_in_fp32 float32_qk_product",
     "float32_logits vocab_tiling_ag_once pipeline_fsdp_ag_per_repeat pipeline_delay_activation_forwarding",

@@ -37,15 +37,15 @@ def _schedule(options: Options, model: Model, pp: int) -> dict[str, Any]:
     return {"schedule": "gpipe" if pp > 1 else "1f1b"}
 
 
-def _layout(options: Options, call: Invocation, mesh: dict[str, int], in_a_pass: int) -> dict[str, Any]:
+def _layout(options: Options, call: Invocation, mesh: dict[str, int], pass_sequences: int) -> dict[str, Any]:
     cores, pp, tp = devices_per_chip(call.chip), mesh["pipeline"], mesh["tensor"]
     shard = mesh["fsdp"] * mesh["expert"]
     dp = max(mesh["data"] * shard // cores, 1)
     stated = max(options.whole(MICROBATCHES, least=-1) or 0, 0)
     microbatches = (stated or pp) if pp > 1 else 1
-    if not call.given.micro_batch and (in_a_pass < 1 or in_a_pass % (dp * microbatches)):
+    if not call.given.micro_batch and (pass_sequences < 1 or pass_sequences % (dp * microbatches)):
         raise InputError(
-            f"{BATCH} makes {in_a_pass} sequences a pass, which {dp * microbatches} data-parallel "
+            f"{BATCH} makes {pass_sequences} sequences a pass, which {dp * microbatches} data-parallel "
             "microbatches do not divide. Correct it, or --chips."
         )
     shards_optimizer = options.truth("shard_optimizer_over_data")
@@ -59,13 +59,13 @@ def _layout(options: Options, call: Invocation, mesh: dict[str, int], in_a_pass:
         "shard": dp if shards_optimizer else shard // gcd(shard, cores),
         "zero": 1 if shards_optimizer else 3,
         "sp": tp > 1,
-        "micro_batch": call.given.micro_batch or in_a_pass // (dp * microbatches),
+        "micro_batch": call.given.micro_batch or pass_sequences // (dp * microbatches),
         "first_stage_less": 0,
         "last_stage_less": 0,
     }
 
 
-def _workload(options: Options, call: Invocation, in_a_pass: int) -> dict[str, Any]:
+def _workload(options: Options, call: Invocation, pass_sequences: int) -> dict[str, Any]:
     options.accept(ACCUMULATION)
     precision = options.choice("dtype", {"bfloat16": "bf16", "float32": "fp32", "float16": "fp16"}) or "bf16"
     if re.search("fp8", options.peek("quantization") or ""):
@@ -76,7 +76,7 @@ def _workload(options: Options, call: Invocation, in_a_pass: int) -> dict[str, A
     masks_documents = options.truth("packing") and call.chip.fabric != "torus"
     return {
         "seq_len": seq_len,
-        "global_batch": call.given.batch or in_a_pass * options.count(ACCUMULATION),
+        "global_batch": call.given.batch or pass_sequences * options.count(ACCUMULATION),
         "precision": precision,
         **({"document_len": seq_len} if masks_documents else {}),
     }
@@ -93,14 +93,14 @@ def read(call: Invocation) -> Reading:
     stated, (mesh, chips, slices) = read_model(options, call.given), read_mesh(options, call, notes)
     model = call.given.model or stated
     assert model is not None  # read_model gives None only where the user gave one
-    in_a_pass = int(options.amount(BATCH) * chips * devices_per_chip(call.chip))
-    layout = _layout(options, call, mesh, in_a_pass) | _schedule(options, model, mesh["pipeline"])
+    pass_sequences = int(options.amount(BATCH) * chips * devices_per_chip(call.chip))
+    layout = _layout(options, call, mesh, pass_sequences) | _schedule(options, model, mesh["pipeline"])
     layout["recompute"], modules, offloads_activations = read_remat(options, model, notes)
     recipe = read_switches(options, model, piped=mesh["pipeline"] > 1)
     recipe["offload"] += ["activations"] * offloads_activations
     if call.given.recompute in (None, layout["recompute"]):
         recipe |= modules
-    workload = _workload(options, call, in_a_pass)
+    workload = _workload(options, call, pass_sequences)
     stack = {"attention": "naive" if options.text("attention") == "dot_product" else None}
     cluster = {"chips": chips} | ({"slices": slices} if slices > 1 else {})
     accept_usual(options, shape_settings(model))

@@ -1,7 +1,7 @@
-"""Recomputation. MaxText names the tensors that a layer keeps, where a recipe names what is run again.
+"""Activation checkpointing. MaxText lists the tensors that a layer keeps; a recipe lists what it recomputes.
 
-The policies are those of `get_remat_policy` in layers/nnx_decoders.py. Norms and activations have no named
-tensor, so they are always run again.
+The policies are those of `get_remat_policy` in layers/nnx_decoders.py. Norms and activation functions have no
+named tensor, so they are always recomputed.
 """
 
 from copy import deepcopy
@@ -52,7 +52,7 @@ _OFFLOADED_BY = {"qkv_proj_offloaded": _QKV, "minimal_offloaded": _MINIMAL}
 
 
 def kept_tensors(model: Model, recompute: str, modules: tuple[str, ...] | None) -> frozenset[str]:
-    """What a layer keeps beside its input. MaxText cannot keep more than it does for `none`."""
+    """The tensors that a layer keeps in addition to its input."""
     if recompute == "full":
         return frozenset()
     redone = set(modules or ())
@@ -92,7 +92,7 @@ def _places(options: Options) -> tuple[str, dict[str, str]]:
 
 
 def _redone(model: Model, kept: set[str]) -> tuple[str, ...] | None:
-    """None where even attention's inputs are made again, which is nearest to full recomputation."""
+    """The recomputed modules. None if even attention's inputs are recomputed, which counts as full."""
     has_queries = bool(kept & {"query_proj", "qkv_proj"})
     if not has_queries and not (model.mla and kept & _LATENTS):
         return None
@@ -109,7 +109,7 @@ def _redone(model: Model, kept: set[str]) -> tuple[str, ...] | None:
 
 
 def read_remat(options: Options, model: Model, notes: list[str]) -> tuple[str, dict[str, Any], bool]:
-    """The kind of recomputation, its keys of the recipe, and whether activations wait on the host."""
+    """The kind of recomputation, its keys of the recipe, and whether activations are offloaded."""
     policy, places = _places(options)
     modules, offloads = _redone(model, set(places)), "offload" in places.values()
     recompute = "none" if modules == _ALWAYS_REDONE else "selective" if modules else "full"

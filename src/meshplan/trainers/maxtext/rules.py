@@ -16,7 +16,10 @@ LOSS_CHUNKS = 8
 
 
 def per_device_batch(workload: Workload, layouts: Layouts) -> Array:
-    """Sequences of one pass over the chip count. A pipeline takes all its microbatches in one pass."""
+    """MaxText's batch size: the sequences in one pass, per chip.
+
+    A pipeline's pass has all its microbatches.
+    """
     sequences = np.where(layouts.pp > 1, workload.global_batch // layouts.dp, layouts.micro_batch)
     return np.asarray(sequences / (layouts.tp * layouts.cp * layouts.pp))
 
@@ -129,7 +132,7 @@ def _recompute_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
         "norms and activation among recompute_modules: it cannot keep them",
     )
     if model.moe and has_dense_mlp(model):
-        yield other | ~moe | mlp, "mlp beside moe in recompute_modules: their tensors share names"
+        yield other | ~moe | mlp, "mlp as well as moe in recompute_modules: their tensors share names"
 
 
 def _state_rules(jobs: base.Candidates) -> Iterator[base.Rule]:

@@ -90,7 +90,7 @@ def shape_settings(model: Model) -> Settings:
 
 def lacks(model: Model, seq_len: int | None) -> list[str]:
     if block_of(model) == "gpt3" and not model.positions:
-        return ["biases beside rotary or ALiBi positions"]
+        return ["biases together with rotary or ALiBi positions"]
     block = block_of(model)
     if model.mtp_layers and (len(BLOCKS[block].cycle) > 1 or block.startswith("qwen")):
         # models/models.py would give each a whole cycle of layers, and fails to construct Qwen's.
@@ -143,7 +143,7 @@ def _named_model(name: str) -> Model | None:
 
 
 def read_model(options: Options, given: Given) -> Model | None:
-    """None where only the user's --model tells."""
+    """The model. None if the options do not give one and --model does."""
     options.accept("model_name")
     name = options.peek("model_name") if given.model else options.text("model_name", flag="--model")
     preset = _named_model(name or "")

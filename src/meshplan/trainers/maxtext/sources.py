@@ -30,7 +30,7 @@ def _is_stock(path: str, call: Invocation) -> bool:
 
 
 def _document(call: Invocation, words: list[str], notes: list[str]) -> dict[Any, Any]:
-    """The YAML file, over those that it names as its base."""
+    """The YAML file, merged with the files that it names as `base_config`."""
     path = next((word for word in words if word.endswith((".yml", ".yaml")) and "=" not in word), None)
     document = call.document or ({} if path is None or _is_stock(path, call) else call.open_document(path))
     base = document.get("base_config")
@@ -77,7 +77,7 @@ def gather(call: Invocation, defaults: Settings, notes: list[str]) -> Options:
 
 
 def accept_usual(options: Options, exported: Settings) -> None:
-    """An option is priced rightly at MaxText's default, and at the value that an export gives it."""
+    """Mark an option as modelled if it has MaxText's default, or the value that an export would give it."""
     stock, tuned = (
         {key_of(key): text_of(value).lower() for key, value in each.items()} for each in (STOCK, exported)
     )

@@ -1,4 +1,4 @@
-"""The libtpu flags and kernel tiles of Google's own recipes, on whose speed the prices are fitted.
+"""The libtpu flags and kernel tiles of Google's recipes, to whose speed the cost model is fitted.
 
 Paths are in MaxText 0.2.5.
 """
@@ -9,7 +9,7 @@ from meshplan.launch_files.options import Settings
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job
 
-# configs/tpu/v5e, v5p and v6e: run collectives beside the matmuls, also the reductions between slices.
+# configs/tpu/v5e, v5p and v6e: overlap collectives with matmuls, including reductions between slices.
 _OVERLAP = (
     "xla_enable_async_all_gather=true",
     "xla_tpu_overlap_compute_collective_tc=true",

@@ -6,7 +6,7 @@ from typing import Any
 from meshplan.catalog.hardware import chip_of
 from meshplan.catalog.tpu_slices import devices_per_chip, no_such_slice, slice_count
 from meshplan.launch_files import scripts
-from meshplan.launch_files.config_format import Draft
+from meshplan.launch_files.config_format import Draft, Exporter
 from meshplan.launch_files.options import Settings, text_of
 from meshplan.spec.columns import Layouts
 from meshplan.spec.job import Job
@@ -14,7 +14,7 @@ from meshplan.trainers.maxtext.keys import ACCUMULATION, BATCH, MICROBATCHES, RE
 from meshplan.trainers.maxtext.mesh import MESH_DEFAULTS, SPLIT_AXES, mesh_settings
 from meshplan.trainers.maxtext.remat import kept_tensors, remat_settings
 from meshplan.trainers.maxtext.rules import per_device_batch
-from meshplan.trainers.maxtext.shape import shape_settings
+from meshplan.trainers.maxtext.shape import lacks, shape_settings
 from meshplan.trainers.maxtext.switches import numerics_settings, switch_settings
 from meshplan.trainers.maxtext.tuning import libtpu_flags, tuning_settings
 from meshplan.trainers.presets import recipe_of
@@ -115,7 +115,7 @@ def write(job: Job) -> Draft:
     )
 
 
-def canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
+def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
     """Jobs that differ only in these keys run alike."""
     layout, recipe = job.layout, recipe_of(job)
     kept = kept_tensors(job.model, layout.recompute, recipe.recompute_modules)
@@ -134,3 +134,6 @@ def canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
     if layout.pp > 1 and layout.vpp == 1:
         alike["layout.schedule"] = "gpipe"
     return meaning | alike
+
+
+EXPORTER = Exporter(lacks, write, _canonical)

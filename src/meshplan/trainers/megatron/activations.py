@@ -57,7 +57,7 @@ def rules(jobs: Candidates) -> Iterator[Rule]:
     yield kept | ~recipe.has("cuda_graphs", "partial"), "no partial cuda_graphs to offload activations"
     if model.mamba:  # only transformer_block.py enters the offloading context
         yield kept, "a model without Mamba layers to offload activations"
-    elif model.moe:  # and the overlapped schedule goes round that block
+    elif model.moe:  # and the overlapped schedule bypasses that block
         yield kept | ~recipe.ep_overlap, "ep_overlap off to offload activations"
 
 
@@ -116,7 +116,8 @@ def read_recompute(
         if layers == 0:
             return "none", {}
         return kind, {"recompute_layers": (layers or 1) * vpp if (layers or 1) < chunk else None}
-    # A whole group is alive while its gradients are taken, but for one of the pp microbatches in flight.
+    # `uniform` recomputes a group of layers at once, and holds all of their activations for the backward
+    # pass. That is for one microbatch only, so it takes as much memory as 1/pp of them held for all.
     group = min(_peeked(options, flag), chunk)
     if (kept := (group - 1) // pp) < 2:
         options.whole(flag)

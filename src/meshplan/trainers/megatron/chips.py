@@ -31,7 +31,7 @@ def has_multicast(chip: Hardware) -> bool:
     return has_nvlink(chip) and capability(chip) >= HOPPER and chip.scale_up_domain >= 8
 
 
-def figures_of_a_die(chip: Hardware) -> dict[str, float]:
+def mi250_die_figures(chip: Hardware) -> dict[str, float]:
     """An MI250X is two dies, and software sees each as a GPU of its own. Empty for any other chip."""
     if not chip.name.startswith("mi250") or chip.hbm_bytes <= _MI250_DIE_BYTES:
         return {}

@@ -11,7 +11,7 @@ from meshplan.launch_files.config_format import Invocation, Reading
 from meshplan.launch_files.options import Options, Settings, key_of
 from meshplan.spec.job import Job
 from meshplan.trainers.megatron.layout import DEGREES, ETP
-from meshplan.trainers.megatron.read import options_of, read_flags, settings_of_2022
+from meshplan.trainers.megatron.read import legacy_settings, options_of, read_flags
 from meshplan.trainers.megatron.stages import SLOTS
 from meshplan.trainers.megatron.translation import Translated
 
@@ -138,7 +138,7 @@ def _is_offloaded(flags: Options, key: str) -> bool:
 
 
 def settings_for(job: Job, options: Options) -> Settings:
-    settings = settings_of_2022(job, options) | {"--zero-stage": job.layout.zero}
+    settings = legacy_settings(job, options) | {"--zero-stage": job.layout.zero}
     if options.has(_STAGE):
         settings[_STAGE] = job.layout.zero
     if options.has("train_micro_batch_size_per_gpu"):

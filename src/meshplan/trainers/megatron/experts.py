@@ -105,7 +105,7 @@ def kernel_settings(job: Job) -> Settings:
 
 def overlap_settings(job: Job) -> Settings:
     overlap = bool(job.recipe.ep_overlap)
-    # training/arguments.py: a graph of attention cannot put off the gradients of biases.
+    # training/arguments.py: a CUDA graph of attention cannot delay the gradients of biases.
     delays = overlap and job.layout.zero < 2 and not {"qkv_bias", "out_bias"} & set(job.model.traits)
     flags: Settings = {"--overlap-moe-expert-parallel-comm": overlap, "--delay-wgrad-compute": delays}
     return flags | ({"--moe-shared-expert-overlap": None} if overlap else {})
@@ -130,7 +130,7 @@ def read(options: Options, notes: list[str]) -> dict[str, Any]:
         dispatcher = "deepep" if older or not backend else backend
         if options.peek(_BACKEND) == "ncclep":
             notes.append("Its ncclep dispatcher is priced as hybridep, the nearest in kind.")
-    # A cap without padding lowers the load as the data decides. It is left unread, and so reported.
+    # Without padding, how many tokens a capacity drops depends on the data. It is left unread, and reported.
     capacity = options.present(_PADDING) and options.has(_CAPACITY) and options.amount(_CAPACITY)
     forced = options.present("--moe-router-force-load-balancing")
     if not (forced or _balances(options)):

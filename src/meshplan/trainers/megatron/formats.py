@@ -4,14 +4,12 @@ import re
 from functools import partial
 from typing import Any
 
-from meshplan.launch_files.config_format import ConfigFormat, Exporter
+from meshplan.launch_files.config_format import ConfigFormat
 from meshplan.launch_files.options import key_of
-from meshplan.trainers.megatron import classes, deepspeed_fork, swift
+from meshplan.trainers.megatron import deepspeed_fork, swift, unmodelled
 from meshplan.trainers.megatron.layout import DEGREES
 from meshplan.trainers.megatron.programs import TOOLS
 from meshplan.trainers.megatron.read import read, settings_for
-from meshplan.trainers.megatron.read_shape import lacks
-from meshplan.trainers.megatron.write import canonical, write
 
 _OWN = {"num-layers", "hidden-size", "seq-length", "micro-batch-size", *map(key_of, DEGREES.values())}
 _PROGRAM = re.compile(r"(^|/)pretrain_(gpt|mamba|hybrid)\.py$")
@@ -33,10 +31,10 @@ def _recognises_fork(words: list[str], document: dict[Any, Any]) -> bool:
 _format = partial(
     ConfigFormat,
     trainer="megatron",
-    harmless=classes.HARMLESS,
-    speed_only=classes.SPEED_ONLY,
-    saves_memory=classes.SAVES_MEMORY,
-    costs_memory=classes.COSTS_MEMORY,
+    harmless=unmodelled.HARMLESS,
+    speed_only=unmodelled.SPEED_ONLY,
+    saves_memory=unmodelled.SAVES_MEMORY,
+    costs_memory=unmodelled.COSTS_MEMORY,
 )
 FORMATS = (
     _format("Megatron", recognises=_recognises, read=read, settings_for=settings_for, priority=50),
@@ -55,4 +53,3 @@ FORMATS = (
         priority=95,
     ),
 )
-EXPORTER = Exporter(lacks, write, canonical)

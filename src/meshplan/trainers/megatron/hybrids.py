@@ -21,7 +21,7 @@ _SIZES = {
 
 
 def pattern_of(model: Model, split: list[int]) -> str:
-    """Bars part the pipeline's chunks, and a slash starts each layer of multi-token prediction."""
+    """In the pattern, | separates pipeline chunks, and / starts a multi-token-prediction layer."""
     letter_of = {parts: letter for letter, parts in _PARTS.items()}
     layers = zip(model.mixer_pattern, model.feed_forward_pattern, strict=True)
     letters = "".join(letter_of.get(parts, "M") for parts in layers)

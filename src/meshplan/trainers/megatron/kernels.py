@@ -98,7 +98,7 @@ def attention_settings(job: Job) -> Settings:
         "--attention-backend": _BACKENDS.get(job.stack.attention or ""),
         "--flash-attention-version": job.stack.attention == "flash2" and 2,
         DOCUMENTS: job.workload.document_len is not None,
-        # Or else each sample comes with a mask of seq_len² bytes, which no kernel here reads.
+        # Without this, each sample comes with a mask of seq_len² bytes, which no kernel here reads.
         "--no-create-attention-mask-in-dataloader": True,
     }
 
@@ -126,7 +126,7 @@ def fusion_settings(job: Job) -> Settings:
 
 
 def _graphed_modules(job: Job) -> tuple[str, ...]:
-    """All that has fixed shapes, less what transformer_config.py refuses beside this recipe."""
+    """The modules with fixed shapes, except those that transformer_config.py refuses with this recipe."""
     model, recipe = job.model, job.recipe
     routers = model.moe is not None and "moe" not in (recipe.recompute_modules or ())
     return (
@@ -166,7 +166,7 @@ def read_attention(options: Options) -> str | None:
 
 
 def read_exchange(options: Options, cp: int) -> str | None:
-    """A list with a kind for each layer, or two nested kinds, is left unread, and so reported."""
+    """A different kind for each layer, or a2a+p2p, is not modelled. It is left unread, and so reported."""
     exchanges = {name: key for key, name in _EXCHANGES.items()} | {"allgather": "all-gather"}
     kinds = set(options.values.get("cp-comm-type") or ["p2p"])
     if cp == 1 or (len(kinds) == 1 and kinds <= set(exchanges)):
@@ -180,12 +180,14 @@ def read_loss(options: Options) -> str:
 
 
 def read_fusion(options: Options, model: Model) -> bool:
-    """The gating decides, as it is the one that changes what a layer keeps."""
+    """The fusion of SwiGLU or GELU decides, as it is the one that changes what a layer stores."""
     fused = not options.present(_gating_flag(model))
     options.accept("--no-bias-swiglu-fusion", "--no-bias-gelu-fusion")
     options.accept(*(("--moe-permute-fusion", "--moe-router-fusion") if fused else ("--no-rope-fusion",)))
-    options.accept(*["--no-rope-fusion"] * bool(model.sparse))
-    options.accept(*["--no-bias-dropout-fusion"] * ("expert_bias" in model.traits))
+    if model.sparse:
+        options.accept("--no-rope-fusion")
+    if "expert_bias" in model.traits:
+        options.accept("--no-bias-dropout-fusion")
     return fused
 
 

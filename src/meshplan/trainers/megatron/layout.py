@@ -38,7 +38,7 @@ def layout_settings(job: Job) -> Settings:
         **dict.fromkeys(_FSDP_ONLY),
         "--overlap-grad-reduce": overlap,
         "--overlap-param-gather": overlap and layout.zero > 0,
-        # One queue keeps tp's collectives ahead of their matmuls. FSDP and expert overlap need several.
+        # One CUDA queue starts tp's collectives before their GEMMs. FSDP and expert overlap need several.
         CONNECTIONS: 32 if job.recipe.ep_overlap else None if fsdp else 1,
     }
     if overlaps_tp and not chips.has_multicast(chip_of(job.cluster)):

@@ -112,7 +112,7 @@ def precision_settings(job: Job) -> Settings:
     return {
         "--bf16": precision not in ("fp16", "fp32"),
         "--fp16": precision == "fp16",
-        # Scales for small blocks leave no need for the wider range of e5m2.
+        # With a scale for each small block, gradients do not need the wider range of e5m2.
         "--fp8-format": precision in _FP8_RECIPES and ("hybrid" if precision == "fp8" else "e4m3"),
         "--fp8-recipe": _FP8_RECIPES.get(precision),
         "--fp4-format": precision == "nvfp4" and "e2m1",
@@ -194,7 +194,7 @@ def read_optimizer(options: Options) -> dict[str, Any]:
 
 
 def read_offload(options: Options) -> bool:
-    """A share of the state is priced as all of it. That share is left unread, and so reported."""
+    """Offloading a fraction of the state is priced as offloading all. The fraction is then reported."""
     share = "--optimizer-offload-fraction"
     text = options.peek(share) or "1"
     asked = options.present("--optimizer-cpu-offload")

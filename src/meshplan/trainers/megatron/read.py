@@ -8,7 +8,7 @@ from meshplan.launch_files.options import Options, Settings
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.trainers.megatron import activations, experts, kernels, numerics
-from meshplan.trainers.megatron.chips import figures_of_a_die
+from meshplan.trainers.megatron.chips import mi250_die_figures
 from meshplan.trainers.megatron.layout import (
     CONNECTIONS,
     COPIES,
@@ -20,16 +20,16 @@ from meshplan.trainers.megatron.layout import (
 from meshplan.trainers.megatron.programs import refuse_other_work
 from meshplan.trainers.megatron.read_shape import read_model
 from meshplan.trainers.megatron.stages import read_split, stages_of
-from meshplan.trainers.megatron.translation import Translated, in_todays_words
+from meshplan.trainers.megatron.translation import Translated, with_current_names
 from meshplan.trainers.megatron.write import SWITCH_SETTINGS, merged
 
-# Every price takes these for granted.
+# The estimate assumes these flags, so they are never reported.
 _ASSUMED = (
     *("--overlap-param-gather", "--manual-gc", "--no-check-for-nan-in-loss-and-grad"),
     *("--no-create-attention-mask-in-dataloader", "--init-model-with-meta-device"),
 )
 # Megatron-LM dropped these in 2023, before it had overlap or Transformer Engine by default.
-_OF_2022 = (
+_LEGACY_FLAGS = (
     *(activations.OLD_FULL, "--activations-checkpoint-method", "--data-impl", "--DDP-impl"),
     *("--model-parallel-size", "--no-query-key-layer-scaling"),
 )
@@ -37,8 +37,11 @@ _LATER = re.compile(r"--(context-|expert-|overlap-|tp-comm|use-mcore|transformer
 _COSTLY_MASK = 32768  # tokens, from which the loader's mask takes 1 GiB a sequence
 
 
-def is_of_2022(options: Options) -> bool:
-    return any(map(options.has, _OF_2022)) and not any(_LATER.match(f"--{key}") for key in options.values)
+def is_legacy(options: Options) -> bool:
+    """Whether the script is for a release from before 2023."""
+    return any(map(options.has, _LEGACY_FLAGS)) and not any(
+        _LATER.match(f"--{key}") for key in options.values
+    )
 
 
 def options_of(call: Invocation) -> Options:
@@ -50,16 +53,16 @@ def options_of(call: Invocation) -> Options:
 
 def read(call: Invocation) -> Reading:
     flags = Translated(options_of(call))
-    if is_of_2022(flags):
+    if is_legacy(flags):
         flags.fill("--transformer-impl", "local")
     return read_flags(call, flags, [])
 
 
 def read_flags(call: Invocation, flags: Translated, notes: list[str], chips: int | None = None) -> Reading:
-    """`chips` is what a wrapper's own settings imply, for when no launcher tells."""
+    """`chips` is the number that a wrapper's own settings give. It counts if no launcher gives one."""
     given = call.given
     refuse_other_work(call, flags, notes)
-    stated = read_model(in_todays_words(flags), given, notes)
+    stated = read_model(with_current_names(flags), given, notes)
     model, chips = given.model or stated, call.chip_count(chips)
     assert model is not None
     degrees = {name: flags.whole(flag) or 1 for name, flag in DEGREES.items()}
@@ -92,7 +95,7 @@ def read_flags(call: Invocation, flags: Translated, notes: list[str], chips: int
     }
     _note_assumptions(flags, model, workload["seq_len"], notes)
     cluster: dict[str, Any] = {"chips": chips}
-    if die := figures_of_a_die(call.chip):
+    if die := mi250_die_figures(call.chip):
         cluster["overrides"] = (given.cluster.get("overrides") or {}) | die
         notes.append(f"Each process has one die of an MI250X, so it is priced on {chips} GPUs of 64 GiB.")
     return Reading(stated, cluster, workload, layout, stack, flags.source, notes, recipe)
@@ -146,8 +149,8 @@ def _note_assumptions(flags: Options, model: Model, seq_len: int, notes: list[st
     flags.accept(*dropouts, *_ASSUMED)
 
 
-def todays_settings(job: Job, flags: Options) -> Settings:
-    """A switch that the file already has keeps the file's own details."""
+def current_settings(job: Job, flags: Options) -> Settings:
+    """The flags that set the job. A switch that already has the job's value is left as the file has it."""
     now = _read_switches(flags, job.model, job.workload.precision, job.layout.cp, [])
     idle = {"cp_exchange"} if job.layout.cp == 1 else set()
     changed = [key for key in SWITCH_SETTINGS if key not in idle and now.get(key) != getattr(job.recipe, key)]
@@ -156,12 +159,12 @@ def todays_settings(job: Job, flags: Options) -> Settings:
     return settings | ({} if flags.has(ETP) or job.layout.etp != job.layout.tp else {ETP: None})
 
 
-def settings_of_2022(job: Job, options: Options) -> Settings:
-    """Only what those releases had. A job that needs more does not read back, and so is not advised."""
+def legacy_settings(job: Job, options: Options) -> Settings:
+    """Only flags from before 2023. A job that needs later ones fails to read back, so it is not advised."""
     layout = job.layout
-    today = merged(job, layout_settings)
+    current = merged(job, layout_settings)
     tp = "--model-parallel-size" if options.has("--model-parallel-size") else DEGREES["tp"]
-    settings = {flag: today[flag] for flag in (DEGREES["pp"], "--micro-batch-size", "--global-batch-size")}
+    settings = {flag: current[flag] for flag in (DEGREES["pp"], "--micro-batch-size", "--global-batch-size")}
     settings |= {
         tp: layout.tp,
         "--num-layers-per-virtual-pipeline-stage": job.model.layers // (layout.pp * layout.vpp)
@@ -170,7 +173,7 @@ def settings_of_2022(job: Job, options: Options) -> Settings:
     }
     if options.has(activations.GRANULARITY) or options.has("--sequence-parallel"):  # both came in May 2022
         recompute = merged(job, activations.recompute_settings) | {activations.MODULES: None}
-        return settings | recompute | {"--sequence-parallel": today["--sequence-parallel"]}
+        return settings | recompute | {"--sequence-parallel": current["--sequence-parallel"]}
     full = layout.recompute == "full"
     if options.has("--activations-checkpoint-method"):
         return settings | {"--activations-checkpoint-method": "uniform" if full else None}
@@ -178,6 +181,6 @@ def settings_of_2022(job: Job, options: Options) -> Settings:
 
 
 def settings_for(job: Job, options: Options) -> Settings:
-    if is_of_2022(options):
-        return settings_of_2022(job, options)
-    return todays_settings(job, in_todays_words(Translated(options)))
+    if is_legacy(options):
+        return legacy_settings(job, options)
+    return current_settings(job, with_current_names(Translated(options)))

@@ -32,6 +32,7 @@ _NAMES = ("--model", "--mcore-model", "--load", "--pretrained-checkpoint")
 
 
 def _listed(node: ast.expr) -> list[int]:
+    """The list that an expression such as [0]*3+[1]*58 stands for. It is parsed, never evaluated."""
     match node:
         case ast.List(items) if all(isinstance(item, ast.Constant) for item in items):
             return [int(bool(ast.literal_eval(item))) for item in items]
@@ -45,7 +46,10 @@ def _listed(node: ast.expr) -> list[int]:
 
 
 def _pattern(options: Options, flag: str, layers: int, letters: str) -> str:
-    """`letters` are for 0 and for 1. A plain number N marks every Nth layer."""
+    """One letter per layer: `letters[0]` where the flag gives 0, else `letters[1]`.
+
+    N means every Nth layer.
+    """
     text = options.text(flag)
     if text is None:
         return letters[1] * layers
@@ -178,7 +182,7 @@ def _read_shape(options: Options, vocab: int) -> Model:
 
 
 def read_model(options: Options, given: Given, notes: list[str]) -> Model | None:
-    """None where the flags give no shape, and the user does."""
+    """The model. None if the flags do not give a shape and --model does."""
     options.accept("--vocab-size", "--padded-vocab-size")
     if not options.has("--hidden-size") and (given.model or not options.unresolved):
         return None if given.model else _named_model(options, notes)
@@ -213,6 +217,7 @@ def _named_model(options: Options, notes: list[str]) -> Model:
 
 
 def lacks(model: Model, seq_len: int | None) -> list[str]:
+    """The parts of the model that are lost when it is written as flags and read again."""
     options = Options()
     options.add_flags(plain_words(shape_settings(model, seq_len or 1)))
     try:

@@ -59,7 +59,7 @@ def _sparse_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
         for slot in (layer + layout.first_stage_less for layer, kind in enumerate(mixers) if kind == "R"):
             early = slot <= spare * (each + 1)
             whole = whole & (np.where(early, slot % (each + 1), (slot - spare) % np.maximum(each, 1)) > 0)
-        yield whole | (layout.pp == 1), "every pipeline chunk to start with a layer that chooses its own keys"
+        yield whole | (layout.pp == 1), "every pipeline chunk to start with a layer that has an indexer"
 
 
 def _pipeline_rules(jobs: base.Candidates) -> Iterator[base.Rule]:

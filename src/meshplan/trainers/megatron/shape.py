@@ -43,7 +43,7 @@ def has_idle_chunks(model: Model, seq_len: int) -> bool:
 
 def _pattern_text(pattern: str, letter: str) -> str:
     unit = shortest_unit(pattern)
-    if unit == letter * (len(unit) - 1) + "A":  # Megatron extends only this form to multi-token prediction
+    if unit == letter * (len(unit) - 1) + "A":  # only a plain number also covers multi-token prediction
         return str(len(unit))
     unit = unit if len(pattern) % len(unit) == 0 else pattern
     runs = "+".join(f"[{int(kind == letter)}]*{len(list(run))}" for kind, run in groupby(unit))
@@ -51,7 +51,7 @@ def _pattern_text(pattern: str, letter: str) -> str:
 
 
 def _sparse_settings(model: Model) -> Settings:
-    """After the first few layers, every so many choose keys, and those between reuse the choice."""
+    """The first layers each run the indexer. After them every Nth does, and the others reuse its top-k."""
     if model.sparse is None or model.mla is None:
         return {}
     first, _, rest = model.mixer_pattern.partition("R")
@@ -128,8 +128,7 @@ def shape_settings(model: Model, seq_len: int) -> Settings:
             "--moe-ffn-hidden-size": moe.expert_ffn,
             "--moe-shared-expert-intermediate-size": moe.shared_ffn or None,
             "--moe-latent-size": moe.latent,
-            "--moe-layer-freq": moe.dense_layers > 0
-            and not model.mamba
-            and _pattern_text(model.feed_forward_pattern, "E"),
         }
+        if moe.dense_layers and not model.mamba:
+            settings["--moe-layer-freq"] = _pattern_text(model.feed_forward_pattern, "E")
     return {flag: value for flag, value in settings.items() if value is not None and value is not False}

@@ -32,6 +32,7 @@ def stage_settings(job: Job) -> Settings:
 
 
 def _unrolled(text: str) -> list[int]:
+    """The layers of each chunk in a layout such as Et*3|(tt|)*29,m|L, where t is a layer."""
     unrolled, room = text.strip("'\"").replace(",", "").replace("\\", "")[:_LONGEST_LAYOUT], _LONGEST_LAYOUT
 
     def repeat(found: re.Match[str]) -> str:

@@ -10,7 +10,7 @@ from meshplan.launch_files.options import Options, Settings, key_of, text_of
 from meshplan.spec.job import Job
 from meshplan.spec.recipe import CHOICES
 from meshplan.trainers.megatron import activations
-from meshplan.trainers.megatron.read import read_flags, todays_settings
+from meshplan.trainers.megatron.read import current_settings, read_flags
 from meshplan.trainers.megatron.translation import Translated, with_valued_switches
 
 _COMMANDS = ("sft", "pt", "rlhf")
@@ -66,7 +66,7 @@ def recognises(words: list[str], document: dict[Any, Any]) -> bool:
 
 
 def _options(call: Invocation, words: list[str]) -> tuple[Options, dict[str, str]]:
-    """With the environment, which a configuration file may add to."""
+    """The options, and the environment variables. A configuration file may add to both."""
     options, document = Options(_DEFAULTS), call.document or {}
     named = words[1] if words[:1] == ["--config"] and words[1:] else "".join(words[:1])
     if named.endswith((".yaml", ".yml", ".json")):
@@ -130,12 +130,10 @@ def read(call: Invocation) -> Reading:
         replace(call, words=[]), flags, notes, _chips(environment) if at or environment else None
     )
     model = reading.model
-    if model and not flags.has(
-        "--hidden-size"
-    ):  # it leaves out a checkpoint's prediction layers unless asked
-        model = model.model_copy(
-            update={"mtp_layers": min(flags.whole("--mtp_num_layers", least=0) or 0, 64)}
-        )
+    if model and not flags.has("--hidden-size"):
+        # ms-swift drops a checkpoint's multi-token-prediction layers unless it is asked for them.
+        mtp_layers = min(flags.whole("--mtp_num_layers", least=0) or 0, 64)
+        model = model.model_copy(update={"mtp_layers": mtp_layers})
     if not flags.present("--packing"):
         options.add("unpacked-samples")
         notes.append("It does not pack samples. Each is priced at the full length, which is the worst case.")
@@ -144,7 +142,7 @@ def read(call: Invocation) -> Reading:
 
 def settings_for(job: Job, options: Options) -> Settings:
     """Only what ms-swift has. A job that needs more does not read back, and so is not advised."""
-    settings = todays_settings(job, _translate(options))
+    settings = current_settings(job, _translate(options))
     chunks = settings.pop("--num-virtual-stages-per-pipeline-rank")
     settings |= {
         "--virtual-pipeline-model-parallel-size": chunks,

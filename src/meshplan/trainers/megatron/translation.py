@@ -1,6 +1,6 @@
-"""Options as forks, wrappers and older releases spell them, in the words of today's Megatron."""
+"""Translate the options of forks, wrappers and older releases into current Megatron's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from meshplan.launch_files.options import Options, key_of
 
@@ -34,11 +34,12 @@ _OFF_FLAGS = {
     "apply_rope_fusion": "--no-rope-fusion",
     "bias_activation_fusion": "--no-bias-swiglu-fusion",
 }
+_NO_LEARNED_POSITIONS = ("--use-alibi-mask", "--use-alibi-position-embeddings", "--no-position-embedding")
 _ABSENT = ("false", "none", "null")
 
 
 class Translated(Options):
-    """A copy of a file's options that can be rewritten. What is understood here is understood there too."""
+    """A copy of a file's options that may be rewritten. Marking one as modelled marks the original too."""
 
     def __init__(self, source: Options) -> None:
         super().__init__()
@@ -60,10 +61,6 @@ class Translated(Options):
         if not self.has(name):
             self.add(name, *map(str, values))
 
-    def consume(self, names: Iterable[str]) -> bool:
-        """Whether any of these switches is given. All of them count as understood."""
-        return any([self.present(name) for name in names])  # noqa: C419
-
 
 def with_valued_switches(options: Options, defaults: Mapping[str, object]) -> Translated:
     """For wrappers in which a switch takes true or false. `defaults` are the wrapper's own."""
@@ -79,7 +76,7 @@ def with_valued_switches(options: Options, defaults: Mapping[str, object]) -> Tr
     return flags
 
 
-def in_todays_words(flags: Translated) -> Translated:
+def with_current_names(flags: Translated) -> Translated:
     for old, new in _SYNONYMS.items():
         if old != "--batch-size" or not flags.has(new):
             flags.rename(old, new)
@@ -92,7 +89,8 @@ def in_todays_words(flags: Translated) -> Translated:
         flags.fill("--quick-geglu")  # gated, without the narrower default width of --swiglu
     if flags.present("--use-rms-norm"):
         flags.fill("--normalization", "RMSNorm")
-    if flags.consume(("--use-alibi-mask", "--use-alibi-position-embeddings", "--no-position-embedding")):
+    flags.accept(*_NO_LEARNED_POSITIONS)
+    if any(map(flags.present, _NO_LEARNED_POSITIONS)):
         flags.fill("--position-embedding-type", "none")
     if window := flags.whole("--sliding-window"):
         flags.fill("--window-size", f"{window - 1},0")

@@ -34,6 +34,7 @@ def _of_same_size(model: Model) -> Model | None:
 
 
 def with_likely_vocabulary(model: Model, options: Options, notes: list[str]) -> Model:
+    """Guess the vocabulary from the tokenizer's name or a preset of the same size, and say so in a note."""
     named, kind = preset_in(options.peek("--tokenizer-model")), options.peek("--tokenizer-type")
     if kind is None and options.has("--merge-file"):
         kind = "GPT2BPETokenizer"

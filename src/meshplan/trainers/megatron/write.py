@@ -7,12 +7,13 @@ from typing import Any
 from meshplan.catalog.hardware import chip_of
 from meshplan.errors import InputError
 from meshplan.launch_files import scripts
-from meshplan.launch_files.config_format import Draft
+from meshplan.launch_files.config_format import Draft, Exporter
 from meshplan.launch_files.options import Settings
 from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
 from meshplan.trainers.megatron import activations, chips, experts, kernels, numerics
 from meshplan.trainers.megatron.layout import layout_settings
+from meshplan.trainers.megatron.read_shape import lacks
 from meshplan.trainers.megatron.shape import LAYERS_MODULE, has_idle_chunks, own_layer, shape_settings
 
 Part = Callable[[Job], Settings]
@@ -70,7 +71,7 @@ def _own_module(job: Job) -> dict[str, str]:
 
 
 def write(job: Job) -> Draft:
-    if figures := chips.figures_of_a_die(chip_of(job.cluster)):
+    if figures := chips.mi250_die_figures(chip_of(job.cluster)):
         overrides = " ".join(f"--override {name}={figure:.0f}" for name, figure in figures.items())
         raise InputError(
             "Megatron sees each MI250X as two GPUs of 64 GiB, so a layout of whole chips cannot be launched. "
@@ -78,7 +79,7 @@ def write(job: Job) -> Draft:
             field="cluster.hardware",
         )
     settings = _settings(job)
-    supply, meeting = scripts.meeting_place(job)
+    supply, rendezvous = scripts.rendezvous(job)
     model, module = job.model, _own_module(job)
     libraries = ", ".join(
         ["Transformer Engine", *experts.libraries(job), *numerics.libraries(job)]
@@ -89,7 +90,7 @@ def write(job: Job) -> Draft:
         files=module,
         environment={name: value for name, value in settings.items() if name.isupper()} | scripts.ALLOCATOR,
         prelude=[
-            *meeting,
+            *rendezvous,
             *['export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'] * bool(module),
             'if [ -n "${DATA_PATH:-}" ]; then',
             '  DATA=(--data-path "$DATA_PATH" --split 990,9,1',
@@ -117,10 +118,13 @@ def write(job: Job) -> Draft:
     )
 
 
-def canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
+def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
     same: dict[str, Any] = {"recipe.offload_share": activations.offloaded_layers(job)}
     if (job.recipe.recompute_layers or 0) // job.layout.vpp >= max(split_of(job)):
         same["recipe.recompute_layers"] = None
     if has_idle_chunks(job.model, job.workload.seq_len):
         same["model.traits"] = tuple(trait for trait in job.model.traits if trait != "chunked_window")
     return meaning | same
+
+
+EXPORTER = Exporter(lacks, write, _canonical)

@@ -4,7 +4,7 @@ from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import AttentionKernel, Workload
 from meshplan.spec.model import Model
 
-# The first three are kernels of torch's scaled_dot_product_attention, which masks only the future. The
+# The first three are kernels of torch's scaled_dot_product_attention, with a causal mask only. The
 # others take any mask: FlexAttention in Triton or on FlashAttention 4, and FlashAttention 3 or 4 itself.
 KERNEL_OF: dict[str, AttentionKernel] = {
     "math": "naive",

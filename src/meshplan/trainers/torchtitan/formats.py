@@ -3,12 +3,9 @@
 import re
 from typing import Any
 
-from meshplan.launch_files.config_format import ConfigFormat, Exporter
-from meshplan.spec.job import Job
-from meshplan.trainers.torchtitan.model import lacks
+from meshplan.launch_files.config_format import ConfigFormat
 from meshplan.trainers.torchtitan.read import read
-from meshplan.trainers.torchtitan.switches import backend_of
-from meshplan.trainers.torchtitan.write import settings_for, write
+from meshplan.trainers.torchtitan.write import settings_for
 
 _HARMLESS = re.compile(
     r"^(job\.(?!custom)|(metrics|checkpoint|profiling|profiler|lr-scheduler|tokenizer)\.)"
@@ -45,15 +42,6 @@ def _recognises(words: list[str], document: dict[Any, Any]) -> bool:
     return words[:1] not in (["chmod"], ["cp"], ["ls"], ["cat"]) and any(map(_PROGRAM.search, words))
 
 
-def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
-    alike: dict[str, Any] = {"stack.attention": backend_of(job), "recipe.sharded_by": None}
-    if meaning["layout.zero"] == 2 and job.layout.pp > 1:  # it then keeps weights gathered at either stage
-        alike["layout.zero"] = 3
-    if meaning["layout.zero"] == 0:  # nothing is sharded
-        alike["recipe.reduce_each_microbatch"] = None
-    return meaning | alike
-
-
 FORMATS = (
     ConfigFormat(
         "torchtitan",
@@ -68,4 +56,3 @@ FORMATS = (
         priority=40,
     ),
 )
-EXPORTER = Exporter(lacks, write, _canonical)

@@ -7,7 +7,7 @@ from typing import Any
 from meshplan.errors import InputError, shown
 from meshplan.launch_files.config_format import Given, Invocation, Reading, batch_of, data_parallel
 from meshplan.launch_files.options import Options, ask_for
-from meshplan.launch_files.shell.unknown import doubts, readable
+from meshplan.launch_files.shell.unknown import readable, unknown_parts
 from meshplan.launch_files.splits import lighter_ends
 from meshplan.spec.model import Model
 from meshplan.trainers.torchtitan.model import read_module
@@ -47,7 +47,7 @@ def _read_code(release: Release, call: Invocation, notes: list[str]) -> tuple[Mo
         release.set_defaults(shipped.options)
         return shipped_model(shipped.model), CodeSwitches.parse(shipped.switches)
     if call.given.model is None:
-        if doubts(name):
+        if unknown_parts(name):
             raise ask_for("--config", name)
         raise InputError(
             f"the configuration {shown(name)} is Python code, which is never run. Pass --model.",
@@ -164,7 +164,7 @@ def read(call: Invocation) -> Reading:
     if pp > 1 and batch > local_batch * dp:
         notes.append("It fills and drains the pipeline several times a step; one long pipeline is priced.")
     if pp > 1 and release.text("reshard") == "always":
-        notes.append("It gathers weights again for every microbatch, which is slower and leaner than priced.")
+        notes.append("It gathers weights for every microbatch: slower than priced, but with less memory.")
     layout |= _read_pipeline(release, model.layers, pp, notes)
     layout["micro_batch"] = given.micro_batch or _micro_batch(release, local_batch, pp)
     seq_len = options.count(release.name("seq_len"), flag="--seq-len", given=given.seq_len)

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshplan.launch_files.config_format import Invocation, Reading
 from meshplan.launch_files.options import Options, ask_for, key_of
-from meshplan.launch_files.shell.unknown import doubts
+from meshplan.launch_files.shell.unknown import unknown_parts
 from meshplan.spec.model import Model
 from meshplan.trainers.torchtitan.attention import KERNEL_OF, is_hopper_or_later
 from meshplan.trainers.torchtitan.recipe_rules import largest_capacity
@@ -30,7 +30,7 @@ _OPTIMIZERS = {"Adam": "adamw", "AdamW": "adamw", "Muon": "muon", "DistMuon": "m
 def _listed(options: Options, name: str) -> list[str]:
     """A list is JSON in a document, and words or commas on a command line. The option stays unread."""
     words = options.values.get(key_of(name)) or [options.peek(name) or ""]
-    if missing := doubts(*words):
+    if missing := unknown_parts(*words):
         raise ask_for(options.spelled(name), missing)
     return re.findall(r"[\w.]+", " ".join(words)[:2000])
 
@@ -66,7 +66,7 @@ def toml_switches(release: Release, flavor: str) -> CodeSwitches:
 def _recomputation(
     reading: Reading, release: Release, some: int | None, layers: int
 ) -> tuple[str, int | None]:
-    """The kind, and how many of a stage's layers if not all."""
+    """The kind of recomputation, and the number of a stage's layers that it covers (None for all)."""
     name, options = release.name("recompute"), release.options
     if (options.peek(name) or "").replace("_", "-") == "memory-budget":
         return "none", None  # left unread, as it saves an amount that only the compiler knows

@@ -51,13 +51,15 @@ def _state_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     if jobs.workload.precision == "fp32":
         yield master, "master_weights fp32 for precision fp32"
     # trainer.py, train_step; torch/distributed/pipelining/stage.py
-    moot = (layout.zero < 2) | (layout.dp * layout.cp == 1) | (base.microbatches(jobs.workload, layout) == 1)
+    no_effect = (
+        (layout.zero < 2) | (layout.dp * layout.cp == 1) | (base.microbatches(jobs.workload, layout) == 1)
+    )
     yield (
-        moot | np.logical_not(recipe.reduce_each_microbatch) | (layout.pp == 1),
+        no_effect | np.logical_not(recipe.reduce_each_microbatch) | (layout.pp == 1),
         "reduce_each_microbatch off with a pipeline",
     )
     yield (
-        moot | recipe.reduce_each_microbatch | (layout.pp > 1) | (layout.shard * layout.cp == 1),
+        no_effect | recipe.reduce_each_microbatch | (layout.pp > 1) | (layout.shard * layout.cp == 1),
         "reduce_each_microbatch on without a pipeline: it reduces gradients after every microbatch",
     )
     # distributed/fsdp.py, CPUOffloadPolicy
@@ -185,18 +187,18 @@ def _current_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
 
 def _earlier_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     """config/job_config.py of release 0.2.2."""
-    recipe, layout, lacks = jobs.recipe, jobs.layout, f"year {PYTHON_CONFIGS_SINCE} for"
-    yield ~recipe.has("loss", "chunked"), f"{lacks} loss chunked"
-    yield recipe.has("cuda_graphs", "none"), f"{lacks} cuda_graphs"
-    yield ~recipe.has("dispatcher", "hybridep"), f"{lacks} dispatcher hybridep"
-    yield layout.sp | (layout.tp == 1), f"{lacks} tp without sequence parallelism"
+    recipe, layout, newer = jobs.recipe, jobs.layout, f"year {PYTHON_CONFIGS_SINCE} for"
+    yield ~recipe.has("loss", "chunked"), f"{newer} loss chunked"
+    yield recipe.has("cuda_graphs", "none"), f"{newer} cuda_graphs"
+    yield ~recipe.has("dispatcher", "hybridep"), f"{newer} dispatcher hybridep"
+    yield layout.sp | (layout.tp == 1), f"{newer} tp without sequence parallelism"
     yield (
         recipe.has("optimizer_state", "fp32") | recipe.has("master_weights", "none"),
-        f"{lacks} optimizer_state bf16 beside master weights",
+        f"{newer} optimizer_state bf16 with master weights",
     )
     yield np.logical_not(recipe.ep_overlap) | (layout.schedule == DUALPIPE), "dualpipe for ep_overlap"
     layers, some = -(-jobs.model.layers // layout.pp), np.maximum(recipe.recompute_layers, 1)
     yield (
         layers // np.maximum(layers // some, 1) == some,
-        f"{lacks} recompute_layers other than every second, third or further layer",
+        f"{newer} recompute_layers other than every second, third or further layer",
     )

@@ -20,8 +20,8 @@ def _piped(name: str, since: int) -> dict[str, int]:
 
 
 _FLOAT8 = {"quantize.linear.float8": V0_2, "float8": OF_2024}
-# By our name: each spelling, newest first, and the generation from which it holds. An empty spelling ends it.
-# After the spelling of 2024 come those of its first months, which are read but not advised.
+# For each of our names: torchtitan's spellings, newest first, each with the generation that introduced it.
+# An empty spelling means that the option was removed. Of two from 2024, advice uses the first.
 SPELLINGS: dict[str, dict[str, int]] = {
     "replicate": _moved("data_parallel_replicate_degree", "training"),
     "shard": _moved("data_parallel_shard_degree", "training") | {"training.data_parallel_degree": OF_2024},
@@ -88,7 +88,7 @@ _DEFAULTS = {
     **dict.fromkeys(("offload", "no_graphs", "compile", "async_tp", "no_loss_parallel"), False),
     **dict.fromkeys(("balance", "fp8_gather"), False),
 }
-# Options that the next generation no longer has, oldest first.
+# How to tell a generation: by options that the next one no longer has. Oldest first.
 _SIGNS = {
     OF_2024: r"^(training|experimental)\.(\w+-parallel|enable-async)|^float8\.enable-float8-linear",
     EARLY_2025: r"^training\.batch-size",
@@ -103,7 +103,7 @@ def _negation(name: str) -> str:
 
 @dataclass(frozen=True)
 class Release:
-    """A file's options, by our names."""
+    """A file's options under our own names, whichever release of torchtitan it was written for."""
 
     options: Options
     generation: int = V0_3
@@ -125,14 +125,14 @@ class Release:
         return _YEARS[self.generation]
 
     def name(self, ours: str) -> str:
-        """As the file has it, or else as its release would. Empty if that release has no such option."""
+        """The option's name in the file, or else in the file's release. Empty if that release lacks it."""
         spellings = SPELLINGS[ours]
         present = (each for each in spellings if self.options.has(each) or self.options.has(_negation(each)))
         usual = (each for each, since in spellings.items() if since <= self.generation)
         return next(filter(None, present), "") or next(usual, "")
 
     def set_defaults(self, values: dict[str, object] | None = None) -> None:
-        """By default, torchtitan's own."""
+        """Set defaults by our names. Without `values`, torchtitan's own defaults."""
         for ours, value in (_DEFAULTS if values is None else values).items():
             if name := self.name(ours):
                 self.options.set_defaults({name: value})
@@ -153,7 +153,7 @@ class Release:
         return self.options.truth(name) and not negated
 
     def settings(self, values: dict[str, object]) -> Settings:
-        """Those that the release has: as keys of a TOML file, or as flags where there is a command."""
+        """`values` as TOML keys or as flags, whichever the file uses. Options it lacks are dropped."""
         settings: Settings = {}
         for ours, value in values.items():
             name = self.name(ours)

@@ -92,7 +92,7 @@ def _pipeline_rules(model: Model, workload: Workload, layouts: Layouts) -> Itera
 
 
 def _whole_backward(layouts: Layouts) -> Array:
-    """The others split the backward pass, and torch then repeats whatever is one node to autograd."""
+    """True for schedules that run the backward pass in one piece. The zero-bubble family splits it."""
     return np.asarray((layouts.pp == 1) | base.scheduled(layouts, "gpipe", "1f1b", "interleaved"))
 
 

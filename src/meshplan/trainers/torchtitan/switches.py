@@ -21,7 +21,7 @@ def priced_kernel(job: Job) -> AttentionKernel:
 
 
 def backend_of(job: Job) -> str:
-    """The backend of the kernel that is priced. Failing that FlexAttention, which runs every job."""
+    """The backend that has the kernel which the estimate assumes. If none does, FlexAttention."""
     backend = backend_for(priced_kernel(job), job.model, job.workload)
     lacks_kernel = backend == "flex_flash" and not is_hopper_or_later(chip_of(job.cluster))
     return "flex" if backend is None or lacks_kernel else backend
@@ -44,6 +44,7 @@ class CodeSwitches(Value):
         recipe, moe, share = job.recipe, job.model.moe, None
         if moe and recipe.capacity_factor:
             share = float(recipe.capacity_factor / largest_capacity(moe, job.layout.ep))
+        backend = recipe.dispatcher if recipe.dispatcher in ("deepep", "hybridep") else "standard"
         return cls.parse(
             {
                 "attention": backend_of(job),
@@ -52,9 +53,7 @@ class CodeSwitches(Value):
                 "chunked_loss": recipe.loss == "chunked",
                 "recompute_layers": recipe.recompute_layers,
                 "cp_rotate_method": ROTATIONS.get(recipe.cp_exchange or "", "allgather"),
-                "comm_backend": recipe.dispatcher
-                if recipe.dispatcher in ("deepep", "hybridep")
-                else "standard",
+                "comm_backend": backend,
                 "non_blocking_capacity_factor": share,
             }
         )

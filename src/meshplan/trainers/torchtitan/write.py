@@ -5,14 +5,14 @@ from math import ceil
 from typing import Any
 
 from meshplan.launch_files import scripts
-from meshplan.launch_files.config_format import Draft
+from meshplan.launch_files.config_format import Draft, Exporter
 from meshplan.launch_files.options import Options, Settings
 from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
 from meshplan.trainers.torchtitan.attention import KERNEL_OF
-from meshplan.trainers.torchtitan.model import config_module
+from meshplan.trainers.torchtitan.model import config_module, lacks
 from meshplan.trainers.torchtitan.releases import V0_1, V0_2, V0_3, Release
-from meshplan.trainers.torchtitan.switches import ROTATIONS, CodeSwitches, priced_kernel
+from meshplan.trainers.torchtitan.switches import ROTATIONS, CodeSwitches, backend_of, priced_kernel
 
 MODULE = "planned_model"
 SCHEDULES = {
@@ -34,7 +34,7 @@ _PACKAGES = {
 
 
 def _chunks(job: Job, release: Release) -> dict[str, Any]:
-    """torchtitan makes one or two chunks a rank by itself, and more from a chunk's size or a list of them."""
+    """torchtitan makes one or two chunks per rank by itself. More need a chunk size, or a list of chunks."""
     layout, split = job.layout, split_of(job)
     starts = [0, *accumulate(split)]
     if release.generation < V0_2:
@@ -129,15 +129,15 @@ def write(job: Job) -> Draft:
         **settings_for(job, release.options),
         "--metrics.log_freq": 1,  # so that a short run gives `calibrate` enough steps
     }
-    supply, meeting = scripts.meeting_place(job)
+    supply, rendezvous = scripts.rendezvous(job)
     packages = [_PACKAGES[value] for _, value in switches if value in _PACKAGES]
     packages += ["fla-core 0.5 (which fails with triton 3.9)"] * bool(job.model.linear_attention)
-    notes = [f"Beside torchtitan, install {', '.join([_TORCH, *packages])}."]
+    notes = [f"As well as torchtitan, install {', '.join([_TORCH, *packages])}."]
     if (kernel := KERNEL_OF[switches.attention]) != priced_kernel(job):
-        notes.append(f"Its attention is of the {kernel} generation. Set stack.attention so, to price that.")
+        notes.append(f"It runs {kernel} attention. To estimate that, set stack.attention to {kernel}.")
     return Draft(
         environment=scripts.ALLOCATOR,
-        prelude=[*meeting, 'export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'],
+        prelude=[*rendezvous, 'export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"'],
         command=[
             scripts.torchrun(job),
             f"-m torchtitan.train --module {MODULE} --config planned",
@@ -155,3 +155,15 @@ def write(job: Job) -> Draft:
         },
         notes=notes,
     )
+
+
+def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
+    alike: dict[str, Any] = {"stack.attention": backend_of(job), "recipe.sharded_by": None}
+    if meaning["layout.zero"] == 2 and job.layout.pp > 1:  # it then keeps weights gathered at either stage
+        alike["layout.zero"] = 3
+    if meaning["layout.zero"] == 0:  # nothing is sharded
+        alike["recipe.reduce_each_microbatch"] = None
+    return meaning | alike
+
+
+EXPORTER = Exporter(lacks, write, _canonical)

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from meshplan.spec.model import Model
 from meshplan.spec.module_names import BY_FAMILY, EVERY_TARGET, LATENT, LLAMA, QKV, Modules, modules_of
 
-__all__ = ["EVERY_TARGET", "default_targets", "module_names", "modules_of", "targets_named"]
-
 ALL_LINEAR = "all-linear"  # PEFT's word for every matrix but the head
 _KNOWN: Modules = {
     **{

@@ -67,7 +67,7 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Script:
-    """A kind of training script: what it does where an option is left out, and how it names its options."""
+    """A kind of training script, such as TRL's: its defaults, and its names for the options."""
 
     title: str
     defaults: Mapping[str, object] = field(default_factory=dict)  # by key of SPELLINGS
@@ -105,13 +105,16 @@ class Arguments(Options):
         self.script = script
         self.as_flags = as_flags  # the script gets them on its command line, and not in a file
         self.notes: list[str] = []
-        self.sharded_by: str | None = None  # once it is read
+        self.sharded_by: str | None = None  # fsdp or deepspeed, once the launcher's configuration is read
 
     def names(self, key: str) -> tuple[str, ...]:
         return self.script.spellings.get(key) or (key, *SPELLINGS.get(key, ()))
 
     def name(self, key: str) -> str:
-        """The name that the launch uses, or else the one that it would use. It has the script's default."""
+        """The name under which the launch gives this option, or would.
+
+        Also sets the script's default for it.
+        """
         names = self.names(key)
         self.accept(*names)
         name = next(filter(self.has, names), names[0])
@@ -128,7 +131,7 @@ class Arguments(Options):
         return not self.present(negation) and self.truth(name)
 
     def word(self, key: str) -> str:
-        """In lower case, and empty if there is none."""
+        """The value in lower case. Empty if there is none."""
         word = (self.text(self.name(key)) or "").strip().lower()
         return "" if word in ("none", "null") else word
 

@@ -6,12 +6,9 @@ from meshplan.launch_files.options import key_of
 from meshplan.launch_files.programs import base_names
 from meshplan.trainers.transformers import front_ends
 from meshplan.trainers.transformers.arguments import MICRO_BATCH
-from meshplan.trainers.transformers.option_classes import format_of
 from meshplan.trainers.transformers.other_training import method_named
 from meshplan.trainers.transformers.read import read
-from meshplan.trainers.transformers.write import EXPORTER
-
-__all__ = ["EXPORTER", "FORMATS"]
+from meshplan.trainers.transformers.unmodelled import format_of
 
 _TELLING = {key_of(MICRO_BATCH), "model-name-or-path"}
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation
-from meshplan.launch_files.options import flattened
 from meshplan.launch_files.programs import CONFIG_FLAGS, base_names, configuration_named, program_at
 from meshplan.readers.documents import parse_json
 from meshplan.trainers.accelerate import config as accelerate
@@ -42,7 +41,7 @@ def program_of(call: Invocation) -> tuple[str, int]:
 
 
 def gather(call: Invocation) -> Arguments:
-    """Flags win over the script's file, as in TrlParser."""
+    """All options of the launch. Flags win over the script's file, as they do in TRL."""
     (program, at), document = program_of(call), call.document or {}
     launcher_only = accelerate.is_config(document) or deepspeed.is_config(document)
     arguments, flags = Arguments(as_flags=bool(call.words)), Arguments()
@@ -101,8 +100,7 @@ def expand_tables(arguments: Arguments, call: Invocation) -> None:
     for key in [key for key in arguments.values if key.startswith("fsdp-config.")]:
         spelling, value = arguments.spellings[key], arguments.text(key)
         arguments.drop([key])
-        for name, each in flattened({f"fsdp_{spelling.partition('.')[2].removeprefix('fsdp_')}": value}):
-            arguments.add_as(name, spelling, each)
+        arguments.add_as(f"fsdp_{spelling.partition('.')[2].removeprefix('fsdp_')}", spelling, value)
 
 
 def _add_script_made_deepspeed(arguments: Arguments) -> None:

@@ -55,7 +55,7 @@ def _usual_keys(model: Model, seq_len: int) -> dict[str, Any]:
 
 
 def config_of(model: Model, seq_len: int = 8192) -> dict[str, Any] | None:
-    """In the model's own family, if that reads back as the same shape. Else as a plain Llama or the like."""
+    """The config in the model's own family, if that reads back as the same shape. Else a generic one."""
     plain = None
     with suppress(InputError):
         plain = to_hf_config(model, seq_len)

@@ -1,4 +1,4 @@
-"""Launches that look like fine-tuning but hold other models or passes, which a job cannot say."""
+"""Refuse launches that run more than one model or pass, such as DPO and GRPO. A job cannot describe them."""
 
 import re
 
@@ -23,15 +23,8 @@ _TELLING = {
     "teacher_model_name_or_path": "distillation",
 }
 _VISION_OPTIONS = (
-    *(
-        "vision_tower",
-        "mm_projector_type",
-        "image_folder",
-        "freeze_vision_tower",
-        "freeze_vit",
-        "tune_mm_vision",
-    ),
-    *("max_pixels", "image_max_pixels", "video_max_pixels", "image_size", "processor_type"),
+    *("vision_tower", "mm_projector_type", "image_folder", "freeze_vision_tower", "freeze_vit"),
+    *("tune_mm_vision", "max_pixels", "image_max_pixels", "video_max_pixels", "image_size", "processor_type"),
 )
 _VISION = re.compile(r"(?<![a-z])(vlm?|vision|llava|pixtral|paligemma|idefics|internvl|smolvlm)(?![a-z])")
 

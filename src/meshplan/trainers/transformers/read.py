@@ -1,19 +1,7 @@
-"""The one reader for launches of a transformers model: Trainer, TRL, Accelerate, DeepSpeed and front ends.
+"""The one reader for launches of a Hugging Face model: Trainer, TRL, Accelerate, DeepSpeed and front ends.
 
-`read` takes a command or a file. A front end with keys of its own calls `reading_of` instead:
-
-    script = Script("Axolotl", defaults={"max_length": 512}, spellings={"max_length": ("sequence_len",)})
-    arguments = Arguments(script, as_flags=False)
-    gather.add_document(arguments, call, document)        # or arguments.add_flags(words)
-    arguments.add_as("use_peft", "adapter", True)         # where values need translating, not only names
-    arguments.accept("adapter")
-    gather.expand_tables(arguments, call)                 # opens `deepspeed`, flattens `fsdp_config`
-    return reading_of(arguments, call)
-
-The keys that are asked for are those of `arguments.SPELLINGS`, with TRL's values. A DeepSpeed configuration
-that a front end has built in goes through `deepspeed.config.add_config`, and Accelerate's `fsdp_*` and
-`parallelism_config_*` keys are read as they are. Build the `ConfigFormat` with `option_classes.format_of`,
-which adds the classes of the shared options and the advice of `settings.settings_for`.
+`read` takes a command or a file. A front end such as Axolotl first translates its own keys to those of
+`arguments.SPELLINGS`, and then calls `reading_of`: see front_ends/front_end.py.
 """
 
 import re
@@ -44,11 +32,11 @@ from meshplan.trainers.transformers.arguments import (
     Arguments,
 )
 from meshplan.trainers.transformers.gather import gather, program_of
+from meshplan.trainers.transformers.launcher_config import LauncherConfig
 from meshplan.trainers.transformers.other_training import refuse_other_training
 from meshplan.trainers.transformers.script_rules import NAIVE_FAMILIES
-from meshplan.trainers.transformers.spread import Spread
 
-_REPLICA_BYTES = 16  # a parameter, for AdamW in mixed precision
+_REPLICA_BYTES = 16  # bytes per parameter, for AdamW in mixed precision
 
 
 def read(call: Invocation) -> Reading:
@@ -56,44 +44,45 @@ def read(call: Invocation) -> Reading:
     return reading_of(gather(call), call)
 
 
-def reading_of(arguments: Arguments, call: Invocation, program: str = "") -> Reading:
-    """`program` is the script's name or subcommand, which may tell of DPO or the like."""
+def reading_of(arguments: Arguments, call: Invocation) -> Reading:
     given = call.given
-    refuse_other_training(arguments, program, model_given=given.model is not None)
+    refuse_other_training(arguments, "", model_given=given.model is not None)
     stated_model = _model(arguments, call)
     model = given.model or stated_model
     pretrained = bool(arguments.peek(arguments.name("model_name_or_path")))
     lora = read_recipe.lora_of(arguments, model, given)
     if model and not lora:
         _assume_sharding(arguments, call, model)
-    spread = _spread(arguments, call)
-    precision, mixed = _precision(arguments, call, spread)
+    launcher = _launcher_config(arguments, call)
+    precision, mixed = _precision(arguments, call, launcher)
     compiled = arguments.is_on("torch_compile") | accelerate.is_compiled(arguments)
-    recompute, recipe = _recompute(arguments, call, spread, model)
+    recompute, recipe = _recompute(arguments, call, launcher, model)
     recipe |= read_recipe.numerics(arguments, lora, precision, mixed=mixed, pretrained=pretrained)
-    if arguments.sharded_by == "fsdp" and spread.layout["tp"] > 1:
+    if arguments.sharded_by == "fsdp" and launcher.layout["tp"] > 1:
         recipe["gradient_traffic"] = recipe["gradients"]  # transformers/distributed/fsdp.py
-    read_recipe.class_dropout(arguments, saved=bool(lora) and recompute != "full")
+    read_recipe.report_dropout(arguments, stores_activations=bool(lora) and recompute != "full")
     optimizer = read_recipe.optimizer(arguments)
-    recipe |= optimizer | spread.recipe | ({} if "optimizer" in spread.recipe else optimizer)
+    recipe |= launcher.recipe
+    if "optimizer" not in launcher.recipe:  # one in DeepSpeed's JSON replaces the script's
+        recipe |= optimizer
     recipe |= read_recipe.kernels(arguments, model, compiled=compiled)
     offloads = arguments.is_on("activation_offloading") | (
         arguments.is_on(CHECKPOINT_OFFLOAD) & (recompute == "full")
     )
-    recipe["offload"] = (*spread.offload, *["activations"] * offloads)
-    # A launcher's file alone, or a model without weights, is the job that its own trainer exports.
+    recipe["offload"] = (*launcher.offload, *["activations"] * offloads)
+    # Fine-tuning is a `transformers` job. Training from random weights is named after its sharding library.
     framework = "transformers" if pretrained or lora else arguments.sharded_by or "fsdp"
     if framework == "transformers" and arguments.sharded_by:
         recipe["sharded_by"] = arguments.sharded_by
-    micro_batch, workload = _batches(arguments, call, spread)
-    stack: dict[str, Any] = {"framework": framework, "compile": compiled, "dp_overlap": spread.dp_overlap}
+    micro_batch, workload = _batches(arguments, call, launcher)
+    stack: dict[str, Any] = {"framework": framework, "compile": compiled, "dp_overlap": launcher.dp_overlap}
     if arguments.word("attn_implementation") == "eager" or (model and model.family in NAIVE_FAMILIES):
         stack["attention"] = "naive"
     return Reading(
         stated_model,
-        {"chips": spread.chips},
+        {"chips": launcher.chips},
         workload | {"precision": precision},
-        spread.layout | {"micro_batch": micro_batch, "recompute": recompute},
+        launcher.layout | {"micro_batch": micro_batch, "recompute": recompute},
         stack,
         arguments,
         arguments.notes,
@@ -112,7 +101,7 @@ def _model(arguments: Arguments, call: Invocation) -> Model | None:
 
 
 def _assume_sharding(arguments: Arguments, call: Invocation, model: Model) -> None:
-    """A script's file alone leaves sharding to an unseen launcher. Replicas are assumed if they fit."""
+    """A script's YAML alone does not show the launcher. If a whole copy cannot fit, assume ZeRO-3."""
     alone = not call.words and arguments.script in (TRAINER, TRL, EARLY_TRL)
     if not alone or arguments.sharded_by or accelerate.trainer_fsdp(arguments) or call.chip_count() == 1:
         return
@@ -120,7 +109,7 @@ def _assume_sharding(arguments: Arguments, call: Invocation, model: Model) -> No
         deepspeed.add_config(arguments, {deepspeed.STAGE: 3})
         arguments.add_as("assumed-sharding", "the launcher's sharding,", "taken to be ZeRO-3")
         arguments.notes.append(
-            "It does not say how it is sharded, and a whole replica hardly fits a chip, so DeepSpeed's "
+            "It does not say how it is sharded, and a whole copy would not fit one chip, so DeepSpeed's "
             "ZeRO-3 is assumed. Check the command that launches it instead."
         )
 
@@ -131,7 +120,7 @@ def _is_plain_python(words: list[str]) -> bool:
     return bool(re.fullmatch(r"python[\d.]*", python)) and all(each.startswith("-") for each in switches)
 
 
-def _spread(arguments: Arguments, call: Invocation) -> Spread:
+def _launcher_config(arguments: Arguments, call: Invocation) -> LauncherConfig:
     chips = accelerate.chips_of(arguments, call)
     if not chips and _is_plain_python(call.words):
         chips = 1
@@ -141,32 +130,32 @@ def _spread(arguments: Arguments, call: Invocation) -> Spread:
                 "over all visible GPUs with DataParallel, which is not modelled. Start it with torchrun."
             )
     if arguments.sharded_by == "deepspeed":
-        spread = deepspeed.spread_of(arguments, call, chips)
-        arguments.is_on(SYNC_EACH_BATCH)  # DeepSpeed decides this by its stage
-        return spread
+        launcher = deepspeed.read_config(arguments, call, chips)
+        arguments.accept(SYNC_EACH_BATCH)  # DeepSpeed decides this by its stage
+        return launcher
     if accelerate.trainer_fsdp(arguments) or arguments.sharded_by:
-        spread = accelerate.fsdp_spread(arguments, call, call.chip_count(chips))
-        arguments.sharded_by = "fsdp" if spread.layout["zero"] else None
-        return spread if arguments.sharded_by else replace(spread, offload=())
+        launcher = accelerate.read_fsdp(arguments, call, call.chip_count(chips))
+        arguments.sharded_by = "fsdp" if launcher.layout["zero"] else None
+        return launcher if arguments.sharded_by else replace(launcher, offload=())
     if accelerate.launches(call.words) and not any(map(arguments.has, (accelerate.KIND, "--multi_gpu"))):
         arguments.add_as("unknown-sharding", "any sharding", "in Accelerate's saved configuration")
         arguments.notes.append(
             "Without --config_file, `accelerate launch` uses what `accelerate config` saved on that machine. "
             "Plain data parallelism is assumed. Name the file in the command to have it read."
         )
-    arguments.is_on(SYNC_EACH_BATCH)  # replicas keep whole gradients either way
-    return Spread(call.chip_count(chips), {"zero": 0}, {"reduce_each_microbatch": False})
+    arguments.accept(SYNC_EACH_BATCH)  # replicas keep whole gradients either way
+    return LauncherConfig(call.chip_count(chips), {"zero": 0}, {"reduce_each_microbatch": False})
 
 
-def _precision(arguments: Arguments, call: Invocation, spread: Spread) -> tuple[str, bool]:
-    """The precision, and whether autocast brings it about. The script's switches win over the launcher's."""
+def _precision(arguments: Arguments, call: Invocation, launcher: LauncherConfig) -> tuple[str, bool]:
+    """The precision, and whether it comes from autocast. The script's flags win over the launcher's."""
     flagged = [name for name in ("fp16", "bf16") if arguments.is_on(name)]
-    launcher, loaded = accelerate.precision_of(arguments), read_recipe.dtype_of(arguments, "dtype")
-    if launcher == "fp8" and flagged:
+    by_accelerate, loaded = accelerate.precision_of(arguments), read_recipe.dtype_of(arguments, "dtype")
+    if by_accelerate == "fp8" and flagged:
         arguments.notes.append(f"{flagged[0]} overrides the launcher's fp8, and the run fails. Turn it off.")
         flagged = []
-    configured = None if spread.precision == "fp32" and flagged else spread.precision
-    if mixed := call.given.precision or configured or next(iter(flagged), launcher):
+    configured = None if launcher.precision == "fp32" and flagged else launcher.precision
+    if mixed := call.given.precision or configured or next(iter(flagged), by_accelerate):
         return mixed, mixed != "fp32"
     if loaded in ("bf16", "fp16") and arguments.sharded_by != "deepspeed":
         return loaded, False
@@ -181,10 +170,10 @@ def _precision(arguments: Arguments, call: Invocation, spread: Spread) -> tuple[
 
 
 def _recompute(
-    arguments: Arguments, call: Invocation, spread: Spread, model: Model | None
+    arguments: Arguments, call: Invocation, launcher: LauncherConfig, model: Model | None
 ) -> tuple[str, dict[str, Any]]:
     by_script, every = arguments.is_on(CHECKPOINTING), arguments.number(EVERY_N_LAYERS) or 1
-    kind = call.given.recompute or ("full" if by_script or spread.recomputes else "none")
+    kind = call.given.recompute or ("full" if by_script or launcher.recomputes else "none")
     if kind == "none" and arguments.script is UNSEEN and not call.given.recompute:
         arguments.notes.append(
             "The file does not ask for recomputation. If your script does, pass --recompute full."
@@ -196,13 +185,13 @@ def _recompute(
     return kind, {"recompute_layers": -(-model.layers // every)} if model else {}
 
 
-def _batches(arguments: Arguments, call: Invocation, spread: Spread) -> tuple[int, dict[str, Any]]:
-    """The microbatch, and the workload but for its precision."""
+def _batches(arguments: Arguments, call: Invocation, launcher: LauncherConfig) -> tuple[int, dict[str, Any]]:
+    """The microbatch, and the keys of the workload other than its precision."""
     given = call.given
     name = arguments.name(MICRO_BATCH)
-    micro_batch = arguments.count(name, flag="--micro-batch", given=given.micro_batch or spread.micro_batch)
-    accumulation = arguments.number(ACCUMULATION) or spread.accumulation
-    if arguments.script is UNSEEN and not (accumulation or spread.global_batch or given.batch):
+    micro_batch = arguments.count(name, flag="--micro-batch", given=given.micro_batch or launcher.micro_batch)
+    accumulation = arguments.number(ACCUMULATION) or launcher.accumulation
+    if arguments.script is UNSEEN and not (accumulation or launcher.global_batch or given.batch):
         arguments.notes.append(
             "It gives no accumulation steps, so one is assumed. Pass --batch if there are more."
         )
@@ -213,7 +202,9 @@ def _batches(arguments: Arguments, call: Invocation, spread: Spread) -> tuple[in
         "seq_len": arguments.count(
             length if known else "the sequence length", flag="--seq-len", given=given.seq_len
         ),
-        "global_batch": given.batch or spread.global_batch or spread.dp * micro_batch * (accumulation or 1),
+        "global_batch": given.batch
+        or launcher.global_batch
+        or launcher.dp * micro_batch * (accumulation or 1),
     }
     arguments.is_on("packing")  # every sequence is priced as full
     if documents := arguments.number("document_len"):

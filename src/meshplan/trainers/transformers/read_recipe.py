@@ -6,6 +6,7 @@ from meshplan.catalog.models import is_stored_in_4_bits
 from meshplan.errors import InputError, shown
 from meshplan.launch_files.config_format import Given
 from meshplan.spec.model import Model
+from meshplan.spec.module_names import EVERY_TARGET
 from meshplan.spec.recipe import Recipe
 from meshplan.trainers.transformers import adapters
 from meshplan.trainers.transformers.arguments import EXPERTS, LIGER, LIGER_LAYERS, LIGER_LOSS, Arguments
@@ -75,15 +76,15 @@ def _targets(arguments: Arguments, named: str | None, model: Model | None) -> li
         arguments.notes.append(
             "It names no LoRA targets that are known, so every matrix but the head is assumed."
         )
-    return sorted(targets or adapters.EVERY_TARGET)
+    return sorted(targets or EVERY_TARGET)
 
 
-def class_dropout(arguments: Arguments, *, saved: bool) -> None:
-    """Dropout keeps a mask and a copy of each adapter's input. That matters if all layers' are `saved`."""
+def report_dropout(arguments: Arguments, *, stores_activations: bool) -> None:
+    """LoRA dropout stores a copy of each adapter's input. That costs memory if layers are not recomputed."""
     rate = arguments.peek("lora_dropout") or "0"
-    if saved or not rate.strip("0."):
+    if stores_activations or not rate.strip("0."):
         arguments.accept("lora_dropout")
-    if saved and rate.strip("0."):
+    if stores_activations and rate.strip("0."):
         arguments.add_as("unknown-lora-dropout", arguments.spelled("lora_dropout"), rate)
 
 
@@ -93,19 +94,13 @@ def numerics(
     """How weights, gradients and state are stored. `mixed` says whether autocast is on."""
     library, loaded = arguments.sharded_by, dtype_of(arguments, "dtype")
     quantised = bool(lora and lora.get("base") in ("4bit", "8bit"))
-    if (
-        loaded is None
-        and precision != "fp32"
-        and pretrained
-        and library != "deepspeed"
-        and (lora or not library)
-    ):
-        arguments.notes.append("It does not say in which type it loads the weights, so 16 bits are assumed.")
-    # From version 5, a checkpoint is loaded in its own type. A model that is made from a config is fp32.
-    half = loaded in ("bf16", "fp16") or (
-        loaded != "fp32" and precision != "fp32" and (pretrained or bool(lora))
-    )
-    half = precision != "fp32" if library == "deepspeed" else half
+    has_checkpoint = pretrained or bool(lora)
+    if library == "deepspeed":  # it casts the whole model
+        half = precision != "fp32"
+    else:  # transformers 5 loads a checkpoint in its own type, and makes a new model in fp32
+        half = loaded in ("bf16", "fp16") or (loaded != "fp32" and precision != "fp32" and has_checkpoint)
+        if half and loaded is None and pretrained and (lora or not library):
+            arguments.notes.append("It does not give a dtype for the weights, so 16 bits are assumed.")
     trained_half = half and precision == "bf16"
     recipe: dict[str, Any] = {}
     adapter = dtype_of(arguments, "adapter_dtype")

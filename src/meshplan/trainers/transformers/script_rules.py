@@ -8,10 +8,10 @@ from numpy import logical_not as no
 
 from meshplan.spec.columns import SELECTIVE, coded
 from meshplan.spec.model import Model
+from meshplan.spec.module_names import modules_of
 from meshplan.trainers.base import Candidates, Rule
-from meshplan.trainers.transformers.adapters import modules_of
 
-# Those whose norms Liger Kernel 0.8.7 replaces: liger_kernel/transformers/monkey_patch.py.
+# The families whose norms Liger Kernel 0.8.7 replaces: liger_kernel/transformers/monkey_patch.py.
 _LIGER_FAMILIES = frozenset(
     {
         *("deepseek_v2", "deepseek_v3", "deepseek_v4", "exaone4", "falcon_h1", "gemma", "gemma2"),

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from meshplan.launch_files.options import Options, Settings, flattened
+from meshplan.launch_files.options import Options, Settings, flattened, nested
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.deepspeed import config as deepspeed
@@ -25,7 +25,7 @@ from meshplan.trainers.transformers.gather import TABLES
 
 
 def library_of(job: Job) -> str | None:
-    """The one that shards a job whose recipe is resolved: fsdp, deepspeed, or None."""
+    """The library that shards the job: fsdp, deepspeed or None. The job's recipe must be filled in."""
     layout, framework = job.layout, job.stack.framework
     if framework == "fsdp":
         offloads = {"optimizer", "weights"} & set(job.recipe.offload or ())
@@ -34,7 +34,7 @@ def library_of(job: Job) -> str | None:
 
 
 def recomputes_by_fsdp(job: Job) -> bool:
-    """FSDP's own wrapper takes every layer. Tensor parallelism is set up by transformers, without it."""
+    """Whether FSDP does the activation checkpointing. It can only wrap every layer, and not with tp."""
     whole = job.layout.recompute == "full" and job.recipe.recompute_layers in (None, job.model.layers)
     return whole and library_of(job) == "fsdp" and job.layout.tp == 1
 
@@ -46,14 +46,7 @@ def every_n_layers(job: Job) -> int:
 
 def as_flags(settings: Settings) -> Settings:
     """Keys of one table become one flag that holds JSON. Switches get a value, as some are on by default."""
-    flags: Settings = {}
-    for name, value in settings.items():
-        *path, last = name.split(".")
-        table = flags
-        for part in path if value is not None else ():
-            table = table.setdefault(part, {})
-        if value is not None or not path:
-            table[last] = value
+    flags = nested({name: value for name, value in settings.items() if value is not None or "." not in name})
     return {
         f"--{name}": json.dumps(value) if isinstance(value, dict | bool) else value
         for name, value in flags.items()
@@ -61,7 +54,7 @@ def as_flags(settings: Settings) -> Settings:
 
 
 def _switches(job: Job, arguments: Arguments, *, by_fsdp: bool) -> dict[str, Any]:
-    """By key of SPELLINGS. A script has an option only where it is known to."""
+    """The job's switches, by key of SPELLINGS. Options that the script may not have are left out."""
     recipe, script, full = job.recipe, arguments.script, job.layout.recompute == "full"
     offloads, chunked = "activations" in (recipe.offload or ()), recipe.loss == "chunked"
     switches: dict[str, Any] = {CHECKPOINTING: full and not by_fsdp}
@@ -82,7 +75,7 @@ def _switches(job: Job, arguments: Arguments, *, by_fsdp: bool) -> dict[str, Any
 
 
 def _fsdp_settings(job: Job, arguments: Arguments) -> Settings:
-    """FSDP1 names a strategy, and so does the Trainer's own option. FSDP2 has sizes and a switch."""
+    """FSDP1 and the Trainer's --fsdp name a strategy, such as full_shard. FSDP2 takes sizes instead."""
     layout, settings = job.layout, accelerate.fsdp_settings(job)
     stage = 2 if layout.zero == 1 else layout.zero  # FSDP has no stage 1, and this is the nearest
     meaning = stage, stage > 0 and layout.shard < layout.dp
@@ -111,7 +104,7 @@ def _spelt(arguments: Arguments, name: str) -> str:
 
 
 def settings_for(job: Job, arguments: Options) -> Settings:
-    """Of the script's options, only those that must change."""
+    """The options that set the job. The script's own switches are listed only if they must change."""
     assert isinstance(arguments, Arguments)
     library, layout = library_of(job), job.layout
     settings: Settings = {}

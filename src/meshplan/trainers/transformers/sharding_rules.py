@@ -13,6 +13,7 @@ _WITHOUT_TP_PLAN = ("bloom", "falcon", "gpt2", "gpt_bigcode", "gptj", "mpt", "ne
 
 
 def where(applies: Array, rules: Iterable[Rule]) -> Iterator[Rule]:
+    """The rules, applied only to the jobs for which `applies` is True."""
     for holds, need in rules:
         yield no(applies) | holds, need
 
@@ -53,7 +54,7 @@ def under_fsdp(jobs: Candidates) -> Iterator[Rule]:
     yield layouts.zero >= 2, "zero 2 or 3 under FSDP"
     yield (
         (layouts.shard > 1) | ((layouts.dp == 1) & ((layouts.cp > 1) | (layouts.tp == 1))),
-        "shard above 1 beside tp, cp or replicas",
+        "shard above 1 with tp, cp or replicas",
     )
     yield from _tensor_parallel(jobs)
     yield from _context_parallel(jobs)
@@ -89,12 +90,12 @@ def _tensor_parallel(jobs: Candidates) -> Iterator[Rule]:
     yield whole | (recipe.lora_rank == 0), "tp 1 for LoRA"
     yield whole | (model.family not in _WITHOUT_TP_PLAN), "tp 1: this family of models has no tp_plan"
     # distributed/fsdp.py shards a model that was split as it loaded, and has none of Accelerate's options.
-    yield whole | ((layouts.zero == 3) & (layouts.cp == 1)), "zero 3 and cp 1 beside tp"
+    yield whole | ((layouts.zero == 3) & (layouts.cp == 1)), "zero 3 and cp 1 with tp"
     yield whole | no(offloads_state(jobs)), "tp 1 to offload the optimizer and the weights"
-    yield whole | (jobs.workload.precision in ("bf16", "fp32")), "bf16 or fp32 beside tp"
+    yield whole | (jobs.workload.precision in ("bf16", "fp32")), "bf16 or fp32 with tp"
     yield (
         whole | (recipe.gradient_traffic == recipe.gradients),
-        "gradient_traffic the same as gradients beside tp",
+        "gradient_traffic the same as gradients with tp",
     )
 
 

@@ -71,15 +71,15 @@ def _adapter_settings(job: Job) -> Settings:
         "load_in_8bit": lora.base == "8bit" or None,
         "load_in_4bit": four_bit,
         "use_bnb_nested_quant": four_bit,
-        "bnb_4bit_quant_storage": _loaded_dtype(job)
-        if four_bit and library == "fsdp"
-        else None,  # to be sharded
+        # FSDP can shard 4-bit weights only if they are stored in the type of the other weights.
+        "bnb_4bit_quant_storage": _loaded_dtype(job) if four_bit and library == "fsdp" else None,
     }
 
 
 def script_settings(job: Job) -> Settings:
     recipe, workload, library = job.recipe, job.workload, library_of(job)
     fsdp, liger = library == "fsdp", bool(recipe.fused_kernels) and not job.stack.compile
+    every, uses_ddp = every_n_layers(job), library is None and job.cluster.chips > 1
     # Pre-training fills every sequence. TRL refuses that beside context parallelism.
     wrapped = job.stack.framework != "transformers" and job.layout.cp == 1 and not workload.document_len
     return {
@@ -97,18 +97,14 @@ def script_settings(job: Job) -> Settings:
         "attn_implementation": _attention(job),
         EXPERTS: job.model.moe and ("eager" if recipe.expert_kernels == "looped" else "grouped_mm"),
         "activation_checkpointing": job.layout.recompute == "full" and not recomputes_by_fsdp(job),
-        "activation_checkpointing_kwargs.every_n_layers": every_n_layers(job)
-        if every_n_layers(job) > 1
-        else None,
+        "activation_checkpointing_kwargs.every_n_layers": every if every > 1 else None,
         "activation_offloading": "activations" in (recipe.offload or ()) or None,
         "chunked_loss": recipe.loss == "chunked",
         LIGER: liger or None,
         "torch_compile": job.stack.compile or None,
         "reduce_dtype": "float32" if fsdp and recipe.gradient_traffic == "fp32" else None,
-        # Looking for them copies the logits. Only a tower's weights go unused.
-        "ddp_find_unused_parameters": bool(job.model.towers)
-        if library is None and job.cluster.chips > 1
-        else None,
+        # The search for unused parameters copies the logits. Only a vision tower's weights go unused.
+        "ddp_find_unused_parameters": bool(job.model.towers) if uses_ddp else None,
         "save_only_model": job.layout.tp > 1 or None,  # the Trainer cannot save such an optimizer
         SYNC_EACH_BATCH: bool(recipe.reduce_each_microbatch) if fsdp else None,
     }
@@ -131,9 +127,9 @@ def _launcher(job: Job) -> Draft:
     )
     several = scripts.nodes_of(job)[0] > 1
     rank = '--machine_rank "${NODE_RANK:-${SLURM_NODEID:-0}}"'
-    place = f' {rank} --main_process_ip "$MASTER_ADDR" --main_process_port {scripts.PORT}' * several
+    place = f' {rank} --main_process_ip "$MASTER_ADDR" --main_process_port {scripts.PORT}'
     return Draft(
-        command=[f'accelerate launch --config_file "$HERE/{_ACCELERATE}"{place}', script],
+        command=[f'accelerate launch --config_file "$HERE/{_ACCELERATE}"{place if several else ""}', script],
         # One process that sees several GPUs would spread each microbatch over them.
         prelude=['export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}"'] * (job.cluster.chips == 1),
         files={_ACCELERATE: yaml.safe_dump(config, sort_keys=False)},
@@ -178,7 +174,7 @@ def packages_for(job: Job) -> list[str]:
 
 
 def write(job: Job) -> Draft:
-    launcher, model, (supply, meeting) = _launcher(job), _model(job), scripts.meeting_place(job)
+    launcher, model, (supply, rendezvous) = _launcher(job), _model(job), scripts.rendezvous(job)
     script = (Path(__file__).parent / "planned_train.tmpl").read_text(encoding="utf-8")
     return Draft(
         command=[
@@ -188,7 +184,7 @@ def write(job: Job) -> Draft:
             '--tokenizer_name="${TOKENIZER:-}" --data_path="${DATA_PATH:-}"',
             f'--max_steps {scripts.STEPS} --logging_steps 1 --output_dir output "$@"',
         ],
-        prelude=[*launcher.prelude, *meeting],
+        prelude=[*launcher.prelude, *rendezvous],
         environment=scripts.ALLOCATOR,
         files={SCRIPT: script, **launcher.files, **model.files},
         supply={
@@ -204,7 +200,7 @@ def write(job: Job) -> Draft:
 
 
 def _canonical(job: Job, meaning: dict[str, Any]) -> dict[str, Any]:
-    """The three trainers that export this script differ only in their usual recipes."""
+    """`transformers`, `accelerate` and `deepspeed` export one script, and differ only in their defaults."""
     job = with_recipe(job)
     recipe, lora = job.recipe, job.recipe.lora
     same: dict[str, Any] = {"stack.framework": "transformers", "recipe.sharded_by": library_of(job)}

@@ -1,4 +1,4 @@
-"""Programs that wrap the Trainer under keys of their own. Each is a table onto the reader in ../read.py."""
+"""Programs that wrap the Trainer in options of their own. Each is translated for the reader in ../read.py."""
 
 from meshplan.launch_files.config_format import ConfigFormat
 from meshplan.trainers.transformers.front_ends import (

@@ -9,7 +9,7 @@ from meshplan.launch_files.options import Settings, key_of
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.transformers import arguments as keys
-from meshplan.trainers.transformers.front_ends import meanings, sharding, sources
+from meshplan.trainers.transformers.front_ends import common, sharding, sources
 from meshplan.trainers.transformers.front_ends.front_end import FrontEnd
 from meshplan.trainers.transformers.front_ends.sharding import Zero
 from meshplan.trainers.transformers.front_ends.translation import Translation
@@ -20,7 +20,7 @@ _SCRIPT = keys.Script(
     "Axolotl",
     defaults={"max_length": 512, keys.MICRO_BATCH: 1, "use_peft": False},
     spellings={
-        meanings.MODEL: ("base_model",),
+        common.MODEL: ("base_model",),
         "config_name": ("base_model_config",),
         "max_length": ("sequence_len",),
         keys.MICRO_BATCH: ("micro_batch_size",),
@@ -82,19 +82,17 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     _numerics(arguments, call)
     _recomputation(arguments)
     _kernels(arguments)
-    meanings.note_padding(
-        arguments, packed=arguments.is_on("packing") or arguments.has("pretraining_dataset")
-    )
+    common.note_padding(arguments, packed=arguments.is_on("packing") or arguments.has("pretraining_dataset"))
     return call if sources.has_launcher(call, at) else _sized(arguments, call)
 
 
 def _refuse_other_training(arguments: Translation) -> None:
     if arguments.word("rl") in ("ebft", "gdpo"):
-        raise meanings.refuse("reinforcement training", f"rl {arguments.word('rl')}")
+        raise common.refuse("reinforcement training", f"rl {arguments.word('rl')}")
     if sign := next((key for key in arguments.values if key.startswith("diffusion")), None):
-        raise meanings.refuse("the training of a diffusion model", arguments.spelled(sign))
+        raise common.refuse("the training of a diffusion model", arguments.spelled(sign))
     if not arguments.is_set("reward_model"):
-        meanings.refuse_if_set(arguments, _OTHER_TRAINING)
+        common.refuse_if_set(arguments, _OTHER_TRAINING)
 
 
 def _sized(arguments: Translation, call: Invocation) -> Invocation:
@@ -107,7 +105,7 @@ def _sized(arguments: Translation, call: Invocation) -> Invocation:
     nodes = arguments.number("nnodes") if arguments.has("nproc_per_node") else None
     if not each and not isinstance(call.chips, int):
         each = visible_chips(call.variables)
-    return sources.starting(arguments, call, each, nodes)
+    return sources.with_processes(arguments, call, each, nodes)
 
 
 def _sharding(arguments: Translation, call: Invocation) -> None:
@@ -146,7 +144,7 @@ def _numerics(arguments: Translation, call: Invocation) -> None:
     automatic = arguments.word("bf16") in ("auto", "")
     bf16 = arguments.is_set("bfloat16") | (not automatic and arguments.is_set("bf16"))
     fp16 = arguments.is_set("fp16") | arguments.is_set("float16")
-    precision = "bf16" if bf16 else "fp16" if fp16 else meanings.usual_half(call) if automatic else "fp32"
+    precision = "bf16" if bf16 else "fp16" if fp16 else common.usual_half(call) if automatic else "fp32"
     arguments.accept("float32")
     if arguments.is_on("fp8"):
         gathers = arguments.is_on("fp8_enable_fsdp_float8_all_gather")
@@ -155,16 +153,16 @@ def _numerics(arguments: Translation, call: Invocation) -> None:
     # monkeypatch/accelerate/fsdp2.py leaves out Accelerate's upcast of the shards to fp32.
     if fsdp2 := _is_fsdp2(arguments):
         arguments.imply({"mixed_precision": None})
-    meanings.set_precision(arguments, call, precision, autocast=not fsdp2)
-    meanings.read_quantised_checkpoint(arguments, call)
+    common.set_precision(arguments, call, precision, autocast=not fsdp2)
+    common.read_quantised_checkpoint(arguments, call)
     if arguments.is_on("gptq") and not arguments.states("quantization_bit"):
         arguments.imply({"quantization_bit": 4})
     if arguments.word("peft_autocast_adapter_dtype") == "false":
         arguments.imply({"adapter_dtype": "bf16"})
     listed = arguments.written("lora_target_modules")
     every = arguments.is_on("lora_target_linear")
-    meanings.set_targets(arguments, f"all-linear {listed}" if every else listed.strip("[]") or "default")
-    meanings.set_optimizer(arguments, arguments.word("optim"), full=not arguments.is_set("finetuning_type"))
+    common.set_targets(arguments, f"all-linear {listed}" if every else listed.strip("[]") or "default")
+    common.set_optimizer(arguments, arguments.word("optim"), full=not arguments.is_set("finetuning_type"))
 
 
 def _recomputation(arguments: Translation) -> None:

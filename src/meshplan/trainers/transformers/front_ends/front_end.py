@@ -1,4 +1,4 @@
-"""What a front end must say of itself, and how that becomes a format."""
+"""The `FrontEnd` class, which describes a program such as Axolotl, and makes a `ConfigFormat` of it."""
 
 import re
 import tomllib
@@ -9,32 +9,33 @@ from importlib.resources import files
 from typing import Any
 
 from meshplan.launch_files.config_format import ConfigFormat, Invocation, Reading
-from meshplan.launch_files.options import Options, Settings, key_of
+from meshplan.launch_files.options import Options, Settings, any_of, key_of
 from meshplan.launch_files.programs import base_names
 from meshplan.spec.job import Job
 from meshplan.trainers.deepspeed import config as deepspeed
 from meshplan.trainers.transformers import settings
 from meshplan.trainers.transformers.arguments import Script
 from meshplan.trainers.transformers.front_ends.translation import Translation
-from meshplan.trainers.transformers.option_classes import format_of
 from meshplan.trainers.transformers.read import reading_of
+from meshplan.trainers.transformers.unmodelled import format_of
 
-_PRIORITY = 60  # they share flags with Megatron and the Trainer, and are known by more than flags
+_PRIORITY = 60  # above Megatron's and the Trainer's, whose flags the front ends share
 # The newest Trainer has these, but the front ends set up recomputation and Liger themselves.
 _NEVER_ADVISED = ("gradient-checkpointing-kwargs", "liger-kernel-config")
-_REPLICA_BYTES = {"fp32": 16, "none": 8}  # a parameter under AdamW, by its master weights
+_REPLICA_BYTES = {"fp32": 16, "none": 8}  # bytes per parameter under AdamW, by `master_weights`
 _DEEPSPEED_KEYS = ("zero-optimization.", "config.", "train-micro-batch-size-per-gpu")
 
 
 @dataclass(frozen=True)
 class FrontEnd:
-    name: str  # of its table in options.toml
+    name: str  # of its table in unmodelled.toml
     script: Script
-    arguments_at: Callable[[list[str]], int | None]  # in a command's base names, if the command is its own
-    owns: Callable[[dict[Any, Any]], bool]  # a configuration file
-    # Collects the options and states what they imply. It returns the call, with the chips that it starts.
+    # Given a command's words without their folders: where its arguments start, or None for another program.
+    arguments_at: Callable[[list[str]], int | None]
+    owns: Callable[[dict[Any, Any]], bool]  # whether a configuration file is written for this front end
+    # Reads the options into the `Translation`. Returns the call, with the number of chips that it starts.
     translate: Callable[[Translation, Invocation, int], Invocation]
-    switches: Callable[[Job, Translation], Settings]  # in its own keys, what `translate` only implies
+    switches: Callable[[Job, Translation], Settings]  # a job's settings, in the front end's own keys
 
     def format(self) -> ConfigFormat:
         def read(call: Invocation) -> Reading:
@@ -46,34 +47,30 @@ class FrontEnd:
             self._recognises,
             read,
             priority=_PRIORITY,
-            speed_only=self._listed("speed_only"),
-            saves_memory=self._listed("saves_memory", "saves_memory_*"),
-            costs_memory=self._listed("costs_memory", "costs_memory_*"),
+            speed_only=self._listed("speed_only").pattern,
+            saves_memory=self._listed("saves_memory", "saves_memory_*").pattern,
+            costs_memory=self._listed("costs_memory", "costs_memory_*").pattern,
         )
-        return replace(shared, settings_for=self._settings_for)
+        return replace(shared, settings_for=self._settings_for, follows_rules=False)
 
-    def _listed(self, effect: str, *more: str) -> str:
-        """A regular expression for the options with this effect."""
-        names = [*_option_classes()[self.name].get(effect, "").split(), *more]
-        return "|".join(key_of(name).replace(".", r"\.").replace("*", ".*") for name in names)
+    def _listed(self, effect: str, *more: str) -> re.Pattern[str]:
+        """The options that unmodelled.toml lists with this effect."""
+        return any_of(_unmodelled_options()[self.name].get(effect, ""), *more)
 
     def _recognises(self, words: list[str], document: dict[Any, Any]) -> bool:
         return self.arguments_at(base_names(words)) is not None or self.owns(document)
 
-    def _read(self, call: Invocation, classes: ConfigFormat) -> Reading:
+    def _read(self, call: Invocation, shared: ConfigFormat) -> Reading:
         arguments = Translation(self.script)
         # A script of another name, such as src/train.py, is known by the file that it is given.
         at = self.arguments_at(base_names(call.words)) or len(call.words) - len(call.arguments)
         call = self.translate(arguments, call, at)
-        # The translation has taken --precision in. The reader would also turn autocast on for it.
+        # `translate` has applied --precision. Hide it from the shared reader, which would turn autocast on.
         reading = reading_of(arguments, replace(call, given=replace(call.given, precision=None)))
-        _doubt_replicas(arguments, call, reading)
-        # These two are compiled here, for one front end only, so that commands start fast.
-        harmless, either_way = (re.compile(f"({self._listed(each)})$") for each in ("harmless", "either_way"))
+        _warn_of_unseen_sharding(arguments, call, reading)
+        harmless, either_way = self._listed("harmless"), self._listed("either_way")
         arguments.accept(*(key for key in arguments.values if harmless.match(key[:200])))
-        arguments.accept_switched_off(
-            either_way, classes.speed_only, classes.saves_memory, classes.costs_memory
-        )
+        arguments.accept_switched_off(either_way, shared.speed_only, shared.saves_memory, shared.costs_memory)
         return replace(
             reading,
             cluster=reading.cluster | arguments.cluster,
@@ -94,7 +91,7 @@ class FrontEnd:
         return shared | (settings.as_flags(own) if arguments.as_flags else own)
 
 
-def _doubt_replicas(arguments: Translation, call: Invocation, reading: Reading) -> None:
+def _warn_of_unseen_sharding(arguments: Translation, call: Invocation, reading: Reading) -> None:
     """A file alone may be started by a launcher that shards it. That matters where a replica cannot fit."""
     model, recipe = call.given.model or reading.model, reading.recipe
     if call.words or arguments.sharded_by or reading.cluster["chips"] == 1 or "lora" in recipe or not model:
@@ -108,5 +105,5 @@ def _doubt_replicas(arguments: Translation, call: Invocation, reading: Reading) 
 
 
 @cache
-def _option_classes() -> dict[str, dict[str, str]]:
-    return tomllib.loads(files(__package__).joinpath("options.toml").read_text(encoding="utf-8"))
+def _unmodelled_options() -> dict[str, dict[str, str]]:
+    return tomllib.loads(files(__package__).joinpath("unmodelled.toml").read_text(encoding="utf-8"))

@@ -8,7 +8,7 @@ from meshplan.launch_files.options import Settings, key_of
 from meshplan.launch_files.programs import configuration_named
 from meshplan.spec.job import Job
 from meshplan.trainers.transformers import arguments as keys
-from meshplan.trainers.transformers.front_ends import meanings, sharding, sources
+from meshplan.trainers.transformers.front_ends import common, sharding, sources
 from meshplan.trainers.transformers.front_ends.front_end import FrontEnd
 from meshplan.trainers.transformers.front_ends.sharding import Zero
 from meshplan.trainers.transformers.front_ends.translation import Translation
@@ -54,7 +54,7 @@ def _arguments_at(names: list[str]) -> int | None:
 
 def _owns(document: dict[Any, Any]) -> bool:
     telling = {"finetuning_type", "cutoff_len", "template"}
-    return meanings.MODEL in document and not telling.isdisjoint(document)
+    return common.MODEL in document and not telling.isdisjoint(document)
 
 
 def gather(arguments: Translation, call: Invocation, at: int) -> Invocation:
@@ -67,7 +67,7 @@ def gather(arguments: Translation, call: Invocation, at: int) -> Invocation:
     else:
         arguments.add_flags(words)
     if call.variables.get("USE_RAY") or arguments.has("ray_num_workers"):
-        return sources.starting(arguments, call, arguments.number("ray_num_workers") or 1, None)
+        return sources.with_processes(arguments, call, arguments.number("ray_num_workers") or 1, None)
     if at < 2 or call.words[at - 1] not in ("train", "sft"):
         return call
     return sources.sized_by_environment(arguments, call, call.variables, visible_chips(call.variables))
@@ -80,9 +80,9 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     price_freezing_as_full(arguments)
     full = arguments.word("finetuning_type") == "full"
     _precision(arguments, call, full=full)
-    meanings.read_quantised_checkpoint(arguments, call)
-    meanings.set_targets(arguments, arguments.written("lora_target_modules") or "all")
-    meanings.set_optimizer(
+    common.read_quantised_checkpoint(arguments, call)
+    common.set_targets(arguments, arguments.written("lora_target_modules") or "all")
+    common.set_optimizer(
         arguments, "muon" if arguments.is_on("use_muon") else arguments.word("optim"), full=full
     )
     # model/model_utils/checkpointing.py recomputes unless it is told not to.
@@ -94,7 +94,7 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     if arguments.word("flash_attn") in ("disabled", "off"):
         arguments.imply({"attn_implementation": "eager"})
     packed = arguments.is_on("packing") or arguments.is_on("neat_packing") or arguments.word("stage") == "pt"
-    meanings.note_padding(arguments, packed=packed)
+    common.note_padding(arguments, packed=packed)
     return call
 
 
@@ -105,17 +105,17 @@ def price_freezing_as_full(arguments: Translation) -> None:
 
 
 def _refuse_other_uses(arguments: Translation, call: Invocation) -> None:
-    meanings.refuse_if_set(arguments, _OTHER_TRAINING)
+    common.refuse_if_set(arguments, _OTHER_TRAINING)
     if (
         arguments.is_on("use_mca")
         or call.variables.get("USE_MCA")
         or arguments.has("tensor_model_parallel_size")
     ):
-        raise meanings.refuse("training through LLaMA-Factory's Megatron adapter", "that adapter's options")
+        raise common.refuse("training through LLaMA-Factory's Megatron adapter", "that adapter's options")
     if call.document and not any(map(arguments.has, ("stage", "dataset", "tokenized_path", "do_train"))):
-        raise meanings.refuse("a file for export or inference", "no stage and no dataset")
+        raise common.refuse("a file for export or inference", "no stage and no dataset")
     if not arguments.is_on("do_train") and any(map(arguments.is_on, ("do_predict", "do_eval"))):
-        raise meanings.refuse("an evaluation", "no do_train")
+        raise common.refuse("an evaluation", "no do_train")
 
 
 def _precision(arguments: Translation, call: Invocation, *, full: bool) -> None:
@@ -130,7 +130,7 @@ def _precision(arguments: Translation, call: Invocation, *, full: bool) -> None:
         arguments.imply({"enable_fsdp_float8_all_gather": gathers})
         precision = "fp8"
     loaded = "fp32" if upcast else None
-    meanings.set_precision(arguments, call, precision, autocast=bool(flagged) or upcast, loaded=loaded)
+    common.set_precision(arguments, call, precision, autocast=bool(flagged) or upcast, loaded=loaded)
 
 
 def _switches(job: Job, arguments: Translation) -> Settings:

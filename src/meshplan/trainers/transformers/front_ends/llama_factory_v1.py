@@ -9,7 +9,7 @@ from meshplan.launch_files.options import Settings
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.transformers import arguments as keys
-from meshplan.trainers.transformers.front_ends import llama_factory, meanings, sharding
+from meshplan.trainers.transformers.front_ends import common, llama_factory, sharding
 from meshplan.trainers.transformers.front_ends.front_end import FrontEnd
 from meshplan.trainers.transformers.front_ends.translation import Translation
 
@@ -19,7 +19,7 @@ _SCRIPT = keys.Script(
     defaults={"max_length": 2048, keys.MICRO_BATCH: 1, keys.CHECKPOINTING: True, "bf16": True, "lora_r": 8}
     | {"use_peft": False},
     spellings={
-        meanings.MODEL: ("model",),
+        common.MODEL: ("model",),
         "max_length": ("cutoff_len",),
         keys.MICRO_BATCH: ("micro_batch_size",),
         keys.CHECKPOINTING: ("enable_activation_checkpointing",),
@@ -49,7 +49,7 @@ def _owns(document: dict[Any, Any]) -> bool:
 def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     call = llama_factory.gather(arguments, call, at)
     if arguments.word("model_class") not in ("", "llm"):
-        raise meanings.refuse("the training of a classifier or another kind of model", "model_class")
+        raise common.refuse("the training of a classifier or another kind of model", "model_class")
     sharding.expand_tables(arguments, call, llama_factory.SHIPPED)
     if arguments.word("dist_config.name") == "fsdp2":  # plugins/trainer_plugins/distributed/fsdp2.py
         arguments.set_defaults({_RESHARD: True, _OFFLOAD: False})
@@ -60,8 +60,8 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     cp = arguments.number("dist_config.cp_size")
     sharding.split(arguments, tp=None, cp=cp, exchange="all-to-all")
     llama_factory.price_freezing_as_full(arguments)
-    meanings.set_precision(arguments, call, "bf16" if arguments.is_on("bf16") else "fp32", autocast=True)
-    meanings.set_targets(arguments, arguments.written("lora_target_modules") or "all")
+    common.set_precision(arguments, call, "bf16" if arguments.is_on("bf16") else "fp32", autocast=True)
+    common.set_targets(arguments, arguments.written("lora_target_modules") or "all")
     arguments.imply({keys.LIGER: arguments.word("kernel_config.name") == "liger_kernel"})
     arguments.imply({"lora_dropout": arguments.word("peft_config.lora_dropout") or 0.05})
     arguments.imply({"attn_implementation": arguments.word("flash_attn"), keys.ACCUMULATION: 1})

@@ -13,8 +13,6 @@ from meshplan.trainers.transformers.front_ends.sources import nearby
 from meshplan.trainers.transformers.front_ends.translation import Translation
 from meshplan.trainers.transformers.settings import library_of
 
-_OVERLAP = "zero_optimization.overlap_comm"
-
 
 @dataclass(frozen=True)
 class Zero:
@@ -46,7 +44,7 @@ def expand_tables(arguments: Translation, call: Invocation, shipped: Mapping[str
 def _imply_zero(arguments: Translation, zero: Zero) -> None:
     arguments.sharded_by = "deepspeed"
     devices = {key: "cpu" if name in zero.offload else "none" for name, key in deepspeed.OFFLOADS.items()}
-    arguments.imply({deepspeed.STAGE: zero.stage, _OVERLAP: zero.overlap, **devices})
+    arguments.imply({deepspeed.STAGE: zero.stage, deepspeed.OVERLAP: zero.overlap, **devices})
 
 
 def built_in_settings(job: Job, arguments: Translation, built_in: Mapping[str, Zero]) -> Settings:

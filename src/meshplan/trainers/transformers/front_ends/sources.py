@@ -25,13 +25,13 @@ def is_document(word: str) -> bool:
 
 
 def nearby(call: Invocation, path: str) -> str | None:
-    """A path that opens. These projects' files name others from the repository's root, some folders up."""
+    """Look for the file here and some folders up, as these projects give paths from the repository's root."""
     ups = range(1 if path.startswith("/") or is_unknown(path) else _FOLDERS_UP + 1)
     return next((place for up in ups if call.open(place := "../" * up + path)), None)
 
 
 def add_configuration(arguments: Translation, call: Invocation, at: int, path: str | None) -> None:
-    """The launcher's options, which end at word `at`, and the file that is checked or that `path` names."""
+    """Add the launcher's options (the words before `at`), then those in `path` or in the checked file."""
     accelerate.add_launcher(arguments, call, call.words[:at], Arguments())
     document = call.open_document(nearby(call, path) or path) if path else call.document or {}
     gather.add_document(arguments, call, document)
@@ -74,8 +74,10 @@ def has_launcher(call: Invocation, at: int) -> bool:
     return any(word.startswith(_LAUNCHERS) for word in base_names(call.words[:at]))
 
 
-def starting(arguments: Translation, call: Invocation, each: int | None, nodes: int | None) -> Invocation:
-    """The call of a front end that starts its own processes, `each` on every node. --chips wins."""
+def with_processes(
+    arguments: Translation, call: Invocation, each: int | None, nodes: int | None
+) -> Invocation:
+    """For a front end that starts its own processes, `each` on every node: the call with that many chips."""
     if not each:
         return call
     total = each * (nodes or 1)
@@ -98,4 +100,4 @@ def sized_by_environment(
         each, nodes = count_in(variables, "NPROC_PER_NODE") or otherwise, count_in(variables, "NNODES")
     except InputError as unknown:
         return call if isinstance(call.chips, int) else replace(call, chips=unknown)
-    return starting(arguments, call, each, nodes)
+    return with_processes(arguments, call, each, nodes)

@@ -9,7 +9,7 @@ from meshplan.launch_files.options import Settings
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.transformers import arguments as keys
-from meshplan.trainers.transformers.front_ends import meanings, sharding, sources
+from meshplan.trainers.transformers.front_ends import common, sharding, sources
 from meshplan.trainers.transformers.front_ends.front_end import FrontEnd
 from meshplan.trainers.transformers.front_ends.sharding import Zero
 from meshplan.trainers.transformers.front_ends.translation import Translation
@@ -21,7 +21,7 @@ _SCRIPT = keys.Script(
     "ms-swift",
     defaults={keys.MICRO_BATCH: 1, keys.CHECKPOINTING: True, "finetuning_type": "lora", "lora_r": 8},
     spellings={
-        meanings.MODEL: ("model", "model_id_or_path", "model_type"),
+        common.MODEL: ("model", "model_id_or_path", "model_type"),
         "max_length": ("packing_length", "max_length"),
         keys.MICRO_BATCH: (keys.MICRO_BATCH, "batch_size"),
         "dtype": ("torch_dtype", "dtype"),
@@ -69,9 +69,9 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     sources.add_configuration(arguments, call, at, path)
     arguments.add_flags(words)
     if at and call.words[at - 1].endswith("rlhf") and not arguments.has("rlhf_type"):
-        raise meanings.refuse("DPO training", "swift rlhf")
+        raise common.refuse("DPO training", "swift rlhf")
     if arguments.word("task_type") not in ("", "causal_lm"):
-        raise meanings.refuse(
+        raise common.refuse(
             "the training of a classifier, embedder or reranker", f"task_type {arguments.word('task_type')}"
         )
     call = call if sources.has_launcher(call, at) else _sized(arguments, call)
@@ -82,7 +82,7 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
         arguments.imply({keys.ACCUMULATION: -(-_USUAL_BATCH // each)})
     if not arguments.is_on("packing"):
         arguments.implied["packing-length"] = None
-    meanings.note_padding(arguments, packed=arguments.is_on("packing"))
+    common.note_padding(arguments, packed=arguments.is_on("packing"))
     return call
 
 
@@ -117,12 +117,12 @@ def _sharding(arguments: Translation, call: Invocation) -> None:
 def _numerics(arguments: Translation, call: Invocation) -> None:
     """base_args/model_args.py, _init_mixed_precision: weights in fp32 are trained under fp16 autocast."""
     loaded = dtype_of(arguments, "dtype")
-    loaded = meanings.usual_half(call) if loaded in (None, "auto") else loaded
+    loaded = common.usual_half(call) if loaded in (None, "auto") else loaded
     usual = "bf16" if loaded == "bf16" else "fp16"
     arguments.set_defaults({name: name == usual for name in ("bf16", "fp16")})
     flagged = [name for name in ("bf16", "fp16") if arguments.is_on(name)]
     precision = next(iter(flagged), loaded or usual)
-    meanings.set_precision(
+    common.set_precision(
         arguments, call, precision, autocast=bool(flagged), loaded="fp32" if loaded == "fp32" else None
     )
     method = arguments.word("quant_method")
@@ -133,18 +133,14 @@ def _numerics(arguments: Translation, call: Invocation) -> None:
         arguments.imply({"quantization_bit": 16})
     elif arguments.word("quantization_bit") == "0":
         arguments.imply({"quantization_bit": 16})
-    meanings.read_quantised_checkpoint(arguments, call)
+    common.read_quantised_checkpoint(arguments, call)
     arguments.set_defaults({"lora_dropout": 0.05} if arguments.word("finetuning_type") != "full" else {})
-    meanings.set_targets(arguments, arguments.written("lora_target_modules").lower() or "all-linear")
+    common.set_targets(arguments, arguments.written("lora_target_modules").lower() or "all-linear")
     plugin = arguments.word("optimizer")  # optimizers/mapping.py
     optim = (
-        "muon"
-        if plugin == "muonclip"
-        else arguments.word("optim")
-        if plugin in ("", "default", "lorap")
-        else plugin
+        arguments.word("optim") if plugin in ("", "default", "lorap") else plugin.replace("muonclip", "muon")
     )
-    meanings.set_optimizer(arguments, optim, full=arguments.word("finetuning_type") == "full")
+    common.set_optimizer(arguments, optim, full=arguments.word("finetuning_type") == "full")
     if arguments.word("tuner_backend") == "unsloth":
         arguments.list_unmodelled("saves", "tuner_backend", "unsloth")
 
@@ -154,9 +150,8 @@ def _switches(job: Job, arguments: Translation) -> Settings:
     if not arguments.has(accelerate.KIND) and arguments.written("fsdp") in ("", "fsdp2"):
         settings["fsdp"] = "fsdp2" if library_of(job) == "fsdp" else None
     # Its default depends on the microbatch, so the accumulation is written out when that changes.
-    if not arguments.written(keys.ACCUMULATION) and job.microbatches != -(
-        -_USUAL_BATCH // (job.cluster.chips * job.layout.micro_batch)
-    ):
+    usual = -(-_USUAL_BATCH // (job.cluster.chips * job.layout.micro_batch))
+    if not arguments.written(keys.ACCUMULATION) and job.microbatches != usual:
         settings[keys.ACCUMULATION] = job.microbatches
     return settings
 

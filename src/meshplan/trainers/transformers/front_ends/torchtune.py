@@ -11,7 +11,7 @@ from meshplan.launch_files.shell.unknown import readable
 from meshplan.spec.job import Job
 from meshplan.trainers.accelerate import config as accelerate
 from meshplan.trainers.transformers import arguments as keys
-from meshplan.trainers.transformers.front_ends import meanings, sharding, sources
+from meshplan.trainers.transformers.front_ends import common, sharding, sources
 from meshplan.trainers.transformers.front_ends.front_end import FrontEnd
 from meshplan.trainers.transformers.front_ends.translation import Translation
 from meshplan.trainers.transformers.other_training import method_named
@@ -24,7 +24,7 @@ _SCRIPT = keys.Script(
     "torchtune",
     defaults={"lora_r": 8},
     spellings={
-        meanings.MODEL: (_BUILDER,),
+        common.MODEL: (_BUILDER,),
         "max_length": ("tokenizer.max_seq_len", "dataset.max_seq_len"),
         keys.MICRO_BATCH: ("batch_size",),
         "packing": ("dataset.packed",),
@@ -84,11 +84,11 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     _refuse_other_training(arguments, recipe)
     # _cli/run.py starts one process unless torchrun's options come before the recipe.
     if at and ("single_device" in recipe or call.words[at - 2] == "run"):
-        call = sources.starting(arguments, call, 1, None)
+        call = sources.with_processes(arguments, call, 1, None)
     builder = _model(arguments)
     # training/precision.py: everything is held in `dtype`, adapters and moments too, and nothing is autocast.
     precision = "fp8" if arguments.is_on("enable_fp8_training") else arguments.word("dtype") or "fp32"
-    meanings.set_precision(arguments, call, precision, autocast=False)
+    common.set_precision(arguments, call, precision, autocast=False)
     arguments.imply({"adapter_dtype": arguments.word("dtype")})
     _optimizer(arguments, full=not _adapters(arguments, builder))
     _sharding(arguments, call)
@@ -98,7 +98,7 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
         raise InputError(
             "tokenizer.max_seq_len is null, so the data decides it. Pass --seq-len with the longest sequence."
         )
-    meanings.note_padding(arguments, packed=arguments.is_on("packing"))
+    common.note_padding(arguments, packed=arguments.is_on("packing"))
     return call
 
 
@@ -115,17 +115,17 @@ def _found(call: Invocation, path: str) -> str:
 
 
 def _refuse_other_training(arguments: Translation, recipe: str) -> None:
-    meanings.refuse_if_set(arguments, _OTHER_TRAINING)
+    common.refuse_if_set(arguments, _OTHER_TRAINING)
     loss, builder = (arguments.text(name) or "" for name in (_LOSS, _BUILDER))
     for sign in (loss.rpartition(".")[2], recipe.rpartition("/")[2], builder):
         if method := method_named(sign.removesuffix("Loss")):
-            raise meanings.refuse(f"{method} training", sign)
+            raise common.refuse(f"{method} training", sign)
     if "vision" in builder:
-        raise meanings.refuse("training with a vision tower", builder)
+        raise common.refuse("training with a vision tower", builder)
     if "classifier" in builder:
-        raise meanings.refuse("the training of a classifier", builder)
+        raise common.refuse("the training of a classifier", builder)
     if not arguments.has(_OPTIMIZER):
-        raise meanings.refuse("a file for generation, evaluation or quantisation", "no optimizer")
+        raise common.refuse("a file for generation, evaluation or quantisation", "no optimizer")
 
 
 def _model(arguments: Translation) -> str:
@@ -133,9 +133,7 @@ def _model(arguments: Translation) -> str:
     builder = (arguments.text(_BUILDER) or "").rpartition(".")[2]
     name = re.sub(r"^q?lora_|_(base|instruct)$", "", builder)
     by_letters = {re.sub(r"[-.]", "", each): each for each in model_names()}
-    arguments.imply(
-        {meanings.MODEL: _PRESETS.get(name) or by_letters.get(name.replace("_", "")) or "unknown"}
-    )
+    arguments.imply({common.MODEL: _PRESETS.get(name) or by_letters.get(name.replace("_", "")) or "unknown"})
     return builder
 
 
@@ -150,7 +148,7 @@ def _adapters(arguments: Translation, builder: str) -> bool:
     targets = [arguments.text("model.lora_attn_modules") or ""]
     targets += ["gate_proj up_proj down_proj"] * arguments.is_on("model.apply_lora_to_mlp")
     targets += ["lm_head"] * arguments.is_on("model.apply_lora_to_output")
-    meanings.set_targets(arguments, " ".join(targets))
+    common.set_targets(arguments, " ".join(targets))
     arguments.set_defaults({"model.quantize_base": builder.startswith("qlora")})
     arguments.imply({"use_peft": lora, "load_in_4bit": arguments.is_on("model.quantize_base")})
     arguments.imply({"lora_dropout": arguments.text("model.lora_dropout")})
@@ -160,7 +158,7 @@ def _adapters(arguments: Translation, builder: str) -> bool:
 def _optimizer(arguments: Translation, *, full: bool) -> None:
     component = arguments.word("optim")
     name = component.rpartition(".")[2]
-    meanings.set_optimizer(arguments, _OPTIMIZERS.get(name, component), full=full)
+    common.set_optimizer(arguments, _OPTIMIZERS.get(name, component), full=full)
     if component.startswith("bitsandbytes") and _OPTIMIZERS.get(name) == "adamw_torch":
         arguments.recipe["optimizer_state"] = "fp32"
     if name == "cpuoffloadoptimizer":
@@ -189,11 +187,8 @@ def _sharding(arguments: Translation, call: Invocation) -> None:
 def _recomputation(arguments: Translation) -> None:
     """recipes/full_finetune_distributed.py follows `ac_mode` or the switch, and with both it does nothing."""
     arguments.set_defaults({_RECOMPUTE: False})
-    switched, mode, option = (
-        arguments.is_on(_RECOMPUTE),
-        arguments.word("ac_mode"),
-        arguments.word("ac_option"),
-    )
+    switched = arguments.is_on(_RECOMPUTE)
+    mode, option = arguments.word("ac_mode"), arguments.word("ac_option")
     recomputes = (not switched and mode in ("full", "selective")) if mode else switched
     every = int(option[:9]) if mode == "selective" and option.isdecimal() else None
     arguments.imply({keys.CHECKPOINTING: recomputes, keys.EVERY_N_LAYERS: every or None})

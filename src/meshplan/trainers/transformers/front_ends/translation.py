@@ -1,4 +1,4 @@
-"""A front end's options, with what they imply for the shared reader."""
+"""A front end's options, together with their translation for the shared reader."""
 
 import re
 from collections.abc import Mapping
@@ -11,18 +11,18 @@ _OFF = ("false", "no", "none", "null", "0", "0.0", "[]")
 
 
 class Translation(Arguments):
-    """`values` stay as the user wrote them, for messages and advice. The reader sees `implied` above them."""
+    """`values` stay as the user wrote them, for messages and advice. The reader sees `implied` first."""
 
     def __init__(self, script: Script) -> None:
         super().__init__(script)
         self.implied: dict[str, str | None] = {}
-        # What the reader has no option for, by the keys of the job format. These win over its reading.
+        # Keys of a job for which the shared reader has no option. They win over its result.
         self.cluster: dict[str, Any] = {}
         self.layout: dict[str, Any] = {}
         self.recipe: dict[str, Any] = {}
 
     def imply(self, meanings: Mapping[str, object]) -> None:
-        """By the reader's keys. None hides an option that means something else to this front end."""
+        """Set options of the shared reader. None hides one that means something else to this front end."""
         for key, value in meanings.items():
             self.accept(*self.names(key))
             self.implied[key_of(self.names(key)[0])] = None if value is None else text_of(value)
@@ -47,7 +47,7 @@ class Translation(Arguments):
         return self.has(name) and (self.text(name) or "").strip().lower() not in _OFF
 
     def accept_switched_off(self, *patterns: re.Pattern[str]) -> None:
-        """For options that do nothing unless they are asked for."""
+        """Mark the matching options as modelled if they are off, as they then have no effect."""
         off = [key for key in self.values if (self.peek(key) or "").lower() in _OFF]
         self.accept(*(key for key in off if any(each.match(key[:200]) for each in patterns)))
 

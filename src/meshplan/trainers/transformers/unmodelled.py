@@ -1,4 +1,8 @@
-"""What the options that no job can say do to time and memory. Names are matched with hyphens."""
+"""The options that are not modelled, grouped by their effect on time and memory.
+
+Names have hyphens for underscores. Some, such as unknown-optimizer, are made up by the reader, to report a
+value that it cannot model.
+"""
 
 import re
 from collections.abc import Callable

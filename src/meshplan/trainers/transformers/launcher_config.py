@@ -1,11 +1,11 @@
-"""What a launcher's configuration says of a job."""
+"""What the configuration of Accelerate or DeepSpeed says about a job."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Spread:
+class LauncherConfig:
     """`layout` and `recipe` hold keys of the job format."""
 
     chips: int

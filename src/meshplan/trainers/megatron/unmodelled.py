@@ -1,16 +1,10 @@
-"""The options that the reader does not model, by what they can change. A star stands for any text.
+"""Megatron's options that are not modelled, grouped by their effect on time and memory.
 
-They come from the parsers of megatron-core 0.19.2, of older releases, and of forks and wrappers.
-An option in no class is unknown.
+The names come from megatron-core 0.19.2, older releases, forks and wrappers. A * stands for any text. An
+option that is in no list is unknown, and then `check` gives no verdict.
 """
 
-import re
-
-
-def _any_of(*groups: str) -> re.Pattern[str]:
-    names = (re.escape(name).replace(r"\*", ".*") for group in groups for name in group.split())
-    return re.compile(f"^(?:{'|'.join(names)})$")
-
+from meshplan.launch_files.options import any_of
 
 _DATA = """
 *data-path *data-args-path data-cache-path data-impl split *-weighted-split-paths* mock-data *mmap*
@@ -92,7 +86,7 @@ data-seed lazy-tokenize packing-num-proc torch-dtype add-non-thinking-prefix res
 ddp-timeout ddp-backend max-shard-size check-model model mcore-model mcore-adapter adapters adapter-load
 perform-initialization enable-*-loss metric-for-best-model
 """
-HARMLESS = _any_of(
+HARMLESS = any_of(
     _DATA, _TOKENIZER, _SCHEDULE, _CHECKPOINTS, _LOGS, _RUNNING, _ARITHMETIC, _IDLE, _DEEPSPEED, _SWIFT
 )
 
@@ -123,11 +117,11 @@ cpu-offloading-retain-* *clone-scatter-output-in-embedding *dsa-indexer-rotate-a
 recompute-num-layers *checkpoint-num-layers synchronize-each-layer sft padding-free disable-mem-efficient-ln
 mlp-padding-free
 """
-SPEED_ONLY = _any_of(
+SPEED_ONLY = any_of(
     _COMMUNICATION, _KERNELS, "moe-routing-trace-* moe-ncclep-* moe-enable-routing-replay *kitchen-attention*"
 )
 
-SAVES_MEMORY = _any_of("""
+SAVES_MEMORY = any_of("""
 distribute-*-activations fine-grained-* offload-modules min-offloaded-tensor-size
 activation-offload-fraction delay-offload-* delta-offload-* main-params-dtype exp-avg-*dtype
 megatron-fsdp-main-params-dtype outer-dp-sharding-strategy enable-full-sharding-in-hsdp
@@ -138,7 +132,7 @@ contigious-checkpointing activation-checkpointing.* memory-centric-tiled-linear 
 variable-seq-lengths curriculum-learning.*
 """)
 
-COSTS_MEMORY = _any_of("""
+COSTS_MEMORY = any_of("""
 logits-* moe-router-force-biased mamba-training-ssm-states-dtype
 optimizer-offload-fraction fp32-residual-connection defer-embedding-wgrad-compute wgrad-deferral-limit
 use-nccl-ub *fsdp-*double-buffer fsdp-db-* keep-fp8-transpose-cache* ddp-param-name-patterns-*

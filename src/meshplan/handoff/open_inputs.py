@@ -1,4 +1,4 @@
-"""Asking for all that a launch leaves open at once, so that the next try works."""
+"""Ask in one message for everything that a launch leaves open, so that the user's next try works."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +11,7 @@ from meshplan.launch_files.options import OPEN_INPUTS
 
 _MOST_QUESTIONS = 12
 _VARIABLE = "variables."
-# Values that let the reading go on to its next question. They are never priced.
+# Made-up answers that let a reader go on to its next question. No estimate is made with them.
 _STAND_INS: dict[str, tuple[Any, ...]] = {
     "--hardware": ("h100", "tpu-v5p"),
     "--chips": (8, 1024, 15360),
@@ -24,13 +24,14 @@ _STAND_INS: dict[str, tuple[Any, ...]] = {
 
 
 def _question(error: InputError) -> str | None:
-    """The flag that would settle it, if the fault is an input that was left open."""
+    """The flag that the error asks for, such as "--chips" or "--set N=". None for any other error."""
     if error.field and error.field.startswith(_VARIABLE):
         return f"--set {error.field.removeprefix(_VARIABLE)}="
     return next((flag for flag in OPEN_INPUTS if f"Pass {flag}" in str(error)), None)
 
 
 def _answers(given: Given, question: str) -> Iterator[Given]:
+    """`given` with each made-up answer to the question."""
     if question not in _STAND_INS:
         name = question.removeprefix("--set ").removesuffix("=")
         yield from (replace(given, variables={**given.variables, name: value}) for value in ("1", "128"))
@@ -46,9 +47,11 @@ def _answers(given: Given, question: str) -> Iterator[Given]:
 def with_all_questions(
     first: InputError, given: Given, read: Callable[[Given], object], unknown: list[str]
 ) -> InputError:
-    """A reader stops at its first question. Answer each with a stand-in, to hear the next.
+    """Turn the first error into one that lists every missing input.
 
-    `unknown` names the variables that its commands depend on. Any other is only an echo of a stand-in.
+    A reader stops at its first question, so each is given a made-up answer and the file is read again.
+    `unknown` names the variables that the script's commands depend on. A question about any other variable
+    was caused by a made-up answer, and is dropped.
     """
     asked: dict[str, InputError] = {}
     error: InputError | None = first
@@ -65,7 +68,8 @@ def with_all_questions(
     real = {*OPEN_INPUTS, _question(first), *(f"--set {name}=" for name in unknown)}
     asked = {question: error for question, error in asked.items() if question in real}
     arguments = [f"--set {name}=" for name in sorted(unknown) if name.isdigit()]
-    needed = dict.fromkeys([*arguments * any(each in asked for each in arguments), *asked])
+    # A script that needs one of its arguments $1, $2, ... usually needs them all.
+    needed = dict.fromkeys([*arguments, *asked] if asked.keys() & set(arguments) else asked)
     if len(needed) < 2:
         return first
     flags = " ".join(f"{each}VALUE" if each.endswith("=") else f"{each} {_metavar(each)}" for each in needed)

@@ -22,7 +22,10 @@ _SAME_OPTIMIZER = {
 def set_precision(
     arguments: Translation, call: Invocation, precision: str, *, autocast: bool, loaded: str | None = None
 ) -> None:
-    """`loaded` is the type of the weights, where it is not the precision. --precision wins over the file."""
+    """`loaded` is the type of the weights, if it differs from the precision.
+
+    --precision wins over the file.
+    """
     precision = call.given.precision or precision
     half = precision if precision in ("fp16", "fp32") else "bf16"
     mixed = autocast or half == "fp16"  # torch cannot train in fp16 without its loss scaler
@@ -75,7 +78,7 @@ def note_padding(arguments: Translation, *, packed: bool) -> None:
 
 
 def refuse(kind: str, sign: str) -> InputError:
-    """For training that the shared reader has no name for."""
+    """The error for a kind of training that is not modelled. `sign` is the option that shows it."""
     return InputError(
         f"it is {kind} (it has {known_part(sign)[:80]}), which meshplan does not price. "
         "It checks pre-training and supervised fine-tuning of language models."
@@ -83,7 +86,7 @@ def refuse(kind: str, sign: str) -> InputError:
 
 
 def refuse_if_set(arguments: Translation, kinds: dict[str, str]) -> None:
-    """`kinds` has, by option, what a launch is when that option is on."""
+    """`kinds` maps an option to the kind of training that it turns on."""
     for option, kind in kinds.items():
         if arguments.is_set(option):
             raise refuse(kind, f"{arguments.spelled(option)} {arguments.written(option)}".strip())
