@@ -75,6 +75,14 @@ def test_traces_by_pattern_by_folder_and_in_a_report(cli, write, tmp_path):
     assert "already exists" in cli("diagnose", "--trace", *files, "--report", tmp_path / "report.html").err
 
 
+def test_logs_by_folder_and_a_message_without_its_flag(cli, write, tmp_path):
+    write("stdout.log", megatron_log([7] * 5))
+    assert cli("diagnose", "--log", tmp_path, "--json").json["measured_s"] == 7
+    for before in ([], [JOB]):
+        result = cli("diagnose", *before, EXAMPLES / "out-of-memory.txt", "--json").json
+        assert result["verdict"] == "out of memory"
+
+
 def test_a_report_shows_a_files_name_as_text(cli, write, tmp_path):
     cli("diagnose", JOB, "--log", write("<i>.log", megatron_log([7, 7, 7])), "--report", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()

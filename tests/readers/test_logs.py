@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from meshplan.errors import InputError
-from meshplan.readers import logs
+from meshplan.readers import log_series
 from meshplan.readers.jobs import job_from
 from meshplan.readers.logs import read_log
 
@@ -116,7 +116,35 @@ def test_a_batch_ramp_is_left_out(read):
 def test_a_second_run_is_pointed_out(read):
     reading = read("".join(megatron(n, seconds) for seconds in (4, 9) for n in range(1, 7)))
     assert reading.step_time_s == 4
-    assert "start over" in reading.notes[0]
+    assert "start over, and then take 9.00 s each" in reading.notes[0]
+
+
+def test_the_logs_of_ranks_one_after_another_are_one_run(read):
+    reading = read("".join(megatron(n, 4) for _ in range(3) for n in range(1, 9)))
+    assert (reading.steps, reading.notes) == (7, ())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda n: f"iter {n}: loss 3.1234, time 13000.00ms, mfu 41.20%\n",
+        lambda n: f"step {n}/99 | Loss 3.1 | step_time: 13.0s | data time: 0.2s\n",
+        lambda n: f"step: {n} | loss: 3.1 | lr 6e-4 | dt: 13000.00ms | tok/sec: 9\n",
+        lambda n: f"2026-01-02 03:{n * 13 // 60:02}:{n * 13 % 60:02},250 INFO step={n} loss=3.1\n",
+        lambda n: f"[2026-01-02T03:{n * 13 // 60:02}:{n * 13 % 60:02}] {{'step': {n}, 'loss': 3.1}}\n",
+    ],
+)
+def test_a_training_loop_of_ones_own(read, line):
+    evaluation = "step 500: val loss 3.0, time 90000ms\n"
+    reading = read("".join(line(n) + evaluation for n in range(1, 20)))
+    assert reading.step_time_s == pytest.approx(13)
+    assert "optimizer step" in reading.notes[-1]
+
+
+@pytest.mark.parametrize("title", ["Running tokenizer on dataset 0", "Map (num_proc=8)", "Evaluating 2"])
+def test_a_longer_bar_of_something_else_is_not_training(read, title):
+    other = "".join(f"\r{title}: 50%|# | {n}/90 [{n:02}:00<10:00, 60.00s/it]" for n in range(1, 50))
+    assert read(other + "\n" + progress_bars([13] * 9)).step_time_s == pytest.approx(13, rel=0.002)
 
 
 REFUSALS = [
@@ -213,7 +241,7 @@ def test_the_fine_tuning_front_ends(read, trainer, text, kind):
 
 
 def test_a_long_run_is_sampled_evenly(read, monkeypatch):
-    monkeypatch.setattr(logs, "MAX_SAMPLES", 500)
+    monkeypatch.setattr(log_series, "MAX_SAMPLES", 500)
     reading = read("".join(megatron(n, n / 1000) for n in range(1, 10_001)))
     assert reading.steps == 9999
     assert reading.step_time_s == pytest.approx(5, rel=0.1)

@@ -1,4 +1,4 @@
-"""meshplan diagnose"""
+"""`meshplan diagnose`: why a run is slow, or ran out of memory."""
 
 import os
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ from meshplan.launch_files.config_format import Given
 
 _RUN = "What the run left behind"
 _TRACE_SUFFIXES = (".json", ".json.gz")
+_LOG_SUFFIXES = (".log", ".out", ".err", ".log.gz")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 Files = list[Path] | None
 Text = str | None
@@ -45,26 +46,26 @@ def _is_trace(path: Path) -> bool:
     return name.endswith((".json.gz", ".trace.json")) or (large and name.endswith(".json"))
 
 
-def _sorted_out(files: Sequence[Path], logs: list[Path], traces: list[Path]) -> Path | None:
-    """A shell turns `--trace rank*.json` into one option and many arguments. Returns the job's file."""
-    ran = None
+def _job_among(files: Sequence[Path], logs: list[Path], traces: list[Path], *, measured: bool) -> Path | None:
+    """A shell turns `--trace rank*.json` into one option and many arguments, which go back to their lists."""
+    others = []
     for path in files:
-        siblings = next(
-            (group for group in (traces, logs) if any(_alike(path, each) for each in group)), None
-        )
-        if siblings is not None:
-            siblings.append(path)
-        elif _is_trace(path):
+        if any(_alike(path, each) for each in traces) or _is_trace(path):
             traces.append(path)
-        elif path.name.lower().endswith((".log", ".out", ".err", ".log.gz")):
+        elif any(_alike(path, each) for each in logs) or path.name.lower().endswith(_LOG_SUFFIXES):
             logs.append(path)
-        elif ran is None:
-            ran = path
         else:
-            raise InputError(
-                f"{ran} and {path} cannot both be the job. Put --log or --trace before one of them."
-            )
-    return ran
+            others.append(path)
+    # A .txt file may hold a launch command, but not if the job is elsewhere or nothing else was measured.
+    texts = [path for path in others if path.suffix.lower() == ".txt"]
+    if len(texts) < len(others) or not (measured or logs or traces):
+        logs += texts
+        others = [path for path in others if path not in texts]
+    if len(others) > 1:
+        raise InputError(
+            f"{others[0]} and {others[1]} cannot both be the job. Put --log or --trace before one of them."
+        )
+    return others[0] if others else None
 
 
 def _alike(path: Path, other: Path) -> bool:
@@ -72,13 +73,16 @@ def _alike(path: Path, other: Path) -> bool:
     return str(path).translate(_NO_DIGITS) == str(other).translate(_NO_DIGITS)
 
 
-def _in_folders(paths: Sequence[Path]) -> list[Path]:
+def _in_folders(paths: Sequence[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """The paths, with each folder replaced by its files that have one of the suffixes."""
     files = []
     for path in paths:
-        inside = sorted(path.rglob("*.json*")) if os.path.isdir(path) else [path]
-        files += [each for each in inside if each is path or each.name.endswith(_TRACE_SUFFIXES)]
-        if not inside:
-            raise InputError(f"{path} holds no .json or .json.gz file. Give the profiler's folder.")
+        if not os.path.isdir(path):
+            files.append(path)
+        elif inside := sorted(each for each in path.rglob("*") if each.name.lower().endswith(suffixes)):
+            files += inside
+        else:
+            raise InputError(f"{path} holds no {' or '.join(suffixes)} file. Name the files themselves.")
     return files
 
 
@@ -89,6 +93,7 @@ def _share(text: str) -> float:
 
 
 def _seconds(text: str) -> float:
+    text = text.removesuffix("/it")  # as a progress bar prints it
     scale = 1e-3 if text.endswith("ms") else 1.0
     return scale * amount_of("--step-time", text.removesuffix("ms").removesuffix("s").strip())
 
@@ -105,13 +110,19 @@ def _print(result: Diagnosis) -> None:
         say(f"\n{title}", style="bold")
         console().print(rows)
     if result.notes:
-        say("", *result.notes)
+        say("\nNotes", style="bold")
+        say(*result.notes)
 
 
 @with_flag_groups
 def command(
     files: Annotated[
-        Files, typer.Argument(metavar="[JOB_FILE|LAUNCH_FILE]", help="What ran.", show_default=False)
+        Files,
+        typer.Argument(
+            metavar="[JOB_FILE|LAUNCH_FILE]",
+            help="The job that ran, or its launch script or config.",
+            show_default=False,
+        ),
     ] = None,
     *,
     logs: Annotated[
@@ -121,9 +132,13 @@ def command(
         Files, text_option("--trace", "FILE…", "PyTorch profiler traces, or their folder.", _RUN)
     ] = None,
     nccl: Annotated[Files, text_option("--nccl", "FILE", "Output of nccl-tests on its nodes.", _RUN)] = None,
-    step_time: Annotated[Text, text_option("--step-time", "SECONDS", "Of one optimizer step.", _RUN)] = None,
-    tokens_per_s: Annotated[Text, text_option("--tokens-per-s", "N", "Over all chips.", _RUN)] = None,
-    mfu: Annotated[Text, text_option("--mfu", "PERCENT", "As the trainer reports it.", _RUN)] = None,
+    step_time: Annotated[
+        Text, text_option("--step-time", "SECONDS", "The time of one optimizer step.", _RUN)
+    ] = None,
+    tokens_per_s: Annotated[
+        Text, text_option("--tokens-per-s", "N", "The total over all chips.", _RUN)
+    ] = None,
+    mfu: Annotated[Text, text_option("--mfu", "PERCENT", "Model FLOPs utilization, as logged.", _RUN)] = None,
     hardware: options.HardwareOption = None,
     chips: options.ChipsOption = None,
     cluster: ClusterFlags,
@@ -139,13 +154,13 @@ def command(
     check_writable([report] if report else [], force=force, inputs=inputs)
     logs, traces = list(logs or []), list(traces or [])
     known = replace(launch.known(hardware, chips, cluster.keys()), recipe=recipe.keys())
-    path = _sorted_out(files or [], logs, traces)
+    path = _job_among(files or [], logs, traces, measured=bool(nccl or step_time or tokens_per_s or mfu))
     if path is None and replace(known, cluster={}) != Given():
         raise InputError("Some of these flags describe a job. Give the job, or its launch file, too.")
     if path is None and known.cluster:
         warn("Without a job, the flags for the cluster are not used.")
     ran = job_or_launch(path, known) if path else None
-    traces = _in_folders(traces)
+    logs, traces = _in_folders(logs, _LOG_SUFFIXES), _in_folders(traces, _TRACE_SUFFIXES)
     with progress_bar(shown=bool(traces)) as bar:
         task = bar.add_task("Reading traces", total=sum(map(os.path.getsize, filter(os.path.isfile, traces))))
         result = diagnose(

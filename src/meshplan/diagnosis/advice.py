@@ -32,14 +32,19 @@ def _option_text(change: Change) -> str:
     return f"{'remove' if change.new is None else 'set'} {change.option}{joiner + value if value else ''}"
 
 
+def _value_text(value: object) -> str:
+    return (", ".join(value) or "none") if isinstance(value, list) else str(value).lower()
+
+
 def _key_changes(old: Job, new: Job) -> list[str]:
     before, after = with_recipe(old).to_dict(), with_recipe(new).to_dict()
-    return [
-        f"set {part}.{key} to {', '.join(value) or 'none' if isinstance(value, list) else str(value).lower()}"
+    changes = [
+        f"{part}.{key} to {_value_text(value)}"
         for part in ("layout", "stack", "recipe")
         for key, value in after.get(part, {}).items()
         if value != before.get(part, {}).get(key)
     ]
+    return [f"set {', '.join(changes)}"] if changes else []
 
 
 def _option_changes(launch: Launch, job: Job) -> list[str]:
@@ -121,7 +126,11 @@ def _neighbours(baseline: Baseline) -> list[Plan]:
 
 
 def faster_plan(baseline: Baseline) -> tuple[Plan, str] | None:
-    """What `check` advises; or for a job the fastest that fits, or one change that comes near it. And how."""
+    """A faster plan, and the edits that give it.
+
+    For a launch file it is what `check` advises. For a job it is the fastest that fits, unless a single
+    change comes within 5% of that.
+    """
     if baseline.launch:
         with suppress(InputError):  # a search that cannot be made
             if advice := Adviser(baseline.launch, baseline.plan.estimate, baseline.profile).advice():
@@ -155,8 +164,9 @@ def cheapest_that_fits(baseline: Baseline, short_gib: float, *, through_loss: bo
         return "No layout for this trainer was found to fit. `meshplan plan` says what would."
     memory, how = plan.estimate.memory, how_to_reach(baseline, plan.job)
     return (
-        f"{how} That is {layout_text(plan.job)}, which should need {memory.allocated_gib:.1f} GiB in "
-        f"place of {now.memory.allocated_gib:.1f}, and take {seconds(plan.estimate.step_time_s)} a step."
+        f"{how} That is {layout_text(plan.job)}, which should need {memory.allocated_gib:.1f} GiB for "
+        f"tensors instead of {now.memory.allocated_gib:.1f}, "
+        f"and take {seconds(plan.estimate.step_time_s)} a step."
     )
 
 

@@ -17,7 +17,7 @@ CAUSES = {
         "Unset NCCL_P2P_DISABLE. If the GPUs are joined only by PCIe, plan with the PCIe model of the chip.",
     ),
     "slow-rank": (
-        "Traces of all ranks, passed as --trace, name it. Then swap its node for a spare and time ten steps.",
+        "Pass traces of all ranks as --trace to find it. Then swap its node for a spare and time ten steps.",
         "Replace the node, or look at its clocks, temperature and other processes with nvidia-smi and top.",
     ),
     "data-loading": (
@@ -30,8 +30,8 @@ CAUSES = {
         "off and collect at the same step on every rank.",
     ),
     "drift": (
-        "Restart from a checkpoint. If the speed returns it is the process; if not, watch the GPUs' clocks.",
-        "Collect garbage at the same step on every rank, and look for a list that grows or a GPU that heats.",
+        "Restart from a checkpoint. If the run is still slow afterwards, watch the GPUs' clocks.",
+        "Collect garbage at the same step on every rank, and look for a memory leak or an overheating GPU.",
     ),
     "uneven-batches": (
         "Log each step's longest sequence beside its time, or time ten steps on one fixed batch.",
@@ -62,7 +62,7 @@ CAUSES = {
         "Use grouped matmuls for the experts.",
     ),
     "small-work": (
-        "Double the microbatch. If a microbatch then takes about as long, the host sets the pace.",
+        "Double the microbatch. If a microbatch then takes about as long, the CPU is the limit.",
         "Use a larger microbatch, torch.compile or CUDA graphs, and keep .item() out of the loop.",
     ),
     "slow-kernels": (
@@ -84,7 +84,7 @@ CAUSES = {
     ),
     "layout": ("Time ten steps of the other layout.", "Change the layout."),
     "mfu-formula": (
-        "Work MFU out from tokens/s: FLOPs a token, times tokens/s, over the chips' dense peak.",
+        "Compute MFU yourself: FLOPs per token × tokens/s ÷ (chips × the dense peak FLOP/s).",
         "Correct the formula. That changes the figure, not the speed.",
     ),
     "too-large": (_SNAPSHOT, "Use a smaller microbatch, more recomputation, more sharding or more chips."),
@@ -93,7 +93,7 @@ CAUSES = {
         "Use a chunked or fused cross-entropy, such as Liger's, or a smaller microbatch.",
     ),
     "fragmentation": (
-        "Run again with the setting below. If it fails with little left unallocated, the job is too large.",
+        "Run again with the fix. If it then fails with little memory unallocated, the job is too large.",
         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     ),
     "other-process": (

@@ -1,46 +1,25 @@
 """From a job and what its run left behind to a diagnosis. Given texts, it touches no file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from meshplan.diagnosis.baseline import Baseline
+from meshplan.diagnosis.measurements import Measurements, StatedSpeed, measure
 from meshplan.diagnosis.memory import memory_summary, memory_suspects
-from meshplan.diagnosis.named import clue_suspects, doubled_mfu, link_suspects, mfu_suspects
+from meshplan.diagnosis.named import clue_suspects, crash_notes, doubled_mfu, link_suspects, mfu_suspects
 from meshplan.diagnosis.result import Diagnosis, Suspect, Verdict, ranked
-from meshplan.diagnosis.steps import Series, shape_of, thinned
+from meshplan.diagnosis.steps import shape_of, thinned
 from meshplan.diagnosis.trace_suspects import allows, trace_suspects
-from meshplan.diagnosis.traced import Traced
 from meshplan.diagnosis.verdict import summary_of, verdict_of
 from meshplan.diagnosis.what_if import layout_findings, single_changes, switches_left_off, unseen_causes
-from meshplan.errors import InputError, Key
-from meshplan.evidence.links import check_links, is_far_below, may_overstate
-from meshplan.formatting import seconds
+from meshplan.errors import InputError
+from meshplan.evidence.links import may_overstate
 from meshplan.handoff.launch import Launch
-from meshplan.readers import nccl as nccl_tests
-from meshplan.readers.devices import check_device
-from meshplan.readers.log_clues import Clues
-from meshplan.readers.logs import LogReading, read_whole_log
-from meshplan.readers.oom import OutOfMemory
-from meshplan.readers.stream import Progress, Source, source_name
-from meshplan.readers.text import naming
+from meshplan.readers.stream import Progress, Source
 from meshplan.spec.job import Job
-from meshplan.spec.profile import Link, Profile
+from meshplan.spec.profile import Profile
 
+_COSTLY_LINK = 0.05  # of the expected step: a slow link that costs less is only noted
 _NOTICED = 1.1  # times the expected step: in a slower run, a cause that the log names is a suspect
-
-
-@dataclass(frozen=True)
-class _Run:
-    """All that was measured."""
-
-    step_s: float | None
-    from_mfu: bool  # the step time was worked out from a reported MFU
-    mfu: float | None
-    series: Series
-    clues: Clues
-    failure: OutOfMemory | None
-    traced: Traced | None
-    links: tuple[Link, ...]
 
 
 def diagnose(
@@ -59,23 +38,24 @@ def diagnose(
     launch = job if isinstance(job, Launch) else None
     job = job.job if isinstance(job, Launch) else job
     baseline, notes = Baseline(job, launch, profile) if job else None, _launch_notes(launch)
-    stated_s = _stated_step(baseline, step_time_s, tokens_per_s, mfu, bool(nccl or profile))
-    links = _links(nccl, baseline, notes) if baseline else ()
-    run = _run(
-        baseline, logs, Traced.read(traces, baseline, progress) if traces else None, stated_s, mfu, notes
-    )
-    run = replace(run, links=links)
+    if baseline is None and (step_time_s or tokens_per_s or mfu or nccl or profile):
+        raise InputError("There is nothing to compare with. Give the job, or its launch file, too.")
+    stated = StatedSpeed(step_time_s, tokens_per_s, mfu)
+    run = measure(baseline, stated, logs=logs, traces=traces, nccl=nccl, progress=progress)
+    notes += run.notes
     estimate = baseline.plan.estimate if baseline else None
     verdict: Verdict = "out of memory" if run.failure else verdict_of(estimate, run.step_s)
     if run.failure:
         suspects, summary = ranked(memory_suspects(run.failure, baseline)), memory_summary(run.failure)
         if run.series:
             notes.append(
-                f"It ran until step {run.series[-1][0]:,}, so a longer batch, evaluation or a leak tipped it."
+                f"It ran until step {run.series[-1][0]:,}, so earlier steps fitted. Look for what used more "
+                "memory then: a batch of longer sequences, an evaluation, or a leak."
             )
     else:
         suspects = ranked(_slowness(run, baseline, verdict, notes))
         summary = summary_of(verdict, baseline, run.step_s, suspects)
+        notes[:0] = crash_notes(run.clues)
     traced = run.traced
     return Diagnosis(
         verdict=verdict,
@@ -95,94 +75,17 @@ def diagnose(
 def _launch_notes(launch: Launch | None) -> list[str]:
     if launch is None:
         return []
-    unread = (*launch.unmodelled, *launch.unseen)
-    listed = ", ".join(unread[:12]) + ", …" * (len(unread) > 12)
-    return [
-        *launch.notes,
-        *[f"These may change time or memory, and are not modelled: {listed}"] * bool(unread),
-    ]
+    notes, unread = list(launch.notes), (*launch.unmodelled, *launch.unseen)
+    if unread:
+        listed = ", ".join(unread[:12]) + (", …" if len(unread) > 12 else "")
+        notes.append(f"These may change time or memory, and are not modelled: {listed}")
+    return notes
 
 
-def _stated_step(
-    baseline: Baseline | None, step_s: float | None, tokens_per_s: float | None, mfu: float | None, more: bool
-) -> float | None:
-    for name, value, most in (
-        ("The step time", step_s, 1e6),
-        ("The number of tokens a second", tokens_per_s, 1e12),
-        ("The MFU", mfu, 10),
-    ):
-        if value is not None and not 1e-6 <= value <= most:
-            raise InputError(f"{name} is {value:g}, which no run could measure. Check the unit.")
-    if step_s and tokens_per_s:
-        raise InputError("The step time and the tokens a second both give the speed. Give one of them.")
-    if baseline is None:
-        if step_s or tokens_per_s or mfu or more:
-            raise InputError("There is nothing to compare with. Give the job, or its launch file, too.")
-        return None
-    return baseline.job.workload.tokens / tokens_per_s if tokens_per_s else step_s
-
-
-def _links(sources: Sequence[Source], baseline: Baseline, notes: list[str]) -> tuple[Link, ...]:
-    tests: list[nccl_tests.NcclTest] = []
-    for source in sources:
-        reading = nccl_tests.read_nccl(source)
-        with naming(source_name(source)):
-            for test in reading.tests:
-                check_device(test.device, baseline.job.cluster.hardware_name)
-        tests += reading.tests
-        notes += reading.notes
-    links = nccl_tests.links(tests)
-    notes += check_links([link for link in links if not is_far_below(link, baseline.chip)], baseline.chip)
-    return links
-
-
-def _run(
-    baseline: Baseline | None,
-    sources: Sequence[Source],
-    traced: Traced | None,
-    stated_s: float | None,
-    mfu: float | None,
-    notes: list[str],
-) -> _Run:
-    job = baseline.job if baseline else None
-    logs = [read_whole_log(source, job) for source in sources]
-    timed = [log.timing for log in logs if isinstance(log.timing, LogReading)]
-    timing = max(timed, key=lambda each: each.steps, default=None)
-    failures = [log.out_of_memory for log in logs if log.out_of_memory]
-    failure = max(failures, key=lambda each: each.detail, default=None)
-    clues = Clues.joined([log.clues for log in logs])
-    notes += (*(timing.notes if timing else ()), *(traced.notes if traced else ()))
-    if len(timed) > 1:
-        notes.append("Several logs have steps. The one with the most gives the times.")
-    if stated_s and timing:
-        notes.append(f"The speed that was given is used, not the log's {seconds(timing.step_time_s)} a step.")
-    step_s = (
-        stated_s
-        or (timing and timing.step_time_s)
-        or (traced and traced.marks_steps and traced.step_s)
-        or None
-    )
-    if job and job.measured and not (step_s or failure):
-        step_s, failure = job.measured.step_time_s, OutOfMemory("pytorch") if job.measured.oom else None
-    from_mfu = bool(mfu and not step_s)
-    if baseline and mfu and not step_s:
-        step_s = baseline.step_s * baseline.plan.estimate.mfu / mfu
-    if logs and not (timing or failure):
-        if not (step_s or traced or clues.names_a_cause):
-            raise InputError(str(logs[0].timing))
-        notes.append(f"{logs[0].name} has no step times.")
-    if not (step_s or traced or logs or failure):
-        raise InputError(
-            "There is nothing to diagnose. Give a log, a trace, or a speed such as ", Key("mfu", "0.22"), "."
-        )
-    series = timing.series if timing else traced.series if traced else ()
-    if traced and len(traced.series) > len(series):
-        series = traced.series
-    return _Run(step_s, from_mfu, mfu or clues.mfu, series, clues, failure, traced, ())
-
-
-def _slowness(run: _Run, baseline: Baseline | None, verdict: Verdict, notes: list[str]) -> list[Suspect]:
-    """In the order that breaks ties between suspects that are equally sure."""
+def _slowness(
+    run: Measurements, baseline: Baseline | None, verdict: Verdict, notes: list[str]
+) -> list[Suspect]:
+    """The suspects of a run that did not fail. Their order breaks ties between equally certain ones."""
     step_s, traced = run.step_s, run.traced
     gap_s = step_s - baseline.step_s if baseline and step_s else None
     shape = shape_of(run.series, run.clues.steps, experts=bool(baseline and baseline.job.model.moe))
@@ -192,15 +95,18 @@ def _slowness(run: _Run, baseline: Baseline | None, verdict: Verdict, notes: lis
     # A few profiled steps are too unsteady to show any shape but a rhythm.
     from_trace = traced is not None and run.series == traced.series
     suspects += [each for each in shape.suspects if not from_trace or each.cause == "periodic-pauses"]
-    named = [
-        *clue_suspects(run.clues, baseline, gap_s),
-        *(link_suspects(run.links, baseline) if baseline else ()),
-    ]
+    named = list(clue_suspects(run.clues, baseline, gap_s))
+    if baseline:
+        for each in link_suspects(run.links, baseline):
+            if (each.explains_s or 0) >= _COSTLY_LINK * baseline.step_s:
+                named.append(each)
+            else:
+                notes.append(f"{each.evidence} This job depends little on it.")
     if baseline and step_s and step_s < _NOTICED * baseline.step_s:
         notes += [f"{each.evidence} The step time shows no cost of it." for each in named]
     else:
         suspects += named
-    if not (baseline and step_s and gap_s is not None):
+    if not (baseline and step_s):
         return suspects
     if run.mfu:
         suspects += (
@@ -214,8 +120,15 @@ def _slowness(run: _Run, baseline: Baseline | None, verdict: Verdict, notes: lis
 
 
 def _from_the_model(
-    run: _Run, baseline: Baseline, step_s: float, found: list[Suspect], notes: list[str], *, slow: bool
+    run: Measurements,
+    baseline: Baseline,
+    step_s: float,
+    found: list[Suspect],
+    notes: list[str],
+    *,
+    slow: bool,
 ) -> list[Suspect]:
+    """Changes to the job that would give this step time, less those that a measurement rules out."""
     gap_s, causes = step_s - baseline.step_s, {each.cause for each in found}
     guesses = single_changes(baseline, step_s)
     steady = [each for each in found if each.cause != "periodic-pauses"]  # pauses leave the median alone
@@ -225,7 +138,7 @@ def _from_the_model(
         "network" if link.nodes > 1 else "node-links" for link in run.links if not may_overstate(link)
     } - causes
     notes += [
-        f"nccl-tests clears the {'network' if each == 'network' else 'links in a node'}."
+        f"nccl-tests rules out the {'network' if each == 'network' else 'links inside a node'}."
         for each in sorted(tested)
     ]
     guesses = [

@@ -1,4 +1,4 @@
-"""Why a run was out of memory. The message's figures are of the moment of failure, so a floor on the peak."""
+"""Why a run ran out of memory. A message's figures are from the moment of failure: the peak may be higher."""
 
 from collections.abc import Iterator
 from math import ceil
@@ -37,7 +37,7 @@ def _as_logits(requested: float, job: Job) -> tuple[Certainty, str] | None:
             for width, kind in ((4, "fp32"), (2, "16 bits")):
                 if not _is_size(requested, tokens * vocab * width):
                     continue
-                evidence = f"That is the size of the logits: {tokens:,} tokens × {vocab:,} words in {kind}."
+                evidence = f"That is the size of the logits: {tokens:,} tokens × {vocab:,} scores in {kind}."
                 if any(_is_size(requested, model.hidden * vocab * each) for each in (2, 4)):
                     evidence += " The embedding is as large; the traceback tells them apart."
                 return "shown", evidence
@@ -114,9 +114,14 @@ def _too_large_text(failure: OutOfMemory, baseline: Baseline | None) -> str:
     if baseline:
         memory = baseline.plan.estimate.memory
         sentences.append(
-            f"The job is expected to need {memory.reserved_gib:.1f} GiB of {memory.capacity_gib:.1f} usable."
+            f"The job is expected to need {memory.allocated_gib:.1f} GiB for tensors, and "
+            f"{memory.reserved_gib:.1f} with the allocator's cache, of {memory.capacity_gib:.1f} usable."
         )
-        if memory.verdict == "fits":
+        if failure.where == "pytorch" and 0 < (failure.capacity or 0) < 0.85 * baseline.chip.hbm_bytes:
+            sentences.append(
+                "The device is smaller than the job's chip, so correct the job's hardware first."
+            )
+        elif memory.verdict == "fits":
             sentences.append("So the run differs from the job, or keeps tensors from one step to the next.")
     return " ".join(sentences) or "The message gives no figures that point elsewhere."
 
@@ -127,9 +132,9 @@ def _host(failure: OutOfMemory) -> Suspect:
     else:
         seen = "An allocation failed on the host." if failure.requested else "A process was killed."
     certain = failure.resident or failure.requested
-    return suspect(
-        "host-memory", "shown" if certain else "likely", f"{seen} The node's memory ran out, not the chip's."
-    )
+    if certain:
+        return suspect("host-memory", "shown", f"{seen} The node's memory ran out, not the chip's.")
+    return suspect("host-memory", "likely", f"{seen} Linux does that when the node's memory runs out.")
 
 
 def memory_suspects(failure: OutOfMemory, baseline: Baseline | None) -> list[Suspect]:
@@ -169,4 +174,4 @@ def memory_summary(failure: OutOfMemory) -> str:
     where = "host memory" if failure.where == "host" else "memory"
     asked = f" when it asked for {size_text(failure.requested)}" if failure.requested else ""
     free = f", with {size_text(failure.free)} free" if failure.requested and failure.free is not None else ""
-    return f"The run was out of {where}{asked}{free}."
+    return f"The run ran out of {where}{asked}{free}."

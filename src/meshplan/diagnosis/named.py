@@ -1,4 +1,4 @@
-"""Causes that name themselves: in a log's lines, in nccl-tests, or in the MFU that a trainer reports."""
+"""Causes that can be read directly: from a log's lines, nccl-tests, or the MFU that a trainer reports."""
 
 from collections.abc import Iterator, Sequence
 from math import log
@@ -29,7 +29,7 @@ def clue_suspects(clues: Clues, baseline: Baseline | None, gap_s: float | None) 
             yield suspect("network", "shown", evidence, gap_s)
         elif "no gpudirect" in said and "gpudirect" not in said:
             evidence = f"{said['no gpudirect']}: traffic between nodes is copied through the host."
-            fix = "Load nvidia-peermem, use an NCCL after 2.22.3, and pair each GPU with a near card."
+            fix = "Load nvidia-peermem, use an NCCL after 2.22.3, and give each GPU its nearest network card."
             yield suspect("network", "shown", evidence, gap_s, fix=fix)
     if "retries" in said:
         evidence = f"{said['retries']}. Each retry frees the cache, and the GPU waits meanwhile."
@@ -46,6 +46,20 @@ def clue_suspects(clues: Clues, baseline: Baseline | None, gap_s: float | None) 
         yield suspect("recompilation", "shown", evidence, gap_s)
 
 
+def crash_notes(clues: Clues) -> Iterator[str]:
+    """How a run ended, where that is no matter of speed or of the chip's memory."""
+    if "timeout" in clues.quotes:
+        yield (
+            "The log has an NCCL timeout: some rank never joined a collective. That is a hang, which step "
+            "times do not show. Look for an earlier error in the other ranks' output."
+        )
+    if "sigkill" in clues.quotes:
+        yield (
+            "A process was killed with SIGKILL. That is often Linux, when the node's memory runs out; dmesg "
+            "on that node will say."
+        )
+
+
 def link_suspects(links: Sequence[Link], baseline: Baseline) -> Iterator[Suspect]:
     chip, job = baseline.chip, baseline.job
     for cause, across in (("network", True), ("node-links", False)):
@@ -54,14 +68,15 @@ def link_suspects(links: Sequence[Link], baseline: Baseline) -> Iterator[Suspect
             continue
         step_s = estimate_job(job, Profile(hardware=job.cluster.hardware_name, links=tuple(slow))).step_time_s
         evidence = (
-            f"In nccl-tests, {describe(slow[0])}, of {specified_bandwidth(slow[0], chip) / 1e9:.3g} "
-            f"specified. At that speed a step would take {seconds(step_s)}."
+            f"In nccl-tests, {describe(slow[0])}, against a specified "
+            f"{specified_bandwidth(slow[0], chip) / 1e9:.3g}. "
+            f"At that speed a step would take {seconds(step_s)}."
         )
         yield suspect(cause, "shown", evidence, step_s - estimate_job(job).step_time_s)
 
 
 def mfu_suspects(reported: float, baseline: Baseline, measured_s: float) -> Iterator[Suspect]:
-    """Counting the whole attention matrix, or none of it, is a matter of custom and no fault."""
+    """Trainers count half of the attention matrix, all of it or none. None of those is a wrong formula."""
     job, estimate, chip = baseline.job, baseline.plan.estimate, baseline.chip
     true, unmasked = (each * baseline.step_s / measured_s for each in (estimate.mfu, estimate.mfu_unmasked))
     peak = chip.peak_flops(job.workload.precision) or usual_flops(chip)
@@ -101,7 +116,8 @@ def doubled_mfu(reported: float, baseline: Baseline) -> Iterator[Suspect]:
     low, high = (each / baseline.step_s for each in estimate.step_time_range_s)
     if estimate.mfu * low <= 2 * reported <= estimate.mfu_unmasked * high:
         evidence = (
-            f"Twice {reported:.1%} is about the expected {estimate.mfu:.1%}, as if it were a share of the "
-            "peak with sparsity. Pass --step-time or --tokens-per-s too, which settles it."
+            f"Twice {reported:.1%} is about the expected {estimate.mfu:.1%}, as if the trainer divided by "
+            "the datasheet's peak with sparsity, which is twice the dense peak. "
+            "Give the step time or the tokens a second too, which settles it."
         )
         yield suspect("mfu-formula", "likely", evidence)

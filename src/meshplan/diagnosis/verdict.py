@@ -32,14 +32,14 @@ def _comparison(verdict: Verdict, baseline: Baseline, measured_s: float) -> str:
         case "slow":
             return f"The run is slow: {measured_s / baseline.step_s:.2f} times the expected time. {figures}"
         case "a little slow":
-            return f"The run is a little slow, though one healthy run in ten is too. {figures}"
+            return f"The run is a little slow, but so is one healthy run in ten. {figures}"
         case "faster than expected":
-            doubt = "No chip passes its peak, so the job is not what ran. " * (mfu > 1)
+            doubt = "No chip can exceed its peak, so the job is not what ran. " if mfu > 1 else ""
             return (
                 f"The run is faster than expected. {figures} {doubt}Check the batch, the unit of the "
                 "measurement, and that the sequences are as long as the job says."
             )
-    return f"The run's usual step is as expected. {figures} {overhead_text(baseline.plan)}".strip()
+    return f"The run's median step is as expected. {figures} {overhead_text(baseline.plan)}".strip()
 
 
 def summary_of(
@@ -53,7 +53,9 @@ def summary_of(
         first = f"A step takes {seconds(measured_s)}. " if measured_s else ""
         first += "Without the job, there is no expected time to compare with."
     if not suspects:
-        return f"{first} There is no suspect."
+        return f"{first} No fault was found."
+    if verdict == "as expected":
+        first += " There is a fault all the same."
     rivals = [
         each.cause
         for each in suspects
@@ -61,7 +63,7 @@ def summary_of(
     ]
     if len(rivals) > 1:
         names = f"{', '.join(rivals[:-1])} and {rivals[-1]}"
-        return f"{first} The evidence cannot tell {names} apart; the test beside each can."
+        return f"{first} The evidence cannot tell {names} apart, so run the test given for each."
     if suspects[0].certainty != "shown" and any(each.certainty == "possible" for each in suspects[1:]):
         return f"{first} The likeliest cause is {suspects[0].cause}, but the others are not ruled out."
     return f"{first} The likeliest cause is {suspects[0].cause}."

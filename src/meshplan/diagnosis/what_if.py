@@ -159,8 +159,8 @@ def layout_findings(baseline: Baseline) -> tuple[list[Suspect], list[str]]:
     if (gain := baseline.step_s / better.estimate.step_time_s) < _WORTH_A_NOTE:
         return [], []
     evidence = (
-        f"{layout_text(better.job)} should take {seconds(better.estimate.step_time_s)} a step, where this "
-        f"layout should take {seconds(baseline.step_s)}."
+        f"Another layout should take {seconds(better.estimate.step_time_s)} a step, against "
+        f"{seconds(baseline.step_s)} for this one: {layout_text(better.job)}."
     )
     if gain < BETTER_LAYOUT:
         return [], [f"{evidence} {fix}"]
@@ -168,6 +168,6 @@ def layout_findings(baseline: Baseline) -> tuple[list[Suspect], list[str]]:
     saved = baseline.step_s - better.estimate.step_time_s
     suspects = [suspect("layout", "likely", evidence, saved, fix=fix)]
     if baseline.plan.estimate.bottleneck == "launch":
-        small = "The kernels of a microbatch are so short that launching them sets the pace."
+        small = "A microbatch's kernels are so short that the GPU waits for the CPU to launch them."
         suspects.append(suspect("small-work", "likely", small, baseline.plan.estimate.breakdown_s.launch))
     return suspects, []

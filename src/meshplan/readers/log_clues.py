@@ -26,6 +26,7 @@ _CLUES = tuple(
         ("retries", "retries", r"\b[1-9]\d{0,9} \w{1,10} memory allocation retries"),
         ("retries", "retries", r"(?:num_alloc_|cudaMalloc |[Mm]alloc )retries['\"]?\s*[:=]\s*[1-9]\d{0,9}"),
         ("retries", "cache flushes", r"\b[1-9]\d{0,9} pytorch allocator cache flushes"),
+        ("retries", "with OOM", r"memory allocation failed with OOM"),
         ("attention", "ttention", r"Flash attention kernel not used|not compiled with flash attention"),
         ("attention", "ttention", r"(?:Selected backend = |Running with )UnfusedDotProductAttention"),
         ("attention", "ttention", r"Using vanilla attention|flex_attention called without torch\.compile"),
@@ -33,6 +34,9 @@ _CLUES = tuple(
         ("attention", "fast path", r"The fast path is not available"),
         ("recompile limit", "hit config.", r"hit config\.\w{0,20}(?:recompile|cache_size)_limit"),
         ("recompiled", "Recompiling", r"Recompiling function"),
+        ("timeout", "Watchdog", r"Watchdog caught collective operation timeout"),
+        ("sigkill", "-9", r"exitcode ?: -9\b|return code = -9\b"),
+        ("sigkill", "SIGKILL", r"Signal 9 \(SIGKILL\)|died with <Signals.SIGKILL"),
         ("checkpoint", "aving ", r"[Ss]aving (?:the |a |model )?checkpoint"),
         ("checkpoint", "checkpoint save", r"checkpoint save"),
         ("evaluation", "eval_loss", r"eval_loss"),
@@ -46,8 +50,10 @@ CLUE_MARKERS = tuple(dict.fromkeys([marker for _, marker, _ in _CLUES] + list(_M
 
 @dataclass
 class Clues:
+    """By the clue's name: the words that first matched, and the steps after which it was seen."""
+
     quotes: dict[str, str] = field(default_factory=dict)  # only the matched words: a line may hold secrets
-    steps: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # each was seen after
+    steps: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     _mfus: list[float] = field(default_factory=list)
 
     @classmethod

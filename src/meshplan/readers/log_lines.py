@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Literal, NamedTuple
 
 from meshplan.formatting import GIB
@@ -20,6 +21,7 @@ class Step(NamedTuple):
     tokens_per_device: float | None = None
     bar_length: int = 0  # the total of a progress bar, which tells training from evaluation
     smoothed_s: float = 0  # the seconds a step that a progress bar shows
+    printed_at: float | None = None  # the line's timestamp in seconds, where it can show a pause
 
 
 _MEGATRON = re.compile(rf"elapsed time per iteration \((m?s)\):\s*{REAL}\s*[|/]")
@@ -31,7 +33,8 @@ _MAXTEXT = re.compile(rf"completed step:\s*{WHOLE},\s*seconds:\s*{REAL},")
 _PER_DEVICE = re.compile(rf"Tokens/s/device:\s*{REAL},")
 _TITAN = re.compile(rf"step:\s*{WHOLE}\s+loss:.{{0,200}}?[tw]ps:\s*(\d[\d,]{{0,15}}(?:\.\d+)?)\s")
 _PIPELINE = re.compile(rf"steps:\s*{WHOLE}\s+loss:.{{0,40}}?iter time \(s\):\s*{REAL}\s")
-_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)[,.](\d{3})\].{0,200}?(?:global_| )step=(\d{1,12}),")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d([,.]\d{1,6})?")
+_DEEPSPEED_STEP = re.compile(r"\d[,.]\d{3}\].{0,200}?(?:global_| )step=(\d{1,12}),")
 _RATE = re.compile(rf"CurrSamplesPerSec={REAL},")
 _NANOTRON = re.compile(rf"iteration: {WHOLE}.{{0,200}}?time_per_iteration_ms: {REAL}([KM]?)\s*\|")
 _NANOTRON_BATCH = re.compile(r"global_batch_size: (\d{1,3})\s*\|")  # a larger one is rounded
@@ -39,13 +42,36 @@ _CLOCK = r"((?:\d{1,6}:){1,2}\d\d)"
 _BAR = re.compile(
     rf"\d%\|[^|]{{0,400}}\|\s*{WHOLE}/{WHOLE} \[{_CLOCK}<[^,\]]{{1,20}},\s*{REAL}\s?(s/it|it/s)[,\]]"
 )
-_OTHER_BAR = re.compile(r"(?:\bEpoch \d+|\b(?!train|step)[a-z]+\)?):\s*\d+%\|", re.IGNORECASE)
+# The title of a bar that does not count optimizer steps, such as "Loading checkpoint shards: 50%|".
+_OTHER_BAR = re.compile(
+    r"(?:\bEpoch \d+|\b(?!train|step)[a-z]+\)?|(?:tokeniz|load|eval|valid|generat|proc)[^:\]]{0,60})"
+    r":\s*\d+%\|",
+    re.IGNORECASE,
+)
 _QUOTE = "['\"]?"  # Python's dictionaries and JSON differ, and newer releases quote numbers too
 _IS = rf"{_QUOTE}\s*[:=]\s*{_QUOTE}"
 _SWIFT_STEP = re.compile(rf"(?:global_step/max_steps|iteration){_IS}{WHOLE}/")
 _SWIFT_CLOCK = re.compile(rf"elapsed_time{_IS}(?:(\d{{1,4}})d )?(?:(\d\d?)h )?(?:(\d\d?)m )?(\d\d?)s")
 _FACTORY = re.compile(rf"current_steps{_IS}{WHOLE}.*?elapsed_time{_IS}(?:{WHOLE} days?, )?{_CLOCK}")
 _MEAN_STEPS = re.compile(rf"train_steps_per_second{_IS}{REAL}")
+# For trainers that are not known: "iter 12: loss 2.1, time 340ms" or "step 12 | loss 2.1 | step_time: 3.4s".
+_ANY_STEP = re.compile(
+    rf"(?<![\w/-])(?:global[_ ])?(?:step|iter|iteration){_QUOTE}\s*[:= ]\s*{WHOLE}(?!\.\d)", re.IGNORECASE
+)
+_ANY_TIME = re.compile(
+    rf"(?:(?:step|iter|iteration)[_ ]time|(?:^|[|,]\s*|\d\s+)(?:time|dt)){_QUOTE}\s*[:= ]\s*{REAL}\s?(m?s)\b",
+    re.IGNORECASE,
+)
+_NOT_TRAINING = re.compile(r"(?<![a-z])(?:eval|val|valid|validation|test)(?![a-z])", re.IGNORECASE)
+
+
+def _timestamp(line: str) -> float | None:
+    if not (found := _TIMESTAMP.search(line)):
+        return None
+    try:
+        return (datetime.fromisoformat(found[0]) - datetime.min).total_seconds()
+    except ValueError:
+        return None
 
 
 def _batch(line: str) -> int | None:
@@ -55,7 +81,8 @@ def _batch(line: str) -> int | None:
 
 def _megatron(line: str) -> Step | None:
     if (time := _MEGATRON.search(line)) and (number := _ITERATION.search(line)):
-        return Step(int(number[1]), float(time[2]) / (1000 if time[1] == "ms" else 1), _batch(line))
+        seconds = float(time[2]) / (1000 if time[1] == "ms" else 1)
+        return Step(int(number[1]), seconds, _batch(line), printed_at=_timestamp(line[: number.start()]))
     return None
 
 
@@ -83,13 +110,9 @@ def _deepspeed_pipeline(line: str) -> Step | None:
 
 
 def _deepspeed_clock(line: str) -> Step | None:
-    if not (found := _STAMP.search(line)):
-        return None
-    try:
-        since = datetime.fromisoformat(found[1]) - datetime.min
-    except ValueError:
-        return None
-    return Step(int(found[3]), since.total_seconds() + int(found[2]) / 1000)
+    if (number := _DEEPSPEED_STEP.search(line)) and (clock := _timestamp(line)):
+        return Step(int(number[1]), clock)
+    return None
 
 
 def _deepspeed_rate(line: str) -> Step | None:
@@ -134,15 +157,37 @@ def _trainer_summary(line: str) -> Step | None:
     return found and Step(2, float(found[1]))  # it has no number, and the first would count as warm-up
 
 
+def _any_step(line: str) -> int | None:
+    found = _ANY_STEP.search(line)
+    return int(found[1]) if found and not _NOT_TRAINING.search(line) else None
+
+
+def _any_time(line: str) -> Step | None:
+    if (number := _any_step(line)) is not None and (time := _ANY_TIME.search(line)):
+        return Step(number, float(time[1]) / (1000 if time[2].lower() == "ms" else 1))
+    return None
+
+
+def _any_clock(line: str, *, fractions: bool) -> Step | None:
+    found = _TIMESTAMP.search(line)
+    if not found or bool(found[1]) != fractions:
+        return None
+    number, clock = _any_step(line), _timestamp(line)
+    return None if number is None or clock is None else Step(number, clock)
+
+
 class Kind(NamedTuple):
+    """One format of a line that reports a step."""
+
     trainer: str
-    markers: tuple[str, ...]
+    markers: tuple[str, ...]  # a line without one of these is not worth a regular expression
     read: Callable[[str], Step | None]
     # A clock gives the time so far; a coarse one and a bar give it in whole seconds.
     unit: Literal["seconds", "tokens/s/chip", "sequences/s", "mean steps/s", "clock", "coarse clock", "bar"]
 
 
-HF_TRAINER = "Hugging Face Trainer"
+CLOCK_UNITS = ("clock", "coarse clock", "bar")
+HF_TRAINER, UNKNOWN_TRAINER = "Hugging Face Trainer", "unknown trainer"
 # The most trusted first. DeepSpeed's own rate comes late: gradient accumulation can put it ten times off.
 KINDS = (
     Kind("Megatron", ("elapsed time per iteration",), _megatron, "seconds"),
@@ -157,6 +202,9 @@ KINDS = (
     Kind("LLaMA-Factory", ("current_steps",), _llama_factory, "coarse clock"),
     Kind(HF_TRAINER, ("train_steps_per_second",), _trainer_summary, "mean steps/s"),
     Kind("DeepSpeed", ("CurrSamplesPerSec",), _deepspeed_rate, "sequences/s"),
+    Kind(UNKNOWN_TRAINER, ("oss",), _any_time, "seconds"),  # loss or Loss
+    Kind(UNKNOWN_TRAINER, ("oss",), partial(_any_clock, fractions=True), "clock"),
+    Kind(UNKNOWN_TRAINER, ("oss",), partial(_any_clock, fractions=False), "coarse clock"),
 )
 
 # Marker, pattern, kind of memory, and GiB per printed unit. Only Megatron Bridge's units are decimal.

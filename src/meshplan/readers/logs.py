@@ -1,23 +1,22 @@
 """A trainer's log: its steps, its peak memory, and what it says of trouble."""
 
-import random
-from collections import deque
 from dataclasses import dataclass
 from statistics import median
 
 from meshplan.errors import InputError
+from meshplan.formatting import seconds
 from meshplan.readers.log_clues import CLUE_MARKERS, Clues
-from meshplan.readers.log_lines import KINDS, MEMORY, Kind, Step
+from meshplan.readers.log_lines import CLOCK_UNITS, KINDS, MEMORY, UNKNOWN_TRAINER, Kind, Step
+from meshplan.readers.log_series import StepSeries
 from meshplan.readers.log_settings import SETTINGS, check_settings, mismatch
-from meshplan.readers.oom import OutOfMemory, messages_in
-from meshplan.readers.stream import Source, line_blocks, lines_in, source_name
+from meshplan.readers.oom import OOM_MARKERS, OutOfMemory, messages_in, starts_message
+from meshplan.readers.stream import Source, UnfinishedGzipError, line_blocks, lines_in, source_name
 from meshplan.readers.text import naming
 from meshplan.spec.job import Job, Measured
 
-MAX_SAMPLES = 100_000  # past this, the median is that of a uniform sample, and the series is the latest
 _MAX_BARS = 100  # progress bars of different lengths
-_COARSE_WINDOW_S = 20  # a clock of whole seconds is read no more often, which keeps its error under 5%
-_BAR_MEMORY = 0.7  # the weight that tqdm's moving average gives to the past
+_MAX_FAILURES = 100  # out-of-memory messages to choose the most detailed from
+_RECOVERED_AFTER = 10  # timed steps after an out-of-memory error, which show that the run survived it
 
 _MARKERS = tuple(
     dict.fromkeys(
@@ -26,10 +25,11 @@ _MARKERS = tuple(
 )
 _TWO_DEVICES_A_CHIP = ("tpu-v3", "tpu-v7")
 _NO_STEPS = (
-    "no step times were found. Looked for 'elapsed time per iteration' (Megatron), 'time_per_iteration_ms' "
+    "no step times were found. Give the standard output and error of the rank that prints progress (the "
+    "last rank in Megatron). Looked for 'elapsed time per iteration' (Megatron), 'time_per_iteration_ms' "
     "(nanotron), 'train_step_timing' (NeMo), 'tps:' (torchtitan), 'completed step:' (MaxText), 'iter time', "
-    "'step=' or 'CurrSamplesPerSec' (DeepSpeed), and the Hugging Face Trainer's progress bar, which goes to "
-    "standard error. Give the output of the rank that prints progress; in Megatron it is the last."
+    "'step=' or 'CurrSamplesPerSec' (DeepSpeed), a progress bar (Hugging Face), and lines such as "
+    "'step 12 loss 2.1 time 3.4s'."
 )
 
 
@@ -42,7 +42,7 @@ class LogReading:
     allocated_gib: float | None  # the peak over all ranks that logged one
     reserved_gib: float | None
     notes: tuple[str, ...]  # what was assumed or left out, to tell the user
-    series: tuple[tuple[int, float], ...]  # a step's number, and the mean seconds since the one before
+    series: tuple[tuple[int, float], ...]  # step numbers, and mean seconds a step, pauses included
 
     @property
     def measured(self) -> Measured:
@@ -55,92 +55,13 @@ class LogReading:
 
 @dataclass(frozen=True)
 class Log:
-    """All that a log holds. That of a run which failed may have no steps."""
+    """All that a log holds. The log of a run that failed may have no steps."""
 
     name: str
     timing: LogReading | str  # or why there is none
     clues: Clues
     out_of_memory: OutOfMemory | None
-
-
-class _Series:
-    """The steps that one kind of line reports, each counted once however many ranks print it."""
-
-    def __init__(self, kind: Kind, job: Job | None) -> None:
-        self.kind, self.job = kind, job
-        self.first: Step | None = None
-        self.last: Step | None = None
-        self.times: list[float] = []
-        self.latest: deque[tuple[int, float]] = deque(maxlen=MAX_SAMPLES)
-        self.count = self.warm_up = self.other_batches = 0
-        self.opening: tuple[int, float] | None = None  # the first timed line, which may span the warm-up
-        self.interval = 0
-        self.goes_back = False
-        self.chance = random.Random(0)
-
-    def add(self, step: Step) -> None:
-        previous = self.last
-        if self.first and previous and step.number <= previous.number:
-            self.goes_back |= step.number <= self.first.number and self.count > 2
-            return
-        if previous and self.kind.unit == "coarse clock" and step.value < previous.value + _COARSE_WINDOW_S:
-            return
-        self.first, self.last = self.first or step, step
-        time = self._seconds(step, previous)
-        if self.job and step.batch not in (None, self.job.workload.global_batch):
-            self.other_batches += 1
-        elif step.number <= 1:  # MaxText counts from 0, and its step 1 is falsely short
-            self.warm_up += 1
-        elif 1e-6 < time < 1e6:
-            if previous is None:
-                self.opening = step.number, time
-            else:
-                self.interval = self.interval or step.number - previous.number
-                self._keep(time)
-                self.latest.append((step.number, time))
-
-    def _seconds(self, step: Step, previous: Step | None) -> float:
-        match self.kind.unit:
-            case "clock" | "coarse clock":
-                return (step.value - previous.value) / (step.number - previous.number) if previous else 0
-            case "bar":
-                return _bar_seconds(step, previous) if previous else 0
-            case "mean steps/s":
-                return step.value and 1 / step.value
-            case "tokens/s/chip" if self.job:
-                return step.value and self.job.workload.tokens / self.job.cluster.chips / step.value
-            case "sequences/s" if self.job:
-                return step.value and self.job.workload.global_batch / step.value
-            case "seconds":
-                return step.value
-        return 0
-
-    def _keep(self, time: float) -> None:
-        self.count += 1
-        if len(self.times) < MAX_SAMPLES:
-            self.times.append(time)
-        elif (slot := int(self.chance.random() * self.count)) < MAX_SAMPLES:
-            self.times[slot] = time
-
-    def close(self) -> None:
-        """The first line is warm-up if it averages over the run's start, or is slow as after a restart."""
-        if self.opening:
-            number, time = self.opening
-            if self.times and (number <= self.interval or time > 1.25 * median(self.times)):
-                self.warm_up += 1
-            else:
-                self._keep(time)
-                if self.count <= MAX_SAMPLES:
-                    self.latest.appendleft(self.opening)
-
-
-def _bar_seconds(step: Step, previous: Step) -> float:
-    """A bar's clock is too coarse for one step and its rate is a moving average, which can be undone."""
-    steps, elapsed, time = step.number - previous.number, step.value - previous.value, step.smoothed_s
-    if steps == 1:
-        now, before = (each.smoothed_s * (1 - _BAR_MEMORY**each.number) for each in (step, previous))
-        time = (now - _BAR_MEMORY * before) / (1 - _BAR_MEMORY)
-    return time if time > 0 and abs(time * steps - elapsed) <= 1.05 else elapsed / steps
+    notes: tuple[str, ...]
 
 
 class _Scan:
@@ -148,23 +69,17 @@ class _Scan:
 
     def __init__(self, job: Job | None) -> None:
         self.job = job
-        self.step, self.longest_bar_s = 0, 0.0  # how far the run has come
-        self.series: dict[tuple[int, int], _Series] = {}  # by the kind's place, and a bar's length
-        self.readers = [(marker, place, kind) for place, kind in enumerate(KINDS) for marker in kind.markers]
+        self.step = 0  # how far the run has come
+        self.longest_bar_s = 0.0
+        self.series: dict[tuple[int, int], StepSeries] = {}  # by the index in KINDS, and a bar's length
+        self.readers = [(marker, index, kind) for index, kind in enumerate(KINDS) for marker in kind.markers]
         self.memory: dict[str, float] = {}
         self.stated: dict[str, str] = {}
 
     def read(self, line: str) -> None:
-        for marker, place, kind in self.readers:
+        for marker, index, kind in self.readers:
             if marker in line and (step := kind.read(line)):
-                key = place, step.bar_length
-                if key not in self.series and (kind.unit != "bar" or len(self.series) < _MAX_BARS):
-                    self.series[key] = _Series(kind, self.job)
-                if series := self.series.get(key):
-                    series.add(step)
-                    if step.value >= self.longest_bar_s or kind.unit != "bar":  # not an evaluation's bar
-                        self.step = step.number
-                        self.longest_bar_s = step.value if kind.unit == "bar" else self.longest_bar_s
+                self._add(index, kind, step)
         for marker, pattern, kind_of_memory, scale in MEMORY:
             if marker in line and (found := pattern.search(line)):
                 self.memory[kind_of_memory] = max(self.memory.get(kind_of_memory, 0), float(found[1]) * scale)
@@ -172,33 +87,50 @@ class _Scan:
             if marker in line and (found := pattern.search(line)):
                 self.stated[setting] = found[1]
 
-    def best(self) -> _Series | str:
-        """The most trusted series, or why there is none. Of several bars, training's runs longest."""
-        by_length = sorted(self.series.items(), key=lambda each: _last(each[1]).value)
-        order = [series for _, series in sorted({place: each for (place, _), each in by_length}.items())]
-        for each in order:
-            each.close()
-            if each.times:
-                return each
-            if self.job and _last(each).batch not in (None, self.job.workload.global_batch):
-                raise mismatch("workload.global_batch", _last(each).batch, self.job)
-            if not self.job and each.kind.unit in ("tokens/s/chip", "sequences/s"):
-                return f"the {each.kind.trainer} log gives rates, not times. Give the job too."
-            if each.kind.unit not in ("clock", "coarse clock", "bar"):
-                break
-        if order:
-            trainer = order[0].kind.trainer
-            return f"the {trainer} log has no timed step past the warm-up. Let it run for ten steps."
-        return _NO_STEPS
+    def _add(self, index: int, kind: Kind, step: Step) -> None:
+        key = index, step.bar_length
+        if key in self.series:
+            self.series[key].add(step)
+        elif kind.unit != "bar" or len(self.series) < _MAX_BARS:
+            self.series[key] = StepSeries(kind, self.job, step)
+            if kind.trainer != UNKNOWN_TRAINER and kind.unit == "seconds":  # so there is no need to guess
+                self.readers = [each for each in self.readers if each[2].trainer != UNKNOWN_TRAINER]
+        if kind.unit != "bar":
+            self.step = step.number
+        elif step.value >= self.longest_bar_s:  # a bar that has run for less time is an evaluation's
+            self.step, self.longest_bar_s = step.number, step.value
 
-    def timing(self, name: str) -> LogReading | str:
-        with naming(name):
-            best = self.best()
-            warnings = check_settings(self.stated, self.job) if self.job else []
-            if isinstance(best, str):
-                return f"{name}: {best}"
-            if self.job:
-                _check_tokens(_last(best), self.job)
+    def note_failure(self) -> None:
+        for series in self.series.values():
+            series.count_at_failure = series.count
+
+    def best(self) -> StepSeries | str:
+        """The most trusted series, or why there is none. Of several bars, training's runs longest."""
+        longest_last = sorted(self.series.items(), key=lambda each: each[1].last.value)
+        of_kind = {index: series for (index, _), series in longest_last}
+        why_none = ""
+        for _, series in sorted(of_kind.items()):
+            kind, batch = series.kind, series.last.batch
+            series.close()
+            if series.times:
+                return series
+            if self.job and batch not in (None, self.job.workload.global_batch):
+                raise mismatch("workload.global_batch", batch, self.job)
+            if not self.job and kind.unit in ("tokens/s/chip", "sequences/s"):
+                why_none = f"the {kind.trainer} log gives rates, not times. Give the job too."
+            elif kind.trainer != UNKNOWN_TRAINER:
+                too_short = f"the {kind.trainer} log has no timed step past the warm-up."
+                why_none = why_none or f"{too_short} Let it run for ten steps."
+                if kind.unit not in CLOCK_UNITS:
+                    break
+        return why_none or _NO_STEPS
+
+    def timing(self, best: StepSeries | str, name: str) -> LogReading | str:
+        warnings = check_settings(self.stated, self.job) if self.job else []
+        if isinstance(best, str):
+            return f"{name}: {best}"
+        if self.job:
+            _check_tokens(best.last, self.job)
         return LogReading(
             trainer=best.kind.trainer,
             step_time_s=float(f"{median(best.times):.12g}"),
@@ -211,34 +143,47 @@ class _Scan:
         )
 
 
-def _last(series: _Series) -> Step:
-    assert series.last
-    return series.last
-
-
 def read_log(source: Source, job: Job) -> LogReading:
     """Stream the log of a run of `job`. A log that states another model, batch or layout is refused."""
-    scan = _Scan(job)
+    scan, name = _Scan(job), source_name(source)
     for block in line_blocks(source):
         for line in lines_in(block, _MARKERS):
             scan.read(line)
-    timing = scan.timing(source_name(source))
+    with naming(name):
+        timing = scan.timing(scan.best(), name)
     if isinstance(timing, str):
         raise InputError(timing)
     return timing
 
 
 def read_whole_log(source: Source, job: Job | None) -> Log:
-    """As `read_log`, and also the lines that name a cause and the fullest out-of-memory message."""
-    scan, clues, failures = _Scan(job), Clues(), list[OutOfMemory]()
-    for block in line_blocks(source):
-        for line in lines_in(block, _MARKERS + CLUE_MARKERS):
-            scan.read(line)
-            clues.read(line, scan.step)
-        if len(failures) < 100:
-            failures += messages_in(block)
-    name = source_name(source)
-    return Log(name, scan.timing(name), clues, max(failures, key=lambda each: each.detail, default=None))
+    """As `read_log`, and also the lines that name a cause and the most detailed out-of-memory message."""
+    scan, clues, name = _Scan(job), Clues(), source_name(source)
+    failures, notes = list[OutOfMemory](), list[str]()
+    try:
+        for block in line_blocks(source):
+            found = messages_in(block)
+            failures += found[: _MAX_FAILURES - len(failures)]
+            for line in lines_in(block, _MARKERS + CLUE_MARKERS + (OOM_MARKERS if found else ())):
+                scan.read(line)
+                clues.read(line, scan.step)
+                if found and starts_message(line):
+                    scan.note_failure()
+    except UnfinishedGzipError:
+        if not (scan.series or failures):
+            raise
+        notes.append(f"{name} is an unfinished gzip file. It was read as far as it goes.")
+    with naming(name):
+        best = scan.best()
+        timing = scan.timing(best, name)
+    steps_since = 0 if isinstance(best, str) else best.count - best.count_at_failure
+    if failures and steps_since >= _RECOVERED_AFTER:
+        failures = []
+        notes.append(
+            f"{name}: The run logged {steps_since:,} more steps after an out-of-memory error, so its speed "
+            "is diagnosed. To diagnose the error, save its message in a file of its own."
+        )
+    return Log(name, timing, clues, max(failures, key=lambda each: each.detail, default=None), tuple(notes))
 
 
 def _check_tokens(last: Step, job: Job) -> None:
@@ -252,7 +197,7 @@ def _check_tokens(last: Step, job: Job) -> None:
             )
 
 
-def _notes(series: _Series, stated: dict[str, str]) -> list[str]:
+def _notes(series: StepSeries, stated: dict[str, str]) -> list[str]:
     notes, unit = [], series.kind.unit
     if unit == "mean steps/s":
         notes.append(
@@ -263,12 +208,20 @@ def _notes(series: _Series, stated: dict[str, str]) -> list[str]:
         notes.append(f"Only {series.count} of its steps could be used. Ten or more give a steadier median.")
     if series.other_batches:
         notes.append(f"Left out {series.other_batches:,} steps at another batch size.")
-    if series.goes_back:
-        notes.append("Its steps start over. Each is taken from where it first appears.")
+    if (rerun := series.rerun) and rerun.count >= 3:
+        first, again = median(series.times), median(rerun.times)
+        if abs(again / first - 1) > 0.05:
+            notes.append(
+                f"Its steps start over, and then take {seconds(again)} each. A step is timed where it first "
+                "appears, so to use the later run, remove the lines before the restart."
+            )
+    if series.kind.trainer == UNKNOWN_TRAINER:
+        source = "the time on each line" if unit == "seconds" else "the timestamps"
+        notes.append(f"Step times are read from {source}, and each step is taken to be an optimizer step.")
     if unit == "tokens/s/chip" and "workload.global_batch" not in stated:
         notes.append("It gives tokens/s and no batch size, so the step time rests on the job's batch.")
     if unit == "sequences/s":
         notes.append("It has only CurrSamplesPerSec, which can be far off under gradient accumulation.")
     if unit == "bar" and "workload.global_batch" not in stated:
-        notes.append(f"Its progress bar of {_last(series).bar_length:,} is taken to count optimizer steps.")
+        notes.append(f"Its progress bar of {series.last.bar_length:,} is taken to count optimizer steps.")
     return notes

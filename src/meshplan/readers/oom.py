@@ -7,7 +7,8 @@ from typing import Literal
 from meshplan.readers.stream import without_colours
 
 _LONGEST = 4000  # characters of a message: pasted ones are wrapped, and some come in many lines
-_MARKERS = (
+OOM_MARKERS = (
+    "ALLOC_FAILED",
     "out of memory",
     "Out of memory",
     "Allocation on device",
@@ -19,11 +20,13 @@ _MARKERS = (
     "oom_kill",
 )
 _START = re.compile(
-    r"(?P<pytorch>(?:CUDA|HIP|XPU)(?: error:)? out of memory|Allocation on device)"
+    r"(?P<pytorch>(?:CUDA|HIP|XPU)(?: error:)? out of memory|Allocation on device"
+    r"|(?:Cuda|HIP) failure (?:\d+ )?'out of memory'|Error \[(?:CUDA|HIP)\]: out of memory"  # NCCL, Triton
+    r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED)"
     r"|(?P<xla>(?:Ran out of memory in|out of memory in) memory space|Out of memory while trying"
     r"|Attempting to (?:allocate|reserve) \d|RESOURCE_EXHAUSTED[^\n]{0,300}?(?i:hbm|vmem|memory))"
     r"|(?P<host>DefaultCPUAllocator: (?:can't allocate|not enough) memory|Killed process \d"
-    r"|killed by signal: Killed|oom[-_]kill)"
+    r"|killed by signal: Killed|(?<![\w-])oom[-_]kill(?:er)?(?::| event)|invoked oom-killer)"
 )
 _SIZE = r"(\d{1,20}(?:\.\d{1,9})?) ?(bytes|[KMGT]i?B|kB|[BKMGT])\b"
 _LINE_BREAK = re.compile(r"\s*\n\s*(?:\[\w{1,20}\]:\s*)*")  # with torchrun's tag on the next line
@@ -86,9 +89,13 @@ def _message(where: str, text: str) -> OutOfMemory:
     return OutOfMemory(where, processes=processes, absurd="more than 1EB" in text, **figures)  # type: ignore[arg-type]
 
 
+def starts_message(line: str) -> bool:
+    return bool(_START.search(line))
+
+
 def messages_in(block: str, limit: int = 16) -> list[OutOfMemory]:
     """The first few messages in a block of a log."""
-    if not any(marker in block for marker in _MARKERS):
+    if not any(marker in block for marker in OOM_MARKERS):
         return []
     messages: list[OutOfMemory] = []
     for start in _START.finditer(block):
