@@ -1,4 +1,4 @@
-"""Hits and false alarms on real runs with faults put in: python benchmarks/faults.py [SEEDS FIRST]."""
+"""Hits and false alarms on real runs with injected faults: python benchmarks/faults.py [SEEDS FIRST]."""
 
 import sys
 import tempfile

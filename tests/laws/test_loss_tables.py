@@ -140,7 +140,7 @@ REFUSED = {
     "another unit": "params,tokens,loss\n125M,2500,3.1\n1.3B,26000,2.5\n",
     "line 2.*'1,300M' may have a decimal comma": "N;D;loss\n1,300M;26B;3\n",
     "is empty": " \n\n",
-    "not a sound Excel workbook": unpacks_to(10),
+    "damaged Excel workbook": unpacks_to(10),
     "limit of 32 MiB": unpacks_to(33 * 2**20),
     "limit of 20,000 rows": "N,D,loss\n" + "1B,20B,2.5\n" * 20_001,
     "limit of 2,000 columns": "x," * 3000,

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from meshplan.errors import InputError
 from meshplan.readers.nccl import bus_factor, links, read_nccl
+from meshplan.readers.stream import Text
 
 EXAMPLE = (Path(__file__).resolve().parents[2] / "examples" / "nccl-tests.txt").read_text()
 
@@ -158,3 +159,10 @@ def test_damaged_output_gives_sound_links_or_is_refused(read, edits):
         text = text[:at] + insert + text[at + length :]
     with contextlib.suppress(InputError):
         assert all(link.nodes <= link.chips for link in links(read(text).tests))
+
+
+def test_tabs_read_as_spaces_and_wrong_values_are_pointed_out():
+    plain = read_nccl(Text("n.txt", EXAMPLE))
+    assert read_nccl(Text("n.txt", EXAMPLE.replace("Rank ", "Rank\t"))) == plain
+    (note,) = read_nccl(Text("n.txt", EXAMPLE.replace("428.49      0", "428.49     12"))).notes
+    assert "all_reduce returned wrong values" in note

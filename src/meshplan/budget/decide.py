@@ -12,7 +12,7 @@ from meshplan.budget.shapes import EXPERT_SHARE, inner_params
 from meshplan.errors import NoAnswerError
 from meshplan.formatting import count
 from meshplan.laws.allocation import allocate, interval
-from meshplan.laws.diagnosis import WIDE
+from meshplan.laws.checks import WIDE
 from meshplan.laws.extrapolation import extrapolation
 from meshplan.laws.hyperparameters import CAVEAT, hyperparameters
 from meshplan.laws.surface import LEAST_FLOPS, MOST_FLOPS, Surface, inference_flops, training_flops
@@ -106,7 +106,7 @@ def _describe(
 
 def _law_notes(law: Law) -> Iterator[str]:
     if law.rule:
-        yield "This law's size is a stated rule, so another size may show a lower loss."
+        yield "This law takes the size from a fixed rule, so another size may show a lower loss."
     if law.counts == "non-embedding":
         yield "This law counts parameters without the embeddings."
 

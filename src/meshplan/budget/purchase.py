@@ -1,4 +1,4 @@
-"""The cluster and the days that a request comes to."""
+"""The cluster and the days that a request gives, or that its money buys."""
 
 import math
 from dataclasses import dataclass

@@ -81,7 +81,7 @@ class ClusterPlan:
     config: dict[str, Any]  # a config.json for transformers
     steps: int
     run: TrainingRun
-    candidates: tuple[Candidate, ...]  # the frontier, smallest first
+    candidates: tuple[Candidate, ...]  # the shapes that were tried, smallest first
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Budget(Result):
     warnings: tuple[str, ...]
 
     def __repr__(self) -> str:
-        active = f" ({count(self.active_params)} active)" * (self.active_params < self.params)
+        active = f" ({count(self.active_params)} active)" if self.active_params < self.params else ""
         summary = (
             f"<Budget {count(self.params)} parameters{active} on {count(self.tokens)} tokens: "
             f"loss {self.loss:.4g}, {count(self.flops)} FLOPs>"

@@ -24,7 +24,7 @@ from meshplan.spec.law import Law
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
 
-_FIRST_GUESS_MFU = 0.35  # places the first trial only
+_FIRST_GUESS_MFU = 0.35  # only to choose the first size to try
 _LADDER = (1, 0.7, 1.4, 0.5, 2, 0.25)  # sizes to try, over the law's best at the speed of the first trial
 _STEPS_PAST_AN_END = 4
 _TOKENS_TO_FILL_A_CHIP = 16_384
@@ -32,9 +32,12 @@ _SCREENING_LAYOUTS, _FINAL_LAYOUTS = 700_000, 4_000_000  # for each shape, and a
 
 
 def choose_batch(low: float, high: float, chips: int, seq_len: int) -> int:
-    """Sequences in a step that the chips divide: mid-range in tokens, or higher where chips would idle."""
+    """A batch in sequences that splits well over the chips.
+
+    It is midway from `low` to `high` tokens, or higher in that range if chips would be short of work.
+    """
     wanted = min(max(math.sqrt(low * high), chips * _TOKENS_TO_FILL_A_CHIP), high) / seq_len
-    odd = chips // (chips & -chips)
+    odd = chips // (chips & -chips)  # without its factors of two
     options: list[int] = [odd * 2**power for power in range(25) if odd * 2**power <= 2**24]
     options += [chips * multiple for multiple in (3, 5, 6, 12) if chips * multiple <= 2**24]
     inside = [batch for batch in options if low <= batch * seq_len <= high]
@@ -42,9 +45,10 @@ def choose_batch(low: float, high: float, chips: int, seq_len: int) -> int:
 
 
 def _narrowings(request: BudgetRequest, chips: int) -> list[Layout]:
-    """Experts multiply the layouts. Each of these pins one more key, at its usual value."""
+    """Ever smaller searches, for when there are too many layouts. Each fixes one more key."""
     pins = [("micro_batch", 1), ("etp", 1), ("cp", math.gcd(chips, max(request.seq_len // 8192, 1)))]
-    pins += [("ep", math.gcd(chips, request.experts, 64))] * request.moe
+    if request.moe:
+        pins.append(("ep", math.gcd(chips, request.experts, 64)))
     return [Layout.parse(dict(pins[:number])) for number in range(len(pins) + 1)]
 
 
@@ -63,6 +67,8 @@ class _Trial:
 
 
 class _ShapeSearch:
+    """Tries a few shapes around the law's best size. A shape becomes a trial, or a miss if it cannot run."""
+
     def __init__(
         self, request: BudgetRequest, bought: Purchase, surface: Surface, profile: Profile | None
     ) -> None:
@@ -104,6 +110,7 @@ class _ShapeSearch:
         )
 
     def _screen(self, asked: PlanRequest) -> Plan | None:
+        """The fastest layout that a quick search finds."""
         while self.pins:
             narrowed = asked.model_copy(update={"layout": self.pins[0]})
             try:
@@ -134,6 +141,7 @@ class _ShapeSearch:
         return self.trials[outline]
 
     def _score(self) -> Callable[[_Trial], float]:
+        """What to minimise: the loss, or with a target loss the days. Serving counts against both."""
         surface = self.surface
         if surface.rule:
             return lambda trial: abs(math.log(trial.size / surface.best_params(trial.flops)))
@@ -174,6 +182,7 @@ class _ShapeSearch:
         return f"No layout works, {tried} and a batch of {asked.workload.global_batch:,}. {advice}"
 
     def explore(self, offered: list[Outline]) -> None:
+        """Try a ladder of sizes, extend it while the best is at an end, then try other widths."""
         self.first_fit(offered)
         centre = min(float(self.surface.best_params(self.flops)), max(each.size for each in offered))
         if self.misses:  # the law's size does not fit, so look just above the one that does

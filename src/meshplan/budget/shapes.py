@@ -1,4 +1,4 @@
-"""Realistic shapes that split well over hardware: Llama's recipe when dense, Qwen3's with experts."""
+"""Realistic shapes that split well over hardware: like Llama when dense, and like Qwen3 with experts."""
 
 import math
 from dataclasses import dataclass

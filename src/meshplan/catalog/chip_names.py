@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from meshplan.formatting import GIB
 
-_IDLE_WORDS = re.compile(
+_IGNORED_WORDS = re.compile(
     r"nvidia|amd|google|aws|instinct|geforce|tesla|generation|blackwell|server|workstation|edition"
     r"|sxm\d?|hbm\d?e?|oam|vf|ac|[hd]gx|gpu|rtx|tpu"
 )
@@ -23,7 +23,7 @@ def _parts(name: str) -> tuple[list[str], int | None]:
     text = re.sub(r"^(rtx|tpu)", r"\1 ", name[:200].strip().lower())
     memory = re.search(r"(?<![a-z\d])(\d{1,4}) ?gi?b?(?![a-z\d])", text)
     words = re.findall(r"[a-z\d]+", text.replace(memory[0], " ") if memory else text)
-    words = [word for word in words if not _IDLE_WORDS.fullmatch(word)]
+    words = [word for word in words if not _IGNORED_WORDS.fullmatch(word)]
     return _OTHER_SPELLINGS.get("".join(words), " ".join(words)).split(), memory and int(memory[1])
 
 
@@ -41,7 +41,7 @@ def chip_called(name: str, memory_bytes: Mapping[str, float]) -> str | None:
 
 
 def chip_hint(name: str, known: list[str]) -> str:
-    """Names that differ by a letter are different chips, so only one cut short or run on gets a guess."""
+    """H100 and H200 are different chips, not typos, so guess only at a name that is cut short or doubled."""
     words, size = _parts(name)
     typed, cores = "".join(words), {each: "".join(_parts(each)[0]) for each in known}
     near = [each for each, core in cores.items() if core.startswith(typed) or typed == core + core[-1]]

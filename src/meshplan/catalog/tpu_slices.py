@@ -1,4 +1,4 @@
-"""The shapes in which TPUs are rented, and which meshes lie on them.
+"""The shapes in which TPUs are rented, and which device meshes map onto them without splitting an axis.
 
 The shapes are those of utils/accelerator_to_spec_map.py in MaxText 0.2.5.
 """

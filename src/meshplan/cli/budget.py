@@ -35,7 +35,7 @@ def command(
     flops: Annotated[str | None, _budget("--flops", "FLOPS", "Training FLOPs, such as 1e23.")] = None,
     days: Annotated[str | None, _budget("--days", "DAYS", "Calendar days on --chips of --hardware.")] = None,
     money: Annotated[str | None, _budget("--money", "DOLLARS", "Money for chip-hours, such as 2M.")] = None,
-    target_loss: Annotated[str | None, _budget("--target-loss", "LOSS", "A loss to reach cheaply.")] = None,
+    target_loss: Annotated[str | None, _budget("--target-loss", "LOSS", "The loss to reach.")] = None,
     law: Annotated[
         str | None, _model("--law", "NAME", "A file from `meshplan fit`, or a name. Default: besiroglu.")
     ] = None,
@@ -43,12 +43,12 @@ def command(
         str | None, _model("--inference-tokens", "TOKENS", "Tokens that the model will serve in its life.")
     ] = None,
     unique_tokens: Annotated[
-        str | None, _model("--unique-tokens", "TOKENS", "All the data that there is; more repeats it.")
+        str | None, _model("--unique-tokens", "TOKENS", "Size of the data set, if it may repeat.")
     ] = None,
     max_params: Annotated[str | None, _model("--max-params", "N", "A cap on total parameters.")] = None,
     moe: Annotated[bool, _model("--moe", "", "A mixture of experts, not a dense model.")] = False,
     experts: Annotated[str | None, _model("--experts", "N", "Experts in a layer. Default: 64.")] = None,
-    top_k: Annotated[str | None, _model("--top-k", "N", "Experts that a token meets. Default: 8.")] = None,
+    top_k: Annotated[str | None, _model("--top-k", "N", "Experts for each token. Default: 8.")] = None,
     vocab: Annotated[str | None, _model("--vocab", "N", "Vocabulary size. Default: 131,072.")] = None,
     hardware: options.HardwareOption = None,
     chips: options.ChipsOption = None,
@@ -110,7 +110,8 @@ def command(
             ),
         )
     )
-    for flag in () if request.on_hardware else given(output=output, profile=profile):
+    if (output or profile) and not request.on_hardware:
+        flag = "output" if output else "profile"
         raise InputError(f"--{flag} applies only to a run on hardware. Add --hardware and --chips.")
     paths = [output / name for name in _FILES] if output else []
     written = [*paths, *([report] if report else [])]

@@ -1,4 +1,4 @@
-"""meshplan calibrate"""
+"""`meshplan calibrate`: a profile of a cluster, from what was measured on it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,11 +25,14 @@ from meshplan.readers.devices import check_device, chip_named_in
 from meshplan.readers.jobs import BadJob, read_jobs
 from meshplan.readers.logs import read_log
 from meshplan.readers.text import name_of, naming
+from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job
-from meshplan.spec.profile import Profile
+from meshplan.spec.profile import Link, Profile
 
 _FROM, _NCCL = "Measurements", "What an nccl-tests file leaves out"
 Files = list[Path] | None
+Text = str | None
+Readings = list[tuple[Path, nccl.NcclReading]]
 
 
 def _job_in(path: Path, flags: LaunchFlags, hardware: str | None, chips: str | None, **cluster: Any) -> Job:
@@ -44,6 +47,20 @@ def _job_in(path: Path, flags: LaunchFlags, hardware: str | None, chips: str | N
     for note in ran.notes:
         warn(note)
     return ran.job
+
+
+def _logged_jobs(
+    paths: list[Path], flags: LaunchFlags, hardware: Text, chips: Text, gbit: Text, *, beside_nccl: bool
+) -> tuple[list[Job], Text]:
+    """The jobs of the logs, and --chips if it is left over to describe the nccl-tests."""
+    if not beside_nccl:
+        return [_job_in(path, flags, hardware, chips, scale_out_gbit_per_chip=gbit) for path in paths], None
+    try:
+        return [_job_in(path, flags, hardware, None) for path in paths], chips
+    except InputError:  # perhaps a launch file does not say how many chips it ran on
+        if not chips:
+            raise
+        return [_job_in(path, flags, hardware, chips) for path in paths], None
 
 
 def _logged_runs(logs: list[Path], jobs: list[Job]) -> Iterator[Job]:
@@ -86,6 +103,52 @@ def _check_hardware(hardware: str, runs: list[Job]) -> None:
         )
 
 
+def _probed(ranks: Text) -> Profile | None:
+    from meshplan.engine.support import require_torch
+
+    require_torch()
+    from meshplan.engine.probe import probe
+
+    return probe(count_of("--ranks", ranks) if ranks else None)
+
+
+def _hardware_name(stated: Cluster | None, bases: list[Profile], runs: list[Job], readings: Readings) -> str:
+    """The chip that the profile is for: that of --hardware, an earlier profile, a run or a test."""
+    names = [stated.hardware_name] if stated else []
+    names += [each.hardware for each in bases]
+    if len(set(names)) > 1:
+        raise InputError(f"These measurements are of {' and '.join(dict.fromkeys(names))}. Keep to one chip.")
+    names += [run.cluster.hardware_name for run in runs]
+    names += filter(None, (chip_named_in(test.device) for _, each in readings for test in each.tests))
+    if not names:
+        raise InputError("The file does not name a chip that meshplan knows. Add --hardware.")
+    return names[0]
+
+
+def _measured_links(
+    readings: Readings, name: str, stated: Cluster | None, of_run: Cluster | None, gbit: Text
+) -> tuple[tuple[Link, ...], dict[str, float]]:
+    """The links in the nccl-tests, and the chip's specified bandwidths if they are not the catalogue's."""
+    if not readings:
+        return (), {}
+    for path, reading in readings:
+        with naming(name_of(path)):
+            for test in reading.tests:
+                check_device(test.device, name)
+    links = nccl.links(test for _, reading in readings for test in reading.tests)
+    cluster = stated or of_run or options.cluster_of(name, "1")
+    chip = chip_of(Cluster.parse(dict(cluster) | given(scale_out_gbit_per_chip=gbit), at="cluster"))
+    for note in (*(note for _, reading in readings for note in reading.notes), *check_links(links, chip)):
+        warn(note)
+    if gbit or of_run or name not in hardware_names():
+        return links, {key: getattr(chip, key) for key in ("scale_up_bandwidth", "scale_out_bandwidth")}
+    return links, {}
+
+
+def _median_error(times: list[tuple[float, float]]) -> float | None:
+    return median(abs(estimated / measured - 1) for estimated, measured in times) if times else None
+
+
 def _print(profile: Profile, fits: list[RunFit], summary: dict[str, Any]) -> None:
     for name, value in profile.figures.items():
         say(f"{name} is {figure_text(name, value)}.")
@@ -97,7 +160,9 @@ def _print(profile: Profile, fits: list[RunFit], summary: dict[str, Any]) -> Non
             errors = (f"{each / fit.measured_s - 1:+.1%}" for each in (fit.before_s, fit.after_s))
             rows.add_row(str(place if fit.id is None else fit.id), seconds(fit.measured_s), *errors)
         before, after = (summary[when]["median_error"] for when in ("before", "after"))
-        console().print(*[""] * bool(profile.figures or profile.links), rows)
+        if profile.figures or profile.links:
+            say("")
+        console().print(rows)
         say(f"\nThe median error on these runs goes from {before:.1%} to {after:.1%} (in sample).")
 
 
@@ -153,13 +218,7 @@ def command(
     if ranks and not probe:
         raise InputError("--ranks says how many ranks --probe starts. Add --probe, or leave it out.")
     bases = [base] if (base := profile_of(profile)) else []
-    try:  # beside --nccl, --chips is the test's, unless the launch file cannot do without it
-        of_job = {} if tests else {"scale_out_gbit_per_chip": scale_out_gbit}
-        ran = [_job_in(path, launch, hardware, None if tests else chips, **of_job) for path in jobs]
-    except InputError:
-        if not (tests and chips):
-            raise
-        ran, chips = [_job_in(path, launch, hardware, chips) for path in jobs], None
+    ran, test_chips = _logged_jobs(jobs, launch, hardware, chips, scale_out_gbit, beside_nccl=bool(tests))
     stated = options.cluster_of(hardware, "1") if hardware else None
     listed = list(_listed_runs(runs or []))
     if stated:
@@ -168,46 +227,19 @@ def command(
     check_measured(measured)
     check_possible(measured)
     if probe:
-        from meshplan.engine.support import require_torch
-
-        require_torch()
-        from meshplan.engine.probe import probe as measure
-
-        if (probed := measure(count_of("--ranks", ranks) if ranks else None)) is None:
+        if (probed := _probed(ranks)) is None:
             return  # under torchrun, the first rank writes the profile
         bases.append(probed)
-    sizes = {name: count_of(f"--{name}", text) for name, text in given(chips=chips, nodes=nodes).items()}
-    readings = [nccl.read_nccl(path, collective=collective, **sizes) for path in tests]
-    found = [test for reading in readings for test in reading.tests]
-    names = [stated.hardware_name] if stated else []
-    names += [each.hardware for each in bases]
-    if len(set(names)) > 1:
-        raise InputError(f"These measurements are of {' and '.join(dict.fromkeys(names))}. Keep to one chip.")
-    names += [run.cluster.hardware_name for run in measured]
-    names += filter(None, (chip_named_in(test.device) for test in found))
-    if not names:
-        raise InputError("The file does not name a chip that meshplan knows. Add --hardware.")
-    for path, reading in zip(tests, readings, strict=True):
-        with naming(name_of(path)):
-            for test in reading.tests:
-                check_device(test.device, names[0])
-    figures, links = (
-        {k: v for each in bases for k, v in each.figures.items()},
-        nccl.links(found) if found else (),
-    )
-    if links:
-        own = [run.cluster for run in measured if run.cluster.hardware_name == names[0]]
-        cluster = stated or (own[0] if own else options.cluster_of(names[0], "1"))
-        chip = chip_of(
-            cluster.parse(dict(cluster) | given(scale_out_gbit_per_chip=scale_out_gbit), at="cluster")
-        )
-        for note in (*(note for reading in readings for note in reading.notes), *check_links(links, chip)):
-            warn(note)
-        if scale_out_gbit or own or names[0] not in hardware_names():
-            figures |= {name: getattr(chip, name) for name in ("scale_up_bandwidth", "scale_out_bandwidth")}
+    sizes = {name: count_of(f"--{name}", text) for name, text in given(chips=test_chips, nodes=nodes).items()}
+    readings = [(path, nccl.read_nccl(path, collective=collective, **sizes)) for path in tests]
+
+    name = _hardware_name(stated, bases, measured, readings)
+    own = next((run.cluster for run in measured if run.cluster.hardware_name == name), None)
+    links, link_figures = _measured_links(readings, name, stated, own, scale_out_gbit)
+    figures = {key: value for each in bases for key, value in each.figures.items()} | link_figures
     result = Profile.parse(
         {
-            "hardware": names[0],
+            "hardware": name,
             "figures": figures,
             "links": (*(link for each in bases for link in each.links), *links),
             "runs": (*(run for each in bases for run in each.runs), *measured),
@@ -218,12 +250,8 @@ def command(
         warn(note)
     fits = run_fits(result)
     summary = {
-        when: {
-            "median_error": median(abs(getattr(fit, f"{when}_s") / fit.measured_s - 1) for fit in fits)
-            if fits
-            else None
-        }
-        for when in ("before", "after")
+        "before": {"median_error": _median_error([(fit.before_s, fit.measured_s) for fit in fits])},
+        "after": {"median_error": _median_error([(fit.after_s, fit.measured_s) for fit in fits])},
     }
     save_json(output, result.to_dict(), force=force)
     if as_json:
@@ -232,4 +260,4 @@ def command(
         )
     else:
         _print(result, fits, summary)
-    warn(f"Wrote {output}. Pass it to any pricing command with --profile.")
+    warn(f"Wrote {output}. Pass it as --profile to plan, estimate, budget or diagnose.")

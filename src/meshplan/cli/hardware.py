@@ -1,4 +1,4 @@
-"""meshplan hardware"""
+"""`meshplan hardware`: the catalogue of chips."""
 
 from typing import Annotated, Any
 
@@ -27,11 +27,17 @@ def command(
     """Show a chip's figures, each with its source."""
     if name is None:
         chips = [hardware_named(each) for each in hardware_names()]
-        print_json({"hardware": [_as_file(chip) for chip in chips]}) if json else _print_chips(chips)
+        if json:
+            print_json({"hardware": [_as_file(chip) for chip in chips]})
+        else:
+            _print_chips(chips)
+        return
+    found = load_hardware(name)
+    chip = hardware_named(found) if isinstance(found, str) else found
+    if json:
+        print_json(_as_file(chip))
     else:
-        found = load_hardware(name)
-        chip = hardware_named(found) if isinstance(found, str) else found
-        print_json(_as_file(chip)) if json else _print_chip(chip)
+        _print_chip(chip)
 
 
 def _as_file(chip: Hardware) -> dict[str, Any]:
@@ -61,7 +67,8 @@ def _print_chips(chips: list[Hardware]) -> None:
         figures = (figure_text(key, getattr(chip, key), unit=False) for key in columns.values())
         rows.add_row(chip.name, chip.fabric, half, *figures)
     console().print(rows)
-    say(f"\n{_CONVENTIONS}", "`meshplan hardware NAME` gives each figure's source.")
+    fabric = "The fabric is the fast link inside a node, rack or pod; the network joins those."
+    say(f"\n{_CONVENTIONS}", fabric, "`meshplan hardware NAME` gives each figure's source.")
 
 
 def _print_chip(chip: Hardware) -> None:

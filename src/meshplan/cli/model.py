@@ -1,4 +1,4 @@
-"""meshplan model"""
+"""`meshplan model`: a model's parameters and FLOPs."""
 
 from typing import Annotated
 
@@ -26,10 +26,14 @@ def command(
     length = workload_of(seq_len, "1", None, None).seq_len
     if model is None:
         presets = [summarise(model_named(name), length) for name in model_names()]
-        print_json({"models": presets}) if json else _print_presets(presets)
+        if json:
+            print_json({"models": presets})
+        else:
+            _print_presets(presets)
+    elif json:
+        print_json(summarise(load_model(model), length))
     else:
-        summary = summarise(load_model(model), length)
-        print_json(summary) if json else _print_model(summary)
+        _print_model(summarise(load_model(model), length))
 
 
 def _print_presets(presets: list[ModelSummary]) -> None:
@@ -55,6 +59,10 @@ def _print_model(summary: ModelSummary) -> None:
         sizes = map(count, (kind.params, kind.active_params, kind.flops_per_token))
         rows.add_row(f"{kind.layers} ×", kind.mixer or "-", kind.feed_forward or "-", *sizes)
     out.print(rows)
+    if any((kind.mixer or "").startswith("attention") for kind in summary.layer_kinds):
+        say(
+            "Figures are for one layer. Attention is shown as query heads/KV heads × head width.", style="dim"
+        )
     if summary.approximations or summary.source:
         out.print()
     for sentence in summary.approximations:
@@ -79,6 +87,6 @@ def _totals(summary: ModelSummary) -> Table:
             "Multi-token prediction",
             f"+{count(summary.mtp_params)}",
             f"parameters and +{count(summary.mtp_flops_per_token)} FLOPs per token, "
-            f"in {layers} more layer{'s' * (layers > 1)}",
+            f"in {layers} more layer{'s' if layers > 1 else ''}",
         )
     return rows

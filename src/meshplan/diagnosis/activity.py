@@ -1,4 +1,7 @@
-"""One device's timeline, boiled down to seconds. Kernels overlap, so every figure is a union, not a sum."""
+"""The seconds that one device spends on each kind of work, in each step of a trace.
+
+Kernels overlap, so each figure is the time during which at least one of them ran, not a sum of durations.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,15 +26,16 @@ TRAFFIC = {
 }
 
 
-class Union:
-    """Stretches of time that do not overlap, in order."""
+class Intervals:
+    """The union of some stretches of time, as intervals that do not overlap, in order."""
 
     def __init__(self, pieces: Iterable[Array]) -> None:
         """Each piece has rows that begin with a start and a duration."""
         pieces = [np.empty((0, 2)), *pieces]
         starts, ends = (np.concatenate([rows[:, column] for rows in pieces]) for column in (0, 1))
         ends += starts
-        # Sorted apart, which needs no copy, they still show a gap wherever as many have ended as have begun.
+        # Sorting starts and ends separately saves memory. A gap still shows wherever the nth start
+        # comes after the (n-1)th end.
         starts.sort()
         ends.sort()
         gaps = np.ones(len(starts) + 1, dtype=bool)
@@ -92,7 +96,7 @@ def typical(seconds: Array | Iterable[float]) -> float:
     return float(np.median(list(seconds)))
 
 
-def _windows(steps: Iterable[tuple[float, float]], busy: Union) -> Array:
+def _windows(steps: Iterable[tuple[float, float]], busy: Intervals) -> Array:
     """The steps in which the device worked. Kernels run on after the host's last step."""
     last = busy.ends[-1]
     windows: Array = np.array([(start, start + length) for start, length in sorted(steps)]).reshape(-1, 2)
@@ -110,14 +114,14 @@ def _rows(times: Any, columns: int = 2) -> Array:
 
 
 def activity_of(timeline: Timeline) -> Activity:
-    """Only one union is held at a time, since a large trace leaves no room for more."""
+    """Only one set of intervals is held at a time, to bound the memory that a large trace takes."""
     work = {kind: _rows(timeline.work.get(kind, ())) for kind in Work}
-    if waits := sorted(timeline.waits):  # such an operator is no work, though those inside it are
+    if waits := sorted(timeline.waits):  # drop operators that span a wait for a peer, but not their children
         for kind, rows in work.items():
             work[kind] = rows[np.searchsorted(waits, rows[:, 0]) == np.searchsorted(waits, rows.sum(axis=1))]
     traffic = {channel: _rows(times, 3) for channel, times in timeline.traffic.items()}
     everything = [*work.values(), *traffic.values()]
-    busy = Union(everything)
+    busy = Intervals(everything)
     first, last, busy_s = busy.starts[0], busy.ends[-1], busy.total_s
     marked = _windows(timeline.host.steps.values(), busy)
     windows = marked if len(marked) else np.array([[first, last]])
@@ -126,12 +130,12 @@ def activity_of(timeline: Timeline) -> Activity:
     del busy
 
     def covered(*pieces: Array) -> Array:
-        return Union(pieces).within(windows)
+        return Intervals(pieces).within(windows)
 
     def idle_during(times: Any) -> Array:
         return np.asarray(covered(*everything, _rows(times)) - working if times else 0 * step)
 
-    compute_s, softmax = Union(work.values()).total_s, covered(work[Work.SOFTMAX])
+    compute_s, softmax = Intervals(work.values()).total_s, covered(work[Work.SOFTMAX])
     unfused = not len(work[Work.ATTENTION]) and softmax.sum() > 0.02 * compute_s
     attention = Work.SOFTMAX if unfused else Work.ATTENTION
     order = {MATMULS: [work[Work.MATMUL]], ATTENTION: [work[attention]]}

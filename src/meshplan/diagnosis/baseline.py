@@ -1,4 +1,4 @@
-"""The job as it should have run, and its near neighbours."""
+"""The job's own estimate, and the estimates of small changes to it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Waiting told from transfer: a collective's shortest time on any rank is its transfer."""
+"""How much of a collective's time is transfer, and how much is waiting for a late rank.
+
+The last rank to arrive waits for nobody, so a collective's shortest time on any rank is its transfer time.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,13 +22,13 @@ _COLLECTIVES: dict[str | None, Collective] = {
     "reducescatter": "reduce_scatter",
     "alltoall": "all_to_all",
 }
-_LARGE_SHARE = MIB  # of a message, for each rank: below this, its time is mostly latency
+_LARGE_SHARE = MIB  # bytes for each rank; a smaller message's time is mostly latency
 
 
 @dataclass(frozen=True)
 class Collectives:
     traffic: dict[tuple[Channel, int | None], Traffic]  # by channel, and by stage where groups are unnamed
-    waiting_s: dict[int, float]  # by the activity's place, for those whose peers were traced
+    waiting_s: dict[int, float]  # by index in the activities, for those whose peers were traced
 
 
 def collectives_of(activities: Sequence[Activity]) -> Collectives:

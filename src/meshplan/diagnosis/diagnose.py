@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 
 from meshplan.diagnosis.baseline import Baseline
+from meshplan.diagnosis.direct_evidence import (
+    clue_suspects,
+    crash_notes,
+    doubled_mfu,
+    link_suspects,
+    mfu_suspects,
+)
 from meshplan.diagnosis.measurements import Measurements, StatedSpeed, measure
 from meshplan.diagnosis.memory import memory_summary, memory_suspects
-from meshplan.diagnosis.named import clue_suspects, crash_notes, doubled_mfu, link_suspects, mfu_suspects
 from meshplan.diagnosis.result import Diagnosis, Suspect, Verdict, ranked
-from meshplan.diagnosis.steps import shape_of, thinned
+from meshplan.diagnosis.steps import patterns_in, thinned
 from meshplan.diagnosis.trace_suspects import allows, trace_suspects
 from meshplan.diagnosis.verdict import summary_of, verdict_of
 from meshplan.diagnosis.what_if import layout_findings, single_changes, switches_left_off, unseen_causes
@@ -88,13 +94,13 @@ def _slowness(
     """The suspects of a run that did not fail. Their order breaks ties between equally certain ones."""
     step_s, traced = run.step_s, run.traced
     gap_s = step_s - baseline.step_s if baseline and step_s else None
-    shape = shape_of(run.series, run.clues.steps, experts=bool(baseline and baseline.job.model.moe))
-    notes += shape.notes
+    patterns = patterns_in(run.series, run.clues.steps, experts=bool(baseline and baseline.job.model.moe))
+    notes += patterns.notes
     healthy = verdict in ("as expected", "faster than expected")
     suspects = trace_suspects(traced, healthy=healthy) if traced else []
-    # A few profiled steps are too unsteady to show any shape but a rhythm.
+    # A few profiled steps are too unsteady to show any pattern but periodic pauses.
     from_trace = traced is not None and run.series == traced.series
-    suspects += [each for each in shape.suspects if not from_trace or each.cause == "periodic-pauses"]
+    suspects += [each for each in patterns.suspects if not from_trace or each.cause == "periodic-pauses"]
     named = list(clue_suspects(run.clues, baseline, gap_s))
     if baseline:
         for each in link_suspects(run.links, baseline):

@@ -29,6 +29,7 @@ def _is_size(requested: float, size: float) -> bool:
 
 
 def _as_logits(requested: float, job: Job) -> tuple[Certainty, str] | None:
+    """Evidence that the failed allocation was the logits, allowing for a padded or split vocabulary."""
     layout, model = job.layout, job.model
     length = job.workload.seq_len // layout.cp
     padded = {ceil(model.vocab / step) * step for step in (1, 64, 128, 256, 128 * layout.tp)}
@@ -37,7 +38,7 @@ def _as_logits(requested: float, job: Job) -> tuple[Certainty, str] | None:
             for width, kind in ((4, "fp32"), (2, "16 bits")):
                 if not _is_size(requested, tokens * vocab * width):
                     continue
-                evidence = f"That is the size of the logits: {tokens:,} tokens × {vocab:,} scores in {kind}."
+                evidence = f"That is the size of the logits: {tokens:,} tokens × {vocab:,} classes in {kind}."
                 if any(_is_size(requested, model.hidden * vocab * each) for each in (2, 4)):
                     evidence += " The embedding is as large; the traceback tells them apart."
                 return "shown", evidence
@@ -65,6 +66,7 @@ def _is_attention_scores(requested: float, job: Job) -> bool:
 
 
 def _held_by_others(failure: OutOfMemory) -> tuple[float, Certainty] | None:
+    """The bytes of the device that other processes seem to hold, if any."""
     if failure.capacity is None or failure.free is None or failure.allocated is None:
         return None
     in_use, ours = failure.capacity - failure.free, failure.allocated + (failure.cached or 0)

@@ -12,9 +12,9 @@ from meshplan.diagnosis.result import Certainty, Suspect
 from meshplan.formatting import seconds
 from meshplan.spec.columns import Array
 
-# The least difference that counts, as a share of the step. Ranks on a CPU share it, and so vary far more.
-_LEAST_SHARE = {False: 0.05, True: 0.25}
-_HEAVY_STAGE = {False: 1.2, True: 1.4}  # times the other stages' work
+# The least differences that count. Ranks on a CPU compete for its cores, and so vary far more.
+_LEAST_SHARE, _LEAST_SHARE_ON_CPU = 0.05, 0.25  # of the step
+_HEAVY_STAGE, _HEAVY_STAGE_ON_CPU = 1.2, 1.4  # times the other stages' work
 
 Measure = Callable[[Activity], Array]
 
@@ -41,12 +41,12 @@ def _standing_out(
 
 
 def _names(slow: Sequence[Activity]) -> str:
-    others = ", ".join(each.name for each in slow[1:8]) + ", …" * (len(slow) > 8)
+    others = ", ".join(each.name for each in slow[1:8]) + (", …" if len(slow) > 8 else "")
     return f" Also slow: {others}." if others else ""
 
 
 def _only_experts_differ(worst: Activity, peers: Sequence[Activity]) -> bool:
-    """A slow GPU is slow at attention too."""
+    """Whether only its matmuls are slow. A slow GPU would be slow at attention too."""
 
     def ratio(part: str) -> float:
         usual = median_low(typical(each.parts[part]) for each in peers)
@@ -72,7 +72,7 @@ def _among_peers(peers: Sequence[Activity], least_s: float, *, experts: bool) ->
         evidence = (
             f"{worst.name.capitalize()} comes late to collectives: it spends "
             f"{seconds(typical(worst.exposed))} a step in them, and its peers {seconds(waited)}. "
-            f"Its kernels do not explain that, so its host is late.{_names(slow)}"
+            f"Its kernels do not explain that, so the delay is on its CPU.{_names(slow)}"
         )
         return [suspect("slow-rank", certainty, evidence, cost)]
     where = f" on stage {worst.stage}" if worst.stage is not None else ""
@@ -96,7 +96,7 @@ def _taking_turns(peers: Sequence[Activity], least_s: float) -> Iterator[Suspect
     work = np.array([each.compute[:count] for each in peers])
     lost = typical(work.max(axis=0) - work.mean(axis=0))
     if count >= 3 and lost >= least_s and len(set(work.argmax(axis=0))) > 1:
-        evidence = f"In each step another rank has the most work, {seconds(lost)} more than the mean."
+        evidence = f"The busiest rank changes from step to step, and works {seconds(lost)} over the mean."
         yield suspect("uneven-batches", "likely", evidence, lost)
 
 
@@ -108,13 +108,13 @@ def _among_stages(stages: dict[int, list[Activity]], ratio: float) -> Iterator[S
     if work[heavy] <= ratio * others:
         return
     is_last, cost = heavy == max(stages), work[heavy] - fmean(work.values())
-    evidence = (
-        f"Stage {heavy}{', the last traced,' * is_last} works for {seconds(work[heavy])} a step, against "
-        f"{seconds(others)} for the others."
-    )
+    name = f"Stage {heavy}, the last traced," if is_last else f"Stage {heavy}"
+    evidence = f"{name} works for {seconds(work[heavy])} a step, against {seconds(others)} for the others."
     fix = "Move layers off it: the last stage also computes the logits and the loss." if is_last else ""
     if len(stages[heavy]) > 1:
-        yield suspect("stage-imbalance", "shown", f"{evidence} All its traced ranks do.", cost, fix=fix)
+        yield suspect(
+            "stage-imbalance", "shown", f"{evidence} That holds for all its traced ranks.", cost, fix=fix
+        )
         return
     alone = f"Only {stages[heavy][0].name} of stage {heavy} was traced, so a slow GPU would look the same."
     both = [
@@ -125,7 +125,8 @@ def _among_stages(stages: dict[int, list[Activity]], ratio: float) -> Iterator[S
 
 
 def rank_suspects(activities: Sequence[Activity], *, on_cpu: bool, experts: bool) -> list[Suspect]:
-    least_s = _LEAST_SHARE[on_cpu] * typical(typical(each.step) for each in activities)
+    step_s = typical(typical(each.step) for each in activities)
+    least_s = (_LEAST_SHARE_ON_CPU if on_cpu else _LEAST_SHARE) * step_s
     experts = experts or any(TRAFFIC["ep"] in each.parts for each in activities)
     stages: dict[int, list[Activity]] = defaultdict(list)
     for each in activities:
@@ -135,10 +136,11 @@ def rank_suspects(activities: Sequence[Activity], *, on_cpu: bool, experts: bool
         for peers in stages.values()
         if len(peers) > 1 and least_s
     ]
-    # A delay on one stage passes to the others, so only the largest is a cause; and not if it is a loader's.
+    # A delay on one stage passes to the others, so only the largest is a cause.
     suspects = max(filter(None, found), key=lambda each: each[0].explains_s or 0, default=[])
+    # A rank that is late because it waits for its data loader is reported as that instead.
     loading = [typical(each.loading) for each in activities]
     suspects = [each for each in suspects if max(loading) - min(loading) < (each.explains_s or 0) / 2]
     if len(stages) > 1:
-        suspects += _among_stages(stages, _HEAVY_STAGE[on_cpu])
+        suspects += _among_stages(stages, _HEAVY_STAGE_ON_CPU if on_cpu else _HEAVY_STAGE)
     return suspects

@@ -75,7 +75,7 @@ class Diagnosis(Result):
 
 
 def ranked(suspects: Iterable[Suspect]) -> tuple[Suspect, ...]:
-    """One for each cause, the surest first. Those that are shown go by cost; the rest keep their order."""
+    """One suspect for each cause, most certain first. Shown ones go by cost; the rest keep their order."""
 
     def place(suspect: Suspect) -> tuple[int, float]:
         cost = suspect.explains_s or 0 if suspect.certainty == "shown" else 0

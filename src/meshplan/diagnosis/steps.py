@@ -1,4 +1,4 @@
-"""The shape of a series of step times: warm-up, a lasting drop, drift, pauses and jitter."""
+"""Patterns in a series of step times: warm-up, a lasting drop, drift, pauses and jitter."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,15 @@ from meshplan.diagnosis.result import Suspect
 from meshplan.formatting import seconds
 from meshplan.spec.columns import Array
 
-Series = Sequence[tuple[int, float]]
+Series = Sequence[tuple[int, float]]  # step numbers and seconds
+Events = Mapping[str, Sequence[int]]  # the steps at which the log spoke of a checkpoint or an evaluation
 
-LEAST_STEPS = 10  # fewer show no shape
+LEAST_STEPS = 10  # fewer show no pattern
 _LEAST_STRETCH = 5  # logged steps on each side of a lasting change
 _LEAST_CHANGE = 0.04  # of the step; one slow GPU took BLOOM from 149 to 140 TFLOP/s
 _LEAST_COST = 0.02  # of the run's time: cheaper pauses are part of any healthy run
 _JITTER = 0.08  # standard deviation over the median
-_DRAWN = 2000
+_DRAWN = 2000  # the most steps that a result holds, for drawing
 _EVENTS = {
     "checkpoint": ("Each comes with a checkpoint.", "Save less often, or asynchronously in another process."),
     "evaluation": ("Each comes with an evaluation.", "Evaluate less often, or on fewer samples."),
@@ -25,7 +26,7 @@ _EVENTS = {
 
 
 @dataclass(frozen=True)
-class Shape:
+class Patterns:
     suspects: tuple[Suspect, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -37,8 +38,14 @@ class _Pause:
 
 
 def _spread(values: Array) -> float:
-    """The standard deviation that outliers do not move."""
+    """A standard deviation that outliers do not move: the scaled median absolute deviation."""
     return float(1.4826 * np.median(np.abs(values - np.median(values))))
+
+
+def _spacing(numbers: Array) -> tuple[float, Array]:
+    """The usual number of steps between two logged ones, and the number that each of them stands for."""
+    interval = float(np.median(np.diff(numbers)))
+    return interval, np.diff(numbers, prepend=numbers[0] - interval)
 
 
 def _warm_up(times: Array) -> int:
@@ -58,6 +65,7 @@ def _two_levels(times: Array) -> Array:
 
 
 def _line(numbers: Array, times: Array) -> Array:
+    """A straight line with the slope from the first third's median to the last third's."""
     third = len(times) // 3
     rise, run = (np.median(each[-third:]) - np.median(each[:third]) for each in (times, numbers))
     sloped = rise / run * numbers
@@ -65,7 +73,7 @@ def _line(numbers: Array, times: Array) -> Array:
 
 
 def _trend(numbers: Array, times: Array) -> tuple[str, Array]:
-    """flat, change or drift, and the time that each step would have without pauses and noise."""
+    """The trend (flat, change or drift), and each step's time without pauses or noise."""
     fits = {"change": _two_levels(times), "drift": _line(numbers, times)}
     errors = {kind: float(np.abs(times - fit).mean()) for kind, fit in fits.items()}
     kind = min(errors, key=errors.__getitem__)
@@ -83,7 +91,7 @@ def _pauses(numbers: Array, times: Array, usual: Array, widths: Array) -> list[_
     edges = np.flatnonzero(np.diff(slow, prepend=False, append=False)).reshape(-1, 2)
     lost = excess * widths
     return [
-        # The costliest step would wander in a long pause, and the first may be a neighbour's noise.
+        # Date a pause by its first step that loses half as much as its worst, which noise moves least.
         _Pause(
             int(numbers[start + (lost[start:end] > lost[start:end].max() / 2).argmax()]),
             lost[start:end].sum(),
@@ -93,10 +101,10 @@ def _pauses(numbers: Array, times: Array, usual: Array, widths: Array) -> list[_
 
 
 def _periodic(pauses: list[_Pause], steps: float, interval: float) -> tuple[list[_Pause], int] | None:
-    """The costliest pauses that keep a rhythm all through the run, and its period."""
+    """The costliest pauses that recur at a fixed period all through the run, and that period."""
     by_cost = sorted(pauses, key=lambda each: -each.lost_s)
     costs = [each.lost_s for each in by_cost] + [0]
-    # Try all of them, and each set that stands clear of the smaller ones.
+    # Try all the pauses, then only the costliest, wherever those clearly cost more than the rest.
     for count in (count for count in range(len(pauses), 2, -1) if costs[count - 1] > 1.3 * costs[count]):
         at = np.sort([each.step for each in by_cost[:count]])
         gaps = np.diff(at)
@@ -108,7 +116,7 @@ def _periodic(pauses: list[_Pause], steps: float, interval: float) -> tuple[list
     return None
 
 
-def _at_pauses(pauses: list[_Pause], events: Mapping[str, Sequence[int]], interval: float) -> tuple[str, str]:
+def _at_pauses(pauses: list[_Pause], events: Events, interval: float) -> tuple[str, str]:
     """What the log says at the pauses, and the fix for that."""
     for name, words in _EVENTS.items():
         if seen := events.get(name):
@@ -126,69 +134,84 @@ def _trend_suspects(kind: str, numbers: Array, usual: Array, *, experts: bool) -
         at = int(numbers[(usual != usual[0]).argmax()])
         evidence = f"At step {at:,}, steps went from {first} to {last} and stayed there."
         return [
-            suspect("slow-rank", "likely", f"{evidence} One GPU that slows down holds up all.", cost),
+            suspect("slow-rank", "likely", f"{evidence} One slow GPU holds up all the others.", cost),
             suspect("network", "possible", f"A link that degraded at step {at:,} would look the same.", cost),
         ]
     evidence = f"Steps grew steadily from {first} to {last}."
     routers = "A router that comes to favour some experts slows steps in the same way."
-    return [suspect("drift", "likely", evidence, cost)] + [
-        suspect("expert-imbalance", "possible", routers, cost)
-    ] * experts
+    drift = suspect("drift", "likely", evidence, cost)
+    return [drift, suspect("expert-imbalance", "possible", routers, cost)] if experts else [drift]
 
 
-def shape_of(series: Series, events: Mapping[str, Sequence[int]], *, experts: bool = False) -> Shape:
-    """`events` has the steps at which the log spoke of a checkpoint or an evaluation."""
+def _pause_findings(
+    numbers: Array, times: Array, usual: Array, events: Events
+) -> tuple[list[Suspect], list[str], bool]:
+    """The suspects and notes that pauses give, and whether they keep a rhythm."""
+    interval, widths = _spacing(numbers)
+    steps, total = widths.sum(), (times * widths).sum()
+    pauses = _pauses(numbers, times, usual, widths)
+    if rhythm := _periodic(pauses, steps, interval):
+        periodic, period = rhythm
+        lost = sum(each.lost_s for each in periodic)
+        if lost < _LEAST_COST * total:
+            return [], [], True
+        reason, fix = _at_pauses(periodic, events, interval)
+        evidence = (
+            f"Every {period:,} steps the run loses {seconds(lost / len(periodic))}: {len(periodic):,} times, "
+            f"and {lost / total:.0%} of its time. {reason}"
+        )
+        return [suspect("periodic-pauses", "shown", evidence, lost / steps, fix=fix)], [], True
+    costs = sorted(each.lost_s for each in pauses)
+    if len(pauses) >= 5 and sum(costs[:-2]) >= 0.05 * total:  # not just one or two long ones
+        lost = sum(costs)
+        evidence = f"The run stalls {len(pauses):,} times at random, for {lost / total:.0%} of its time."
+        loader = suspect("data-loading", "likely", evidence, lost / steps)
+        network = suspect("network", "possible", "A shared network stalls in the same way.", lost / steps)
+        return [loader, network], [], False
+    if pauses and costs[-1] >= 0.05 * total:
+        worst = max(pauses, key=lambda each: each.lost_s)
+        return [], [f"A pause at step {worst.step:,} cost {seconds(worst.lost_s)}."], False
+    return [], [], False
+
+
+def _jitter_suspects(times: Array, usual: Array) -> list[Suspect]:
+    if _spread(times - usual) < _JITTER * np.median(times):
+        return []
+    low, high = np.quantile(times, [0.05, 0.95])
+    evidence, cost = f"Step times vary between {seconds(low)} and {seconds(high)}.", np.median(times) - low
+    loader = "A data loader that barely keeps up also makes them vary."
+    return [
+        suspect("uneven-batches", "likely", evidence, cost),
+        suspect("data-loading", "possible", loader, cost),
+    ]
+
+
+def _ends_in_a_pause(numbers: Array, times: Array, usual: Array) -> bool:
+    """Whether what looks like a lasting change is just the last of the periodic pauses."""
+    interval, widths = _spacing(numbers)
+    pauses = _pauses(numbers, times, np.full(len(times), np.median(times)), widths)
+    rhythm = _periodic(pauses, widths.sum(), interval)
+    return rhythm is not None and int(np.count_nonzero(usual != usual[0])) * interval < rhythm[1]
+
+
+def patterns_in(series: Series, events: Events, *, experts: bool = False) -> Patterns:
     if len(series) < LEAST_STEPS:
-        return Shape()
+        return Patterns()
     numbers, times = np.array(series, dtype=float).T
     suspects, notes = list[Suspect](), list[str]()
     if skipped := min(_warm_up(times), len(times) - LEAST_STEPS):
         notes.append(f"Warm-up lasted until step {numbers[skipped - 1]:,.0f}, and is left out.")
         numbers, times = numbers[skipped:], times[skipped:]
-    interval = float(np.median(np.diff(numbers)))
-    widths = np.diff(numbers, prepend=numbers[0] - interval)
     kind, usual = _trend(numbers, times)
-    steps, total = widths.sum(), (times * widths).sum()
-    # A run that ends in a long pause would look like a lasting drop.
-    flat = np.full(len(times), np.median(times))
-    if kind == "change" and (beat := _periodic(_pauses(numbers, times, flat, widths), steps, interval)):
-        usual = flat if np.count_nonzero(usual != usual[0]) * interval < beat[1] else usual
+    if kind == "change" and _ends_in_a_pause(numbers, times, usual):
+        usual = np.full(len(times), np.median(times))
     if usual[-1] > usual[0]:
         suspects += _trend_suspects(kind, numbers, usual, experts=experts)
     elif usual[-1] < usual[0]:
         notes.append(f"Steps got quicker, from {seconds(usual[0])} to {seconds(usual[-1])}.")
-
-    pauses = _pauses(numbers, times, usual, widths)
-    if rhythm := _periodic(pauses, steps, interval):
-        beats, period = rhythm
-        reason, fix = _at_pauses(beats, events, interval)
-        lost = sum(each.lost_s for each in beats)
-        evidence = (
-            f"Every {period:,} steps the run loses {seconds(lost / len(beats))}: {len(beats):,} times, and "
-            f"{lost / total:.0%} of its time. {reason}"
-        )
-        if lost >= _LEAST_COST * total:
-            suspects.append(suspect("periodic-pauses", "shown", evidence, lost / steps, fix=fix))
-    elif len(pauses) >= 5 and sum(sorted(each.lost_s for each in pauses)[:-2]) >= 0.05 * total:
-        lost = sum(each.lost_s for each in pauses)
-        evidence = f"The run stalls {len(pauses):,} times with no rhythm, for {lost / total:.0%} of its time."
-        suspects.append(suspect("data-loading", "likely", evidence, lost / steps))
-        suspects.append(
-            suspect("network", "possible", "A shared network stalls in the same way.", lost / steps)
-        )
-    elif pauses and (worst := max(pauses, key=lambda each: each.lost_s)).lost_s >= 0.05 * total:
-        notes.append(f"A pause at step {worst.step:,} cost {seconds(worst.lost_s)}.")
-
-    if not rhythm and _spread(times - usual) >= _JITTER * np.median(times):
-        low, high = np.quantile(times, [0.05, 0.95])
-        evidence, cost = f"Steps wander between {seconds(low)} and {seconds(high)}.", np.median(times) - low
-        suspects.append(suspect("uneven-batches", "likely", evidence, cost))
-        suspects.append(
-            suspect(
-                "data-loading", "possible", "A loader that barely keeps up also makes steps wander.", cost
-            )
-        )
-    return Shape(tuple(suspects), tuple(notes))
+    of_pauses, remarks, periodic = _pause_findings(numbers, times, usual, events)
+    of_jitter = [] if periodic else _jitter_suspects(times, usual)
+    return Patterns((*suspects, *of_pauses, *of_jitter), (*notes, *remarks))
 
 
 def thinned(series: Series) -> tuple[tuple[int, float], ...]:

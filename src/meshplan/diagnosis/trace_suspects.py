@@ -1,4 +1,4 @@
-"""The suspects that traces give, and those that they clear."""
+"""The suspects that traces give, and those that they rule out."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +16,7 @@ from meshplan.spec.profile import Link
 _NOTABLE = 0.1  # of the step
 _LARGE = 0.25  # of the step: what counts where there is no job to say what is expected
 _SLOW_LINK = 0.25  # of the specification; collectives that share the GPU with matmuls often reach only half
+# The parts of a step that each cause would make longer.
 _PARTS_BEHIND = {
     **dict.fromkeys(("network", "node-links", "overlap", "slow-rank"), tuple(TRAFFIC.values())),
     **dict.fromkeys(("recomputation", "precision"), (MATMULS,)),
@@ -62,8 +63,8 @@ def _host(traced: Traced, *, healthy: bool) -> Iterator[Suspect]:
         yield suspect("data-loading", "likely", evidence, gap)
     elif traced.kind == "kernels" and traced.excess_s(IDLE) >= _LARGE * step_s:
         evidence = (
-            f"The GPU is idle for {idle / step_s:.0%} of a step, in many short gaps: the host does not "
-            "keep up. The profiler itself slows the host, so compare with an unprofiled step."
+            f"The GPU is idle for {idle / step_s:.0%} of a step, in many short gaps: the CPU launches "
+            "kernels too slowly. The profiler itself slows the CPU, so compare with an unprofiled step."
         )
         yield suspect("small-work", "likely", evidence, traced.excess_s(IDLE))
 
@@ -78,11 +79,12 @@ def _traffic(traced: Traced) -> Iterator[Suspect]:
     lost = exposed - sum(traced.parts[name].expected_s or 0 for name in names if name in traced.parts)
     if lost < _NOTABLE * step_s:
         return
-    seen = f"Traffic with no computation beside it takes {seconds(exposed)} a step."
+    seen = f"Communication that no computation overlaps takes {seconds(exposed)} a step."
     cause, slow, quick = "network", False, False
     certainty: Certainty = "likely"
     by_cost = sorted(traced.collectives.traffic.items(), key=lambda each: -each[1].transfer_s)
-    for (channel, _), row in by_cost[:1]:
+    if by_cost:
+        (channel, _), row = by_cost[0]
         if traced.chip and row.bus_bandwidth:
             figures = {"chips": row.ranks, "nodes": traced.nodes_of(channel.members, row.ranks)}
             link = Link.model_construct(collective=row.collective, latency_s=0, bus_bandwidth=0, **figures)  # type: ignore[arg-type]
@@ -95,7 +97,7 @@ def _traffic(traced: Traced) -> Iterator[Suspect]:
     if not (slow or traced.baseline or lost >= _LARGE * step_s):
         return
     if quick:
-        yield suspect("overlap", "likely", f"{seen} So the links are sound.", lost)
+        yield suspect("overlap", "likely", f"{seen} So the links are not at fault.", lost)
         return
     yield suspect(cause, certainty, seen, lost)
     if certainty != "shown" and len(activities) != traced.world_size:
@@ -127,7 +129,7 @@ def _kernels(traced: Traced, *, healthy: bool) -> Iterator[Suspect]:
 
 
 def trace_suspects(traced: Traced, *, healthy: bool) -> list[Suspect]:
-    """In a run that is as fast as expected, only what no job allows for is a suspect."""
+    """In a `healthy` run, which is as fast as expected, only faults that no estimate includes count."""
     baseline = traced.baseline
     experts = bool(baseline and baseline.job.model.moe)
     suspects = rank_suspects(traced.activities, on_cpu=traced.kind == "operators", experts=experts)

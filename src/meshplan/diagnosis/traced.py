@@ -1,4 +1,4 @@
-"""What profiler traces show: each kind of work beside the expected, and the suspects that follow."""
+"""The profiler traces of one run, with the time of each kind of work beside its estimate."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -72,9 +72,10 @@ class Traced:
                             f"rank {timeline.rank} is also in {ranks[timeline.rank]}. "
                             "Give one file for each rank, all of the same steps."
                         )
-                    ranks |= {} if timeline.rank is None else {timeline.rank: trace.name}
+                    if timeline.rank is not None:
+                        ranks[timeline.rank] = trace.name
                     activities.append(_staged(activity_of(timeline), baseline))
-            trace = replace(trace, timelines=())  # makes room for the next
+            trace = replace(trace, timelines=())  # frees its memory before the next is read
         assert trace
         activities.sort(key=lambda each: (each.rank is None, each.rank or 0))
         named = chip_named_in(trace.device_name)
@@ -159,6 +160,7 @@ def _staged(activity: Activity, baseline: Baseline | None) -> Activity:
 
 
 def _expected(baseline: Baseline, measured: dict[str, float]) -> dict[str, float]:
+    """The estimate, in a trace's parts. Recomputation is spread over the work that it repeats."""
     breakdown = asdict(baseline.plan.estimate.breakdown_s)
     again, redone = breakdown.pop("recompute"), ("matmul", "attention", "memory_bound")
     work = sum(breakdown[key] for key in redone)

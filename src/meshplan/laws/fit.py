@@ -7,7 +7,7 @@ from pathlib import PurePath
 import numpy as np
 
 from meshplan.errors import InputError, shown
-from meshplan.laws import diagnosis
+from meshplan.laws import checks
 from meshplan.laws.allocation import allocate, interval
 from meshplan.laws.iso_flop import iso_flop
 from meshplan.laws.result import Fit, Holdout, Prediction
@@ -35,7 +35,7 @@ def _repeats(run: Run) -> bool:
 
 def _problem(runs: Sequence[Run]) -> Problem:
     """The repeated-data form where enough runs repeat to fit its two further constants."""
-    repeated = sum(map(_repeats, runs)) >= _LEAST_REPEATING and len(runs) >= diagnosis.LEAST_RUNS + 2
+    repeated = sum(map(_repeats, runs)) >= _LEAST_REPEATING and len(runs) >= checks.LEAST_RUNS + 2
     return Problem.of(*_columns(runs)[: 4 if repeated else 3])
 
 
@@ -57,11 +57,11 @@ def _flops(run: Run) -> float:
 
 
 def _holdout(runs: Sequence[Run]) -> Holdout | None:
-    """Fit up to a tenth of the top FLOPs, or failing that up to a third, or to all but the largest."""
+    """Predict the large runs from those with a tenth of their FLOPs, or if too few, a third or a bit less."""
     runs = sorted(runs, key=_flops)
     for gap in (10, 3, 1.1):
         small = [run for run in runs if _flops(run) <= _flops(runs[-1]) / gap]
-        if diagnosis.can_fit(*_columns(small)[:2]):
+        if checks.can_fit(*_columns(small)[:2]):
             problem = _problem(small)
             predictions = _predict(problem.constants(best_fit(problem)[0])[0], runs[len(small) :])
             return Holdout(len(small), _flops(small[-1]), _mean_error(predictions), predictions)
@@ -97,7 +97,7 @@ def fit_law(
     # In a fixed order, so that the order of the file's rows cannot change the resamples.
     runs = sorted(table.runs, key=lambda run: (run.params, run.tokens, run.loss, run.unique_tokens or 0))
     params, tokens, loss, _ = _columns(runs)
-    diagnosis.check_fittable(table, params, tokens)
+    checks.check_fittable(table, params, tokens)
 
     plain, problem = Problem.of(params, tokens, loss), _problem(runs)
     plain_best, objective = best_fit(plain)
@@ -116,13 +116,13 @@ def fit_law(
     fresh = _columns([run for run in runs if not _repeats(run)])
     iso = iso_flop(fresh[0], fresh[1], fresh[2], surface)
 
-    undetermined = diagnosis.why_undetermined(law, params, tokens, allocations[1])
+    undetermined = checks.why_undetermined(law, params, tokens, allocations[1])
     warnings = [undetermined] if undetermined else []
-    warnings += diagnosis.doubts(law, allocations[0], error, holdout, iso)
+    warnings += checks.doubts(law, allocations[0], error, holdout, iso)
     if problem.unique is None and any(map(_repeats, runs)):
         warnings.append(
             f"Repeated tokens are counted as fresh: the repeated-data form needs {_LEAST_REPEATING} runs "
-            f"that repeat, and {diagnosis.LEAST_RUNS + 2} in all."
+            f"that repeat, and {checks.LEAST_RUNS + 2} in all."
         )
     floor, a, b, alpha, beta = plain.constants(plain_best)[0].tolist()
     return Fit(
@@ -144,6 +144,6 @@ def fit_law(
         runs=predictions,
         columns=table.columns,
         skipped=table.skipped,
-        notes=(*table.notes, *diagnosis.caveats(params, bool(resamples), holdout, iso)),
+        notes=(*table.notes, *checks.caveats(params, bool(resamples), holdout, iso)),
         warnings=tuple(warnings),
     )

@@ -90,6 +90,7 @@ def _discounted(amount: Array, fresh: Array, decay: Array) -> tuple[Array, Array
 
 
 def _descend(problem: Problem, unknowns: Array, counts: Array) -> tuple[Array, Array]:
+    """The minimum from each row of `unknowns`, and its objective. `counts` weights the runs in each."""
     width = unknowns.shape[1]
     lower, upper, identity = _LOWER[:width], _UPPER[:width], np.eye(width)
     unknowns = np.clip(unknowns, lower, upper)

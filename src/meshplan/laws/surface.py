@@ -42,7 +42,7 @@ def _boundary(too_small: Callable[[Numbers], Numbers], low: Numbers, high: Numbe
 
 @dataclass(frozen=True)
 class Surface:
-    """A law under a user's circumstances. Its constants are arrays when it stands for many resamples."""
+    """A law with a user's limits on data, size and serving. With resamples, its constants are arrays."""
 
     E: Numbers
     A: Numbers
@@ -58,17 +58,18 @@ class Surface:
     max_params: float = np.inf
 
     @classmethod
-    def of(cls, law: Law, **circumstances: Numbers) -> Self:
-        return cls(**law.constants, power=law.power, rule=law.rule, **circumstances)
+    def of(cls, law: Law, **limits: Numbers) -> Self:
+        return cls(**law.constants, power=law.power, rule=law.rule, **limits)
 
     def resampled(self, law: Law) -> Self:
-        """The same circumstances under each of the law's bootstrap resamples."""
+        """The same limits under each of the law's bootstrap resamples."""
         return replace(self, **dict(zip(law.constants, np.array(law.resamples).T, strict=False)))
 
     def loss(self, params: Numbers, tokens: Numbers) -> Numbers:
         return self.E + self._reducible(params, tokens)
 
     def _reducible(self, params: Numbers, tokens: Numbers) -> Numbers:
+        """The loss above E. With repeated data, `suited` is the best size for the unique tokens."""
         if self.token_decay is not None:
             fresh = np.minimum(tokens, self.unique_tokens)
             log_suited = (np.log(self._balance) + self.beta * np.log(fresh)) / self.alpha

@@ -1,4 +1,4 @@
-"""The chip that a driver's name, as logs and traces print it, stands for."""
+"""Which chip a log or trace means by a device name such as "NVIDIA H100 80GB HBM3"."""
 
 import re
 

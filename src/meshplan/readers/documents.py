@@ -172,7 +172,7 @@ def _parse_toml(text: str, name: str) -> Any:
 
 
 def _check_values(separators: int, where: str) -> None:
-    """Values are counted by the marks between them, so that no time goes into parsing too many."""
+    """Counting commas and brackets is enough to refuse a huge document before it is parsed."""
     if separators > MAX_VALUES:
         raise InputError(f"{where} is over the limit of {MAX_VALUES:,} values. Split it, or use JSON Lines.")
 

@@ -1,4 +1,8 @@
-"""The one way from input to a job: merge all that the user stated, and only then apply the defaults."""
+"""From plain data to a job, for every front end.
+
+Flags and arguments (`over`) are merged into the data first. Defaults are applied only after that, so a flag
+acts as if the file had been edited.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -53,7 +57,7 @@ class Resolver:
             if isinstance(alone, InputError):
                 raise
             if set(data.get("layout", ())) == set(Layout.model_fields):
-                return self._followed(data, alone)
+                return self._rederived(data, alone)
             raise self._conflict(data, error) from None
 
     def resolved(self, data: Data) -> Data:
@@ -84,8 +88,8 @@ class Resolver:
         except InputError as error:
             return error
 
-    def _followed(self, data: Data, before: Job) -> Job:
-        """A job that meshplan wrote spells out every key, also those that only follow from others."""
+    def _rederived(self, data: Data, before: Job) -> Job:
+        """A job that meshplan wrote states every key, even derived ones such as dp. Derive those again."""
         stale = following_keys(before, self.over)
         kept = {
             name: {key: value for key, value in _stated(data.get(name, {})).items() if key not in stale}
@@ -102,7 +106,7 @@ class Resolver:
         return job
 
     def _conflict(self, data: Data, error: InputError) -> InputError:
-        """Name the changes that a key of the job cannot stand with. A bad value needs no more words."""
+        """Say which overrides conflict with the job's own key. An override that is just bad is left as is."""
         part, _, key = (error.field or "").partition(".")
         if key in self.over.get(part, ()) or key not in _stated(data.get(part, {})):
             return error
@@ -181,7 +185,8 @@ def _merged(data: Data, over: Parts) -> Data:
 
 def _refuse_missing(data: Data) -> None:
     """Name all that is missing at once, unless a misspelt key is the cause."""
-    absent = ["model"] * ("model" not in data) + [
+    absent = [] if "model" in data else ["model"]
+    absent += [
         f"{name}.{key}"
         for name, keys in _NEEDED.items()
         if isinstance(part := data.get(name, {}), dict)

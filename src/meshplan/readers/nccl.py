@@ -61,6 +61,8 @@ def read_nccl(
         tests.append(NcclTest(kind, size, span, device, tuple(table.rows)))
         if table.damaged:
             notes.append(f"Left out {table.damaged} damaged rows of {kind}.")
+        if table.has_wrong_values:
+            notes.append(f"{kind} returned wrong values (#wrong is not 0), which points to faulty hardware.")
         if table.rows[0].size_bytes > _SMALL_BYTES:
             notes.append("With no small messages, latency is extrapolated. Run with -b 8 to measure it.")
     notes = list(dict.fromkeys(notes))
@@ -88,7 +90,7 @@ def _squeezed(name: str) -> str:
 def _unusable(table: Table) -> str | None:
     largest = table.rows[-1]
     if table.has_root or (table.program and not _collective_named(table.program)):
-        return f"{table.program or 'a test with a root rank'}, which is not priced"
+        return f"{table.program or 'a test with a root rank'}, which meshplan does not use"
     if largest.size_bytes < _LARGE_BYTES:
         return "a test with no message of 16 MiB or more, too small to show bandwidth: run it with -e 8G"
     if not largest.bus_bandwidth or not largest.algorithm_bandwidth:
@@ -154,6 +156,7 @@ def _collective(table: Table, chips: int, given: Collective | None, file_name: s
             )
         return given
     point_to_point = ("all_to_all", "send_recv")  # these cannot run in place, so only one half is verified
+    # The first of these that leaves one candidate decides.
     clues: list[list[Collective]] = [
         fitting,
         [each for each in fitting if table.checked[0] and (each in point_to_point) != table.checked[1]],
@@ -186,7 +189,7 @@ def _nodes(table: Table, chips: int, given: int | None, notes: list[str]) -> int
 
 
 def links(tests: Iterable[NcclTest]) -> tuple[Link, ...]:
-    """One line for each collective and span, through its small messages and its largest ones."""
+    """A latency and a bandwidth for each collective on each number of chips and nodes."""
     pooled: dict[tuple[Collective, int, int], list[Row]] = defaultdict(list)
     for test in tests:
         pooled[test.collective, test.chips, test.nodes] += test.rows

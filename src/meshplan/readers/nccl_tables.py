@@ -67,14 +67,16 @@ class Table:
     has_operation_column: bool = True
     rows: list[Row] = field(default_factory=list)
     damaged: int = 0
+    has_wrong_values: bool = False  # the test's own check of the results failed
     # These are the last row's.
-    parts: int = 1  # the size over the bytes that `count` stands for
+    parts: int = 1  # size ÷ the bytes of `count` elements: the number of ranks, in gathers and scatters
     operation: str | None = None
     has_root: bool = False
     checked: tuple[bool, bool] = (False, False)  # whether results were verified, out of place and in place
 
 
 def read_tables(source: Source) -> Iterator[Table]:
+    """A row is torn if other output lands inside it. Its start is then joined to the next results."""
     table, torn, count = Table(), None, 0
     for line in marked_lines(source, _MARKERS):
         line = _RANK_TAG.sub(" ", line) if "[" in line else line
@@ -85,7 +87,7 @@ def read_tables(source: Source) -> Iterator[Table]:
                 f"{source_name(source)} is over the limit of {MAX_LINES:,} lines of results. Split it."
             )
         results = _RESULTS.match(line, start.end()) if start else torn and _RESULTS.search(" " + line)
-        if start and not results:  # another rank's message can land in the middle of a row
+        if start and not results:  # damaged, unless its results follow
             table.damaged += int(start[1]) > 0
             torn = start
         elif results and (head := start or torn):
@@ -137,4 +139,5 @@ def _add_row(table: Table, start: re.Match[str], results: re.Match[str]) -> None
     )
     table.parts = max(round(size / (count * TYPE_BYTES[start[3]])), 1)
     table.operation, table.has_root = start[4], start[5] not in (None, "-1")
+    table.has_wrong_values |= any(each and each.isdigit() and int(each) > 0 for each in results.group(4, 8))
     table.checked = (results[4] not in (None, "N/A"), results[8] not in (None, "N/A"))

@@ -46,6 +46,7 @@ def marked_lines(source: Source, markers: Sequence[str]) -> Iterator[str]:
 
 
 def lines_in(block: str, markers: Sequence[str]) -> Iterator[str]:
+    """Searching the whole block for each marker is far quicker than looking at every line."""
     spans: dict[int, int] = {}
     for marker in markers:
         at = block.find(marker)
@@ -66,7 +67,7 @@ def line_blocks(source: Source) -> Iterator[str]:
     """Text in blocks that end with a line, unless that line is very long."""
     rest = ""
     for chunk in text_chunks(source):
-        text = rest + chunk.replace("\r", "\n").replace("\xa0", " ")
+        text = rest + chunk.replace("\r", "\n").replace("\xa0", " ").replace("\t", " ")
         cut = text.rfind("\n") + 1
         cut = cut if len(text) - cut < MIB else len(text)
         yield text[:cut]

@@ -160,7 +160,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
 
 
 def _damaged(name: str) -> InputError:
-    return InputError(f"{name} is not a sound Excel workbook. Save it again as .xlsx or CSV.")
+    return InputError(f"{name} is a damaged Excel workbook, or not one. Save it again as .xlsx or CSV.")
 
 
 def _workbook(data: bytes, name: str) -> list[Sheet]:

@@ -36,8 +36,9 @@ class TraceEvents:
         if bare := _BARE_ARRAY.match(self._text):
             self._at = bare.end()
         elif not (self._text.lstrip().startswith("{") and self._read_header()):
+            or_cut = ", or is cut off before its events" if self.cut else ""
             raise InputError(
-                f"{self.name} is not a profiler trace{', or is cut off before its events' * self.cut}. "
+                f"{self.name} is not a profiler trace{or_cut}. "
                 "Give the JSON of torch.profiler's export_chrome_trace, gzipped or not."
             )
         yield from self._events()
@@ -75,7 +76,7 @@ class TraceEvents:
             self._fill()
 
     def _many(self) -> list[dict[str, Any]]:
-        """All the events in hand, in one call, which is quicker. Empty if more lies among them."""
+        """All the buffered events in one decoding, which is quicker. Empty if that fails, as on damage."""
         last = _NEXT_EVENT.search(self._text, max(self._safe_end() - 4096, self._at))
         if last:
             listed = f"[{self._text[self._at : last.start() + 1].lstrip(', ')}]"

@@ -1,4 +1,4 @@
-"""When each device of a PyTorch profiler trace worked, on what, and when it sent. Times are microseconds."""
+"""Each device's timeline of computation and communication, from a profiler trace. Times are microseconds."""
 
 import re
 from array import array
@@ -21,7 +21,7 @@ from meshplan.readers.trace_names import (
 
 MAX_DEVICES = 4096  # in one file
 
-_LATEST_US = 1e19  # what is later is no time, and this also keeps out NaN
+_LATEST_US = 1e19  # a later time is damage; comparing with it also keeps out NaN
 _PLACE = re.compile(r"PP rank (\d{1,5}), TP rank (\d{1,5})")
 _SHARE_OF_PIPELINE = ("forward-compute", "backward-compute", "optimizer")
 _PIPELINE_TRAFFIC = re.compile(
@@ -203,7 +203,9 @@ def read_trace(source: Source, progress: Progress | None = None) -> Trace:
         if timeline.rank is None and len(timelines) == 1:
             timeline.rank = _whole(info.get("rank"))
         timeline.stage = _stage(timeline, info.get("pg_config"))
-    notes = [f"{events.name} is cut short. Its figures are of the part that is there."] * events.cut
+    notes = []
+    if events.cut:
+        notes.append(f"{events.name} is cut short. Its figures are of the part that is there.")
     if damaged := events.damaged + unreadable:
         notes.append(f"{events.name}: left out {damaged:,} damaged events. Did two ranks write to one file?")
     name = str(device.get("name")) if isinstance(device, dict) else None

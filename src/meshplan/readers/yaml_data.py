@@ -156,7 +156,7 @@ def yaml_documents(text: str, name: str, *, max_depth: int) -> list[tuple[int, A
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes a text such as 1e9, which YAML 1.1 takes for text but this reader for a number."""
+    """Quotes the string "1e9". PyYAML would leave it bare, and this reader would take it for a number."""
 
 
 _Dumper.add_implicit_resolver(

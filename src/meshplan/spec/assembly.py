@@ -37,7 +37,8 @@ class Structure:
 @lru_cache(maxsize=1024)
 def structure_of(model: Model) -> Structure:
     reuses_kv = [False] * (model.layers - model.shared_kv_layers) + [True] * model.shared_kv_layers
-    first = ["residual_queries" in model.traits] + [False] * (model.layers - 1)  # only where that matters
+    # The first layer is a kind of its own only with residual queries, of which it has none.
+    first = ["residual_queries" in model.traits] + [False] * (model.layers - 1)
     kinds = list(zip(model.mixer_pattern, model.feed_forward_pattern, reuses_kv, first, strict=True))
     counts = Counter(kinds)
     built = {kind: _block(model, *kind) for kind in counts}

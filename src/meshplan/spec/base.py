@@ -1,4 +1,4 @@
-"""The base of every spec: frozen, strict about keys, and refused in plain words."""
+"""The base class of every spec, and the wording of pydantic's validation errors for users."""
 
 import re
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """The common parts of a transformer block.
 
-A part's `frame` is what surrounds it on the residual stream: its norms, and whatever else the model adds.
+A part's `frame` is the weights between it and the residual stream: usually just the norm of its input.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor, linear, 
 
 
 def keys_seen(seq_len: float, window: float | None, *, causal: bool) -> float:
-    """The mean number of keys that a query meets."""
+    """The mean number of keys that a query attends to."""
     reach = min(window or seq_len, seq_len)
     return reach - reach * reach / (2 * seq_len) if causal else reach
 
@@ -40,9 +40,12 @@ class Attention(Part):
 
     @property
     def label(self) -> str:
-        reach = f"{'chunks of' if 'chunked_window' in self.traits else 'window'} {self.window or 0:,}"
-        notes = [f"attention {self.heads}/{self.kv_heads} × {self.head_dim}"]
-        return ", ".join(notes + [reach] * bool(self.window) + ["shared KV"] * (not self.kv_projections))
+        words = [f"attention {self.heads}/{self.kv_heads} × {self.head_dim}"]
+        if self.window:
+            words.append(f"{'chunks of' if 'chunked_window' in self.traits else 'window'} {self.window:,}")
+        if not self.kv_projections:
+            words.append("shared KV")
+        return ", ".join(words)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

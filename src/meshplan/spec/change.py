@@ -1,4 +1,4 @@
-"""Keys laid over a job: over what a file states, or over a job that is already whole."""
+"""Changing some keys of a job, and deriving again the keys that depended on them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,7 @@ def merged_keys(stated: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str,
 
 
 def following_keys(job: Job, parts: Parts) -> set[str]:
-    """The keys of a whole job that held their values only because of those that `parts` change."""
+    """The keys whose values were derived from those that `parts` change, such as dp when tp changes."""
     new = {
         key: str(value).strip().lower()
         for name, part in parts.items()

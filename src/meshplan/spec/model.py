@@ -42,8 +42,8 @@ class Model(Shape):
     STATED = ("name", "gated", "tied")
 
     name: Annotated[str, Field(max_length=300)] = "model"
-    family: Annotated[str, Field(max_length=100)] | None = None  # a label for exporters; it sizes nothing
-    towers: tuple[Literal["vision", "audio"], ...] = ()  # what the model has besides; they size nothing
+    family: Annotated[str, Field(max_length=100)] | None = None  # for exporters; it changes no size
+    towers: tuple[Literal["vision", "audio"], ...] = ()  # parts that are left out of every count
     layers: Annotated[Count, Field(le=MAX_LAYERS)]
     hidden: Width
     # Fields with a default_factory are completed from the other keys.
@@ -142,7 +142,7 @@ class Model(Shape):
 
     @property
     def active_params(self) -> int:
-        """`params`, less the routed experts that a token does not meet."""
+        """`params`, less the routed experts that a token is not routed to."""
         return structure_of(self).active_params
 
     @property

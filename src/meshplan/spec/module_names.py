@@ -1,4 +1,4 @@
-"""The modules into which Hugging Face model code divides the matrices that LoRA adapts."""
+"""The names of the Hugging Face modules, such as q_proj, that hold each matrix that LoRA can adapt."""
 
 from typing import get_args
 

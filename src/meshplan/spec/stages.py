@@ -5,7 +5,11 @@ SPLITS_BACKWARD = ("zero-bubble", "zbv", "dualpipe")  # into the inputs' gradien
 
 
 def chunk_layers(layers: int, chunks: int, first_less: int, last_less: int) -> list[int]:
-    """Layers in each chunk. The embedding and the loss take slots too, and spare slots go to early chunks."""
+    """Layers in each chunk.
+
+    The first and last chunks get `first_less` and `last_less` fewer, to make room for the embedding and the
+    loss. Where the layers do not divide evenly, early chunks get one more.
+    """
     if chunks == 1:
         return [layers]
     each, spare = divmod(layers + first_less + last_less, chunks)
@@ -16,6 +20,6 @@ def chunk_layers(layers: int, chunks: int, first_less: int, last_less: int) -> l
 
 
 def rank_of_chunk(chunk: int, pp: int, schedule: str) -> int:
-    """Chunks go round the ranks; the V-shaped schedules go down them and back up."""
+    """Chunks are dealt to ranks 0, 1, 2, 0, 1, 2; in the V-shaped schedules, to 0, 1, 2, 2, 1, 0."""
     lap, place = divmod(chunk, pp)
     return pp - 1 - place if schedule in ("zbv", "dualpipe") and lap % 2 else place

@@ -1,4 +1,4 @@
-"""What every part of a model tells the rest of meshplan about itself."""
+"""What the cost model sees of a model: a block is made of parts, and a part lists its weights."""
 
 from dataclasses import dataclass
 from math import prod
@@ -16,7 +16,7 @@ class Tensor:
     shape: tuple[int, ...]
     role: Role = "matmul"
     split: Split = "replicated"  # what tensor parallelism divides: outputs, inputs or nothing
-    experts: int = 0  # copies held by routed experts; 0 for a weight that every token meets
+    experts: int = 0  # copies held by routed experts; 0 for a weight that every token uses
     uses: int = 1  # copies that one token passes through
 
     @property
@@ -58,10 +58,10 @@ class Routing:
 
 
 class Part:
-    """A token mixer or a feed-forward part, with its norms. Subclasses are frozen dataclasses.
+    """Half of a layer, with its norms: a token mixer (attention, Mamba and so on) or a feed-forward network.
 
-    The inputs and outputs of a part's matmuls are taken to be saved for the backward pass;
-    `extra_saved` counts what it keeps besides.
+    Subclasses are frozen dataclasses. The inputs and outputs of a part's matmuls are taken to be saved for
+    the backward pass, and `extra_saved` counts any other activations that it saves.
     """
 
     @property
@@ -74,7 +74,7 @@ class Part:
         raise NotImplementedError
 
     def mixing_flops(self, seq_len: int, *, causal: bool = True) -> float:
-        """Forward FLOPs per token that involve no weight. Windows count under both conventions."""
+        """Forward FLOPs per token that involve no weight. A window limits them, causal or not."""
         return 0.0
 
     @property

@@ -70,7 +70,7 @@ def _family(config: Config, default: str | None) -> str:
     near = get_close_matches(family[:100].lower(), [*FAMILIES, *WRAPPERS], n=1, cutoff=0.8)
     raise InputError(
         f"{config.path}model_type {shown(family)} is not a family that meshplan knows"
-        f"{f' (the nearest is {near[0]})' if near else ''}. Its weights are never guessed, so {_INLINE}"
+        f"{f' (the nearest is {near[0]})' if near else ''}. meshplan does not guess, so {_INLINE}"
     )
 
 

@@ -8,7 +8,7 @@ from meshplan.errors import InputError, shown, suggestion
 from meshplan.spec.quantity import parse_count
 from meshplan.spec.shapes import MAX_LAYERS
 
-# Spellings of one key. The first that is set wins, and the last is written. A dot leads into a section.
+# Spellings of one key. The first that is set wins. A dot leads into a section.
 Keys = str | tuple[str, ...]
 LARGEST = 2**24
 

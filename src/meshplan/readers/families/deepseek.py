@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from meshplan.readers.families.config import Config
-from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes, Step
+from meshplan.readers.families.family import Draft, Family, Names, Sizes, Step
 from meshplan.readers.families.features import (
     ATTENTION_BIAS,
     MLP_BIAS,
     MTP,
     Experts,
     Flag,
-    Key,
     Mixers,
+    Number,
     Numbers,
     Only,
 )
@@ -25,7 +25,6 @@ from meshplan.readers.families.layer_rules import (
     always,
     listed_experts,
 )
-from meshplan.spec.model import Model
 
 _V3 = Sizes(61, 7168, 18432, 128, None, None, 129280)
 _GLM = Sizes(46, 4096, 10944, 96, 8, None, 151552)
@@ -46,44 +45,26 @@ class _DenseFirst(Rule):
 
     layers: int
 
-    @property
-    def leading(self) -> Rule:
-        return After("DE", self.layers, "first_k_dense_replace")
-
     def read(self, config: Config, layers: int) -> str:
-        pattern, step = listed_experts(self.leading).read(config, layers), config.count("moe_layer_freq", 1)
+        pattern = listed_experts(After("DE", self.layers, "first_k_dense_replace")).read(config, layers)
+        step = config.count("moe_layer_freq", 1)
         return "".join("D" if index % step else letter for index, letter in enumerate(pattern))
-
-    def entries(self, pattern: str) -> Entries:
-        return self.leading.entries(pattern)
 
 
 @dataclass(frozen=True)
-class _LatentAttention(Feature):
+class _LatentAttention:
     q_rank: int | None = 1536
     nope: int = 128
     value: int = 128
 
-    @property
-    def _numbers(self) -> Numbers:
-        return Numbers(
-            "mla",
-            q_rank=Key("q_lora_rank", self.q_rank, off=True),
-            kv_rank=Key("kv_lora_rank", 512),
-            nope_dim=Key("qk_nope_head_dim", self.nope),
-            v_dim=Key("v_head_dim", self.value),
-        )
-
     def __call__(self, config: Config, draft: Draft) -> None:
         ATTENTION_BIAS(config, draft)
-        self._numbers(config, draft)
-        draft["mla"]["rope_dim"] = config.count("qk_rope_head_dim", 64, least=0)
-
-    def entries(self, model: Model) -> Entries:
-        entries = ATTENTION_BIAS.entries(model) | self._numbers.entries(model)
-        return entries | {
-            "qk_rope_head_dim": model.mla and model.mla.rope_dim,
-            "num_key_value_heads": model.heads,
+        draft["mla"] = {
+            "q_rank": config.optional("q_lora_rank", self.q_rank) or 0,
+            "kv_rank": config.count("kv_lora_rank", 512),
+            "nope_dim": config.count("qk_nope_head_dim", self.nope),
+            "v_dim": config.count("v_head_dim", self.value),
+            "rope_dim": config.count("qk_rope_head_dim", 64, least=0),
         }
 
 
@@ -94,9 +75,9 @@ def _experts(count: int, top_k: int | None, width: int, shared: int, dense: int)
 def _indexer(heads: int, top_k: int) -> Step:
     return Numbers(
         "sparse",
-        heads=Key("index_n_heads", heads),
-        head_dim=Key("index_head_dim", 128),
-        top_k=Key("index_topk", top_k),
+        heads=Number("index_n_heads", heads),
+        head_dim=Number("index_head_dim", 128),
+        top_k=Number("index_topk", top_k),
     )
 
 
@@ -125,7 +106,8 @@ def _kimi(config: Config, draft: Draft) -> None:
     linear |= {"key_heads": linear["heads"], "key_dim": linear["head_dim"]}
     if "moe" in draft and (latent := config.optional("routed_expert_hidden_size")):
         draft["moe"]["latent"] = latent
-        draft["traits"] += ["latent_norm"] * config.flag("latent_moe_use_norm")
+        if config.flag("latent_moe_use_norm"):
+            draft["traits"].append("latent_norm")
     if config.optional("attn_res_block_size"):
         draft["traits"].append("attention_residuals")
 
@@ -155,7 +137,7 @@ _GLM_MIXERS = Listed(
 _HY_MIXERS = Listed(
     _INDEXERS, ByIndex(lambda config, index: "RS"[index % 4 == 1 or not index]), "indexer_types"
 )
-_STREAMS = Numbers(residual_streams=Key("hc_mult", 4))
+_STREAMS = Numbers(residual_streams=Number("hc_mult", 4))
 
 FAMILIES = {
     "deepseek_v2": _Latent(
@@ -171,14 +153,14 @@ FAMILIES = {
     "deepseek_v4": Family(
         Sizes(43, 4096, 2048, 64, 1, 512, 129280),
         *(Only("n_shared_experts", 1), MLP_BIAS, MTP, _STREAMS, Mixers(_V4_MIXERS), _indexer(64, 512)),
-        Numbers(window=Key("sliding_window", 128)),
+        Numbers(window=Number("sliding_window", 128)),
         Numbers(
             "compressed",
-            q_rank=Key("q_lora_rank", 1024),
-            out_rank=Key("o_lora_rank", 1024),
-            out_groups=Key("o_groups", 8),
-            sparse_rate=Key(("compress_rate_csa", "compress_rates.compressed_sparse_attention"), 4),
-            heavy_rate=Key(("compress_rate_hca", "compress_rates.heavily_compressed_attention"), 128),
+            q_rank=Number("q_lora_rank", 1024),
+            out_rank=Number("o_lora_rank", 1024),
+            out_groups=Number("o_groups", 8),
+            sparse_rate=Number(("compress_rate_csa", "compress_rates.compressed_sparse_attention"), 4),
+            heavy_rate=Number(("compress_rate_hca", "compress_rates.heavily_compressed_attention"), 128),
         ),
         _Routed(256, 6, beside_dense=True),
         names=Names(ffn=("intermediate_size", "moe_intermediate_size"), kv_heads=()),
@@ -217,9 +199,9 @@ FAMILIES = {
         Mixers(Listed(LINEAR_TYPES, _KimiLayers())),
         Numbers(
             "linear_attention",
-            heads=Key(("linear_attn_config.num_heads", "linear_num_heads"), 32),
-            head_dim=Key(("linear_attn_config.head_dim", "linear_head_dim"), 128),
-            conv=Key(("linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim"), 4),
+            heads=Number(("linear_attn_config.num_heads", "linear_num_heads"), 32),
+            head_dim=Number(("linear_attn_config.head_dim", "linear_head_dim"), 128),
+            conv=Number(("linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim"), 4),
         ),
         MTP,
         _Routed(
@@ -245,7 +227,7 @@ FAMILIES = {
             top_k_key=("num_experts_per_tok", "moe_topk"),
             width_key=("moe_intermediate_size", "expert_ffn_hidden_size"),
         ),
-        Numbers("moe", zero_experts=Key("zero_expert_num", 256, off=True)),
+        Numbers("moe", zero_experts=Number("zero_expert_num", 256, off=True)),
         names=_LATENT_NAMES._replace(ffn=("intermediate_size", "ffn_hidden_size")),
         prepare=_half_layers,
     ),

@@ -6,28 +6,15 @@ Defaults are those of the family's class in transformers.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from meshplan.readers.families.config import Config, Keys, spellings
-from meshplan.spec.model import Model
+from meshplan.readers.families.config import Config, Keys
 from meshplan.spec.shapes import Trait
 
 Draft = dict[str, Any]  # a model's keys, with a letter for every layer and perhaps parts that none uses
 Step = Callable[[Config, Draft], None]  # adds to the draft what the config says of one feature
-Entries = dict[Keys, Any]  # values for a config
-
-
-class Feature:
-    """A step that can also be written back."""
-
-    def __call__(self, config: Config, draft: Draft) -> None:
-        raise NotImplementedError
-
-    def entries(self, model: Model) -> Entries:
-        """What a config must say to give this feature as the model has it."""
-        return {}
 
 
 class Sizes(NamedTuple):
-    """A family's defaults. None follows from the other sizes."""
+    """A family's defaults. None means derived: ffn is 4 × hidden, kv_heads is heads, and so on."""
 
     layers: int
     hidden: int
@@ -55,7 +42,10 @@ _USUAL = Names()
 
 
 class Family:
-    """`features` are traits that it always has, and steps, taken in order. `prepare` respells a config."""
+    """`features` are the traits that the family always has, and the steps that read its config, in order.
+
+    `prepare` rewrites a config's unusual keys before anything reads them.
+    """
 
     def __init__(
         self,
@@ -100,14 +90,3 @@ class Family:
         if names.head_dim:
             draft["head_dim"] = config.optional(names.head_dim, sizes.head_dim) or hidden // heads
         return draft
-
-    def write(self, model: Model) -> dict[str, Any]:
-        """A config as near to the model as this family's features can say. Read it back to see how near."""
-        entries: Entries = {keys: getattr(model, size) for size, keys in self.names._asdict().items() if keys}
-        for step in self.steps:
-            entries |= step.entries(model) if isinstance(step, Feature) else {}
-        config: dict[str, Any] = {}
-        for keys, value in entries.items():
-            section, _, key = spellings(keys)[-1].rpartition(".")
-            (config.setdefault(section, {}) if section else config)[key] = value
-        return config

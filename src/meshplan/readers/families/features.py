@@ -1,18 +1,17 @@
-"""The features that families are made of. Each reads its keys of a config, and can write them back."""
+"""The features that families are made of. Each reads some keys of a config into the draft of a shape."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshplan.readers.families.config import Config, Keys
-from meshplan.readers.families.family import Draft, Entries, Feature
+from meshplan.readers.families.family import Draft
 from meshplan.readers.families.layer_rules import LAYER_TYPES, Listed, Rule, always
-from meshplan.spec.model import Model
 from meshplan.spec.shapes import Trait
 
 
-class Flag(Feature):
-    """Traits that a key switches on, or with `unless` off."""
+class Flag:
+    """Traits that the model has if a key is true, or with `unless` if it is false."""
 
     def __init__(self, keys: Keys, *traits: Trait, default: bool = False, unless: bool = False) -> None:
         self.keys, self.traits, self.default, self.unless = keys, traits, default, unless
@@ -21,12 +20,8 @@ class Flag(Feature):
         if config.flag(self.keys, self.default) != self.unless:
             draft["traits"] += self.traits
 
-    def entries(self, model: Model) -> Entries:
-        value = (self.traits[0] in model.traits) != self.unless
-        return {} if value == self.default else {self.keys: value}
 
-
-class Only(Feature):
+class Only:
     """An option whose other values change the model in a way that is not counted."""
 
     def __init__(self, key: str, *supported: object) -> None:
@@ -36,22 +31,8 @@ class Only(Feature):
         config.only(self.key, *self.supported)
 
 
-@dataclass(frozen=True)
-class Written(Feature):
-    """A key that the shape does not hold, but without which transformers cannot build the family."""
-
-    key: str
-    value: object
-
-    def __call__(self, config: Config, draft: Draft) -> None:
-        pass
-
-    def entries(self, model: Model) -> Entries:
-        return {self.key: self.value}
-
-
-class Key(NamedTuple):
-    """A whole number in a config. Without a default it must be set. With `off`, null or 0 switches it off."""
+class Number(NamedTuple):
+    """A whole number in a config. Without a default it is required. With `off`, null or 0 means none."""
 
     keys: Keys
     default: int | Callable[[Draft], int] | None = None
@@ -62,10 +43,10 @@ class Key(NamedTuple):
         return (config.optional(self.keys, default) or 0) if self.off else config.count(self.keys, default)
 
 
-class Numbers(Feature):
-    """Keys of the shape, or of one of its sub-objects, that each stand in one key of the config."""
+class Numbers:
+    """Copies numbers from the config into the shape, or into its sub-object `part`."""
 
-    def __init__(self, part: str | None = None, /, **keys: Key) -> None:
+    def __init__(self, part: str | None = None, /, **keys: Number) -> None:
         self.part, self.keys = part, keys
 
     def __call__(self, config: Config, draft: Draft) -> None:
@@ -74,29 +55,19 @@ class Numbers(Feature):
             if number := key.read(config, draft):
                 target[name] = number
 
-    def entries(self, model: Model) -> Entries:
-        source = getattr(model, self.part) if self.part else model
-        if source is None:
-            return {}
-        values = {key: getattr(source, name) for name, key in self.keys.items()}
-        return {
-            key.keys: value or None for key, value in values.items() if value or (key.off and key.default)
-        }
-
 
 @dataclass(frozen=True)
-class Mixers(Feature):
+class Mixers:
+    """Which kind of attention, or other token mixer, each layer has."""
+
     rule: Rule
 
     def __call__(self, config: Config, draft: Draft) -> None:
         draft["mixers"] = self.rule.read(config, draft["layers"])
 
-    def entries(self, model: Model) -> Entries:
-        return self.rule.entries(model.mixer_pattern)
-
 
 @dataclass(frozen=True)
-class Window(Feature):
+class Window:
     """A window in all layers, or in those that `layer_types` or else the `usual` rule marks W."""
 
     default: int | None
@@ -112,23 +83,16 @@ class Window(Feature):
         )
         draft["mixers"] = rule.read(config, draft["layers"])
 
-    def entries(self, model: Model) -> Entries:
-        if self.switch and not model.window:
-            return {}
-        entries: Entries = {self.key: model.window}
-        if self.switch:
-            entries[self.switch] = True
-        return entries | (Listed(LAYER_TYPES, self.usual).entries(model.mixer_pattern) if self.usual else {})
-
 
 _FULL, _ALL_EXPERTS = always("A"), always("E")
 
 
 @dataclass(frozen=True)
-class Experts(Feature):
-    """The numbers are defaults. Without `width`, experts are as wide as the dense feed-forward part.
+class Experts:
+    """Routed experts. The numbers are defaults, for a config that lacks their keys.
 
-    The shared part is `shared` such experts, or `shared_width` wide, or with `beside_dense` the dense part.
+    Without `width`, experts are as wide as the dense MLP. A shared expert is stated in one of three ways: as
+    a number of experts (`shared`), as a width (`shared_width`), or as the dense MLP itself (`beside_dense`).
     """
 
     count: int | None
@@ -161,23 +125,10 @@ class Experts(Feature):
         draft["moe"] = {"experts": count, "top_k": top_k, "expert_ffn": width, "shared_ffn": shared}
         draft["feed_forwards"] = pattern
 
-    def entries(self, model: Model) -> Entries:
-        entries = self.layers.entries(model.feed_forward_pattern)
-        if not (moe := model.moe):
-            return entries or {self.count_key: self.dense_below - 1}
-        entries |= {self.count_key: moe.experts, self.top_k_key: moe.top_k}
-        if self.width:
-            entries[self.width_key] = moe.expert_ffn
-        if self.shared_width is not None:
-            entries[self.shared_key] = moe.shared_ffn
-        elif self.shared is not None:
-            entries[self.shared_key] = moe.shared_ffn // moe.expert_ffn
-        return entries
-
 
 ATTENTION_BIAS = Flag("attention_bias", "qkv_bias", "out_bias")
 MLP_BIAS = Flag("mlp_bias", "ffn_bias")
 # Only the multi-token-prediction layers that a config declares.
 MTP = Numbers(
-    mtp_layers=Key(("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"), 0, off=True)
+    mtp_layers=Number(("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"), 0, off=True)
 )

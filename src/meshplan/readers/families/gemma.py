@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from meshplan.readers.families.config import Config
-from meshplan.readers.families.family import Draft, Entries, Family, Feature, Sizes
-from meshplan.readers.families.features import ATTENTION_BIAS, Flag, Key, Numbers, Only, Window
+from meshplan.readers.families.family import Draft, Family, Sizes
+from meshplan.readers.families.features import ATTENTION_BIAS, Flag, Number, Numbers, Only, Window
 from meshplan.readers.families.layer_rules import LAYER_TYPES, Every, Listed
-from meshplan.spec.model import Model
 
 _GEMMA2 = Sizes(26, 2304, 9216, 8, 4, 256, 256000)
 _GEMMA4 = _GEMMA2._replace(layers=30, vocab=262144)
@@ -15,7 +14,7 @@ _COMMON = Only("use_bidirectional_attention", False, "vision"), ATTENTION_BIAS  
 _SIXTH_FULL = Listed(LAYER_TYPES, Every("WA", 6))
 _KEYS_AS_VALUES = Flag("attention_k_eq_v", "keys_as_values")
 _SHARED_KEYS = (
-    Numbers(shared_kv_layers=Key("num_kv_shared_layers", 0, off=True)),
+    Numbers(shared_kv_layers=Number("num_kv_shared_layers", 0, off=True)),
     Flag("use_double_wide_mlp", "double_shared_kv_ffn"),
 )
 _EXPERT_KEYS = {"experts": "num_experts", "top_k": "top_k_experts", "expert_ffn": "moe_intermediate_size"}
@@ -23,7 +22,7 @@ _Gemma = partial(Family, tied=True)
 
 
 @dataclass(frozen=True)
-class _TwoAttentions(Feature):
+class _TwoAttentions:
     """The usual keys describe Gemma 4's window layers. Its full layers have wider heads."""
 
     window: int
@@ -34,37 +33,16 @@ class _TwoAttentions(Feature):
         draft["window_attention"] = {key: draft[key] for key in ("heads", "kv_heads", "head_dim")}
         draft["kv_heads"], draft["head_dim"] = _full_layer_heads(config, draft)
 
-    def entries(self, model: Model) -> Entries:
-        local = model.window_attention or model
-        return _SIXTH_FULL.entries(model.mixer_pattern) | {
-            "sliding_window": model.window or self.window,
-            "num_key_value_heads": local.kv_heads,
-            "head_dim": local.head_dim,
-            "num_global_key_value_heads": model.kv_heads,
-            "global_head_dim": model.head_dim,
+
+def _layer_embedding_and_experts(config: Config, draft: Draft) -> None:
+    if dim := config.optional("hidden_size_per_layer_input", 256):
+        draft["layer_embedding"] = {
+            "vocab": config.count("vocab_size_per_layer_input", 262144),
+            "dim": dim,
         }
-
-
-class _LayerEmbeddingAndExperts(Feature):
-    def __call__(self, config: Config, draft: Draft) -> None:
-        if dim := config.optional("hidden_size_per_layer_input", 256):
-            draft["layer_embedding"] = {
-                "vocab": config.count("vocab_size_per_layer_input", 262144),
-                "dim": dim,
-            }
-        if config.flag("enable_moe_block"):
-            sizes = {size: config.count(key) for size, key in _EXPERT_KEYS.items()}
-            draft |= {"moe": sizes | {"shared_ffn": draft["ffn"]}, "feed_forwards": "E" * draft["layers"]}
-
-    def entries(self, model: Model) -> Entries:
-        table = model.layer_embedding
-        entries: Entries = {"hidden_size_per_layer_input": table.dim if table else 0}
-        if table:
-            entries["vocab_size_per_layer_input"] = table.vocab
-        if model.moe:
-            entries["enable_moe_block"] = True
-            entries |= {key: getattr(model.moe, size) for size, key in _EXPERT_KEYS.items()}
-        return entries
+    if config.flag("enable_moe_block"):
+        sizes = {size: config.count(key) for size, key in _EXPERT_KEYS.items()}
+        draft |= {"moe": sizes | {"shared_ffn": draft["ffn"]}, "feed_forwards": "E" * draft["layers"]}
 
 
 def _full_layer_heads(config: Config, draft: Draft) -> tuple[int, int]:
@@ -101,7 +79,7 @@ FAMILIES = {
     "gemma4_text": _Gemma(
         _GEMMA4,
         *("post_norms", "head_qk_norm", "router_scales", "branch_norms"),
-        *(*_COMMON, _KEYS_AS_VALUES, *_SHARED_KEYS, _TwoAttentions(512), _LayerEmbeddingAndExperts()),
+        *(*_COMMON, _KEYS_AS_VALUES, *_SHARED_KEYS, _TwoAttentions(512), _layer_embedding_and_experts),
     ),
     "gemma4_unified_text": _Gemma(
         _GEMMA4, "post_norms", "head_qk_norm", *_COMMON, _KEYS_AS_VALUES, *_SHARED_KEYS, _TwoAttentions(1024)

@@ -3,9 +3,8 @@
 from functools import partial
 
 from meshplan.readers.families.config import Config
-from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes
-from meshplan.readers.families.features import Flag, Key, Numbers, Only
-from meshplan.spec.model import Model
+from meshplan.readers.families.family import Draft, Family, Names, Sizes
+from meshplan.readers.families.features import Flag, Number, Numbers, Only
 from meshplan.spec.shapes import Trait
 
 _LINEAR_BIAS: tuple[Trait, ...] = ("qkv_bias", "out_bias", "ffn_bias")
@@ -23,54 +22,33 @@ _MPT_NAMES = Names(
     (),
 )
 _GPT2 = Sizes(12, 768, None, 12, None, None, 50257)
-_POSITIONS = Numbers(positions=Key(("max_position_embeddings", "n_positions"), 1024))
+_POSITIONS = Numbers(positions=Number(("max_position_embeddings", "n_positions"), 1024))
 _DECODER_ONLY = Only("add_cross_attention", False)
 _Classic = partial(Family, tied=True, gated=False)
 
 
-class _MultiQuery(Feature):
-    def __call__(self, config: Config, draft: Draft) -> None:
-        if config.flag("multi_query", True):
-            draft["kv_heads"] = 1
-
-    def entries(self, model: Model) -> Entries:
-        return {"multi_query": model.kv_heads == 1}
+def _multi_query(config: Config, draft: Draft) -> None:
+    if config.flag("multi_query", True):
+        draft["kv_heads"] = 1
 
 
-class _FalconAttention(_MultiQuery):
-    def __call__(self, config: Config, draft: Draft) -> None:
-        grouped = config.flag("new_decoder_architecture")
-        if grouped:
-            draft["kv_heads"] = config.count("num_kv_heads", draft["heads"])
-        else:
-            super().__call__(config, draft)
-        if config.flag("parallel_attn", True) and config.count("num_ln_in_parallel_attn", 1 + grouped) != 2:
-            draft["traits"].append("shared_norm")
-
-    def entries(self, model: Model) -> Entries:
-        return {
-            "num_hidden_layers": model.layers,
-            "num_attention_heads": model.heads,
-            "new_decoder_architecture": True,
-            "num_kv_heads": model.kv_heads,
-            "num_ln_in_parallel_attn": 1 if "shared_norm" in model.traits else 2,
-        }
+def _falcon_attention(config: Config, draft: Draft) -> None:
+    grouped = config.flag("new_decoder_architecture")
+    if grouped:
+        draft["kv_heads"] = config.count("num_kv_heads", draft["heads"])
+    else:
+        _multi_query(config, draft)
+    if config.flag("parallel_attn", True) and config.count("num_ln_in_parallel_attn", 1 + grouped) != 2:
+        draft["traits"].append("shared_norm")
 
 
-class _OptEmbedding(Feature):
-    _SKIPPED = 2  # rows before the first position
+_OPT_OFFSET = 2  # rows of the position table before the first position
 
-    def __call__(self, config: Config, draft: Draft) -> None:
-        if (width := config.count("word_embed_proj_dim", draft["hidden"])) != draft["hidden"]:
-            draft["embedding_dim"] = width
-        draft["positions"] = config.count("max_position_embeddings", 2048) + self._SKIPPED
 
-    def entries(self, model: Model) -> Entries:
-        positions = (model.positions or 0) - self._SKIPPED
-        return {
-            "word_embed_proj_dim": model.embedding_dim or model.hidden,
-            "max_position_embeddings": positions,
-        }
+def _opt_embedding(config: Config, draft: Draft) -> None:
+    if (width := config.count("word_embed_proj_dim", draft["hidden"])) != draft["hidden"]:
+        draft["embedding_dim"] = width
+    draft["positions"] = config.count("max_position_embeddings", 2048) + _OPT_OFFSET
 
 
 def _mpt(config: Config, draft: Draft) -> None:
@@ -94,12 +72,12 @@ FAMILIES = {
         Sizes(32, 4544, None, 71, None, None, 65024),
         "norm_bias",
         Flag("bias", *_LINEAR_BIAS),
-        _FalconAttention(),
+        _falcon_attention,
         names=_FALCON_NAMES,
     ),
     "gpt2": _Classic(_GPT2, *_LINEAR_BIAS, "norm_bias", _DECODER_ONLY, _POSITIONS, names=_GPT2_NAMES),
     "gpt_bigcode": _Classic(
-        _GPT2, *_LINEAR_BIAS, "norm_bias", _DECODER_ONLY, _POSITIONS, _MultiQuery(), names=_GPT2_NAMES
+        _GPT2, *_LINEAR_BIAS, "norm_bias", _DECODER_ONLY, _POSITIONS, _multi_query, names=_GPT2_NAMES
     ),
     "gpt_neox": _Classic(
         Sizes(44, 6144, 24576, 64, None, None, 50432),
@@ -129,7 +107,7 @@ FAMILIES = {
         Flag("layer_norm_elementwise_affine", "weightless_norms", default=True, unless=True),
         Flag("do_layer_norm_before", "no_final_norm", default=True, unless=True),
         Flag("_remove_final_layer_norm", "no_final_norm"),
-        _OptEmbedding(),
+        _opt_embedding,
         names=_CLASSIC._replace(ffn="ffn_dim"),
     ),
 }

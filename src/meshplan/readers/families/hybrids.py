@@ -1,8 +1,8 @@
 """Liquid's gated convolutions, and OLMo with linear attention."""
 
 from meshplan.readers.families.config import LARGEST, Config
-from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes, Step
-from meshplan.readers.families.features import ATTENTION_BIAS, Experts, Flag, Key, Mixers, Numbers
+from meshplan.readers.families.family import Draft, Family, Names, Sizes, Step
+from meshplan.readers.families.features import ATTENTION_BIAS, Experts, Flag, Mixers, Number, Numbers
 from meshplan.readers.families.layer_rules import (
     LAYER_TYPES,
     LINEAR_TYPES,
@@ -14,26 +14,20 @@ from meshplan.readers.families.layer_rules import (
     Rule,
     always,
 )
-from meshplan.spec.model import Model
 
 
-class _AdjustedWidth(Feature):
+def _adjusted_width(config: Config, draft: Draft) -> None:
     """LFM2 states the width of an ungated network, and derives its own as Llama's first code did."""
-
-    def __call__(self, config: Config, draft: Draft) -> None:
-        if not config.flag("block_auto_adjust_ff_dim", True):
-            return
-        draft["ffn"] = 2 * draft["ffn"] // 3
-        factor = config.values.get("block_ffn_dim_multiplier", 1.0)
-        if factor is None:
-            return
-        if type(factor) not in (int, float) or not 0 < factor < LARGEST:
-            raise config.refusal("block_ffn_dim_multiplier", "Use a positive number, such as 1.0.")
-        multiple = config.count("block_multiple_of", 256)
-        draft["ffn"] = -(-int(factor * draft["ffn"]) // multiple) * multiple
-
-    def entries(self, model: Model) -> Entries:
-        return {"block_auto_adjust_ff_dim": False}
+    if not config.flag("block_auto_adjust_ff_dim", True):
+        return
+    draft["ffn"] = 2 * draft["ffn"] // 3
+    factor = config.values.get("block_ffn_dim_multiplier", 1.0)
+    if factor is None:
+        return
+    if type(factor) not in (int, float) or not 0 < factor < LARGEST:
+        raise config.refusal("block_ffn_dim_multiplier", "Use a positive number, such as 1.0.")
+    multiple = config.count("block_multiple_of", 256)
+    draft["ffn"] = -(-int(factor * draft["ffn"]) // multiple) * multiple
 
 
 class _OlmoLayers(Rule):
@@ -43,21 +37,21 @@ class _OlmoLayers(Rule):
 
 def _convolutions(length: int, usual: Rule) -> tuple[Step, ...]:
     mixers = Mixers(Listed(LAYER_TYPES | {"conv": "G"}, usual))
-    return mixers, Numbers(gated_conv=Key("conv_L_cache", length)), Flag("conv_bias", "gated_conv_bias")
+    return mixers, Numbers(gated_conv=Number("conv_L_cache", length)), Flag("conv_bias", "gated_conv_bias")
 
 
 _LFM2_NAMES = Names(tied=("tie_embedding", "tie_word_embeddings"))
 _LFM3_LAYERS = ByIndex(lambda config, index: "WGAG"[index % 4] if index else "G")
 _OLMO_LINEAR = Numbers(
     "linear_attention",
-    heads=Key("linear_num_value_heads", lambda draft: draft["heads"]),
-    key_heads=Key("linear_num_key_heads", lambda draft: draft["heads"]),
-    key_dim=Key(
+    heads=Number("linear_num_value_heads", lambda draft: draft["heads"]),
+    key_heads=Number("linear_num_key_heads", lambda draft: draft["heads"]),
+    key_dim=Number(
         "linear_key_head_dim",
         lambda draft: 3 * draft["hidden"] // (4 * draft["linear_attention"]["key_heads"]),
     ),
-    head_dim=Key("linear_value_head_dim", lambda draft: 2 * draft["linear_attention"].get("key_dim", 0)),
-    conv=Key("linear_conv_kernel_dim", 4),
+    head_dim=Number("linear_value_head_dim", lambda draft: 2 * draft["linear_attention"].get("key_dim", 0)),
+    conv=Number("linear_conv_kernel_dim", 4),
 )
 
 FAMILIES = {
@@ -65,7 +59,7 @@ FAMILIES = {
         Sizes(32, 2560, 12288, 32, 8, None, 65536),
         "head_qk_norm",
         *_convolutions(3, At("GA", "full_attn_idxs", always("A"))),
-        _AdjustedWidth(),
+        _adjusted_width,
         tied=True,
         names=_LFM2_NAMES._replace(ffn=("block_ff_dim", "intermediate_size")),
     ),
@@ -82,7 +76,7 @@ FAMILIES = {
         "head_qk_norm",
         ATTENTION_BIAS,
         *_convolutions(7, _LFM3_LAYERS),
-        Numbers(window=Key("sliding_window", 256, off=True)),
+        Numbers(window=Number("sliding_window", 256, off=True)),
         Flag("use_sandwich_norm", "post_norms", default=True),
         Flag("use_attention_gate", "head_gate", default=True),
         tied=True,

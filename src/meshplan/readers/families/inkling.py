@@ -2,7 +2,7 @@
 
 from meshplan.readers.families.config import Config
 from meshplan.readers.families.family import Draft, Family, Names, Sizes, Step
-from meshplan.readers.families.features import Experts, Key, Mixers, Numbers, Only
+from meshplan.readers.families.features import Experts, Mixers, Number, Numbers, Only
 from meshplan.readers.families.layer_rules import After, At, Every, Listed, Rule, listed_experts
 from meshplan.readers.families.mixtures import ROUTED_EXPERTS
 
@@ -13,15 +13,15 @@ def _attention(window: int, heads: int, kv_heads: int, usual: Rule) -> tuple[Ste
     return (
         Mixers(Listed({"hybrid": "A", "hybrid_sliding": "W"}, usual)),
         Numbers(
-            window=Key(("sliding_window", "sliding_window_size"), window),
-            short_conv=Key(("sconv_kernel_size", "conv_kernel_size"), 4),
+            window=Number(("sliding_window", "sliding_window_size"), window),
+            short_conv=Number(("sconv_kernel_size", "conv_kernel_size"), 4),
         ),
-        Numbers("relative", dim=Key("d_rel", 16), reach=Key("rel_extent", 1024)),
+        Numbers("relative", dim=Number("d_rel", 16), reach=Number("rel_extent", 1024)),
         Numbers(
             "window_attention",
-            heads=Key("swa_num_attention_heads", heads),
-            kv_heads=Key("swa_num_key_value_heads", kv_heads),
-            head_dim=Key("swa_head_dim", 128),
+            heads=Number("swa_num_attention_heads", heads),
+            kv_heads=Number("swa_num_key_value_heads", kv_heads),
+            head_dim=Number("swa_head_dim", 128),
         ),
     )
 
@@ -48,7 +48,7 @@ FAMILIES = {
         ),
         *(Only("q_bias", False), Only("o_bias", False)),
         *_attention(512, 64, 16, At("AW", "local_layer_ids", _SIXTH_FULL)),
-        Numbers(mtp_layers=Key("num_mtp_layers", 0, off=True)),
+        Numbers(mtp_layers=Number("num_mtp_layers", 0, off=True)),
         Experts(
             256,
             6,
@@ -67,7 +67,7 @@ FAMILIES = {
         "embedding_norm",
         *("gate_projection", "token_sinks", "query_scales", "dynamic_conv", "residual_queries"),
         *_attention(1024, 48, 8, _SIXTH_FULL),
-        Numbers(head_vocab=Key("unpadded_vocab_size", 200058)),
+        Numbers(head_vocab=Number("unpadded_vocab_size", 200058)),
         Experts(384, 8, count_key=ROUTED_EXPERTS),
         names=Names(ffn=("intermediate_size", "moe_intermediate_size"), tied=()),
     ),

@@ -5,21 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshplan.readers.families.config import Config, Keys
-from meshplan.readers.families.family import Entries
 
 LAYER_TYPES = {"full_attention": "A", "attention": "A", "sliding_attention": "W"}
 LINEAR_TYPES = {"full_attention": "A", "linear_attention": "L"}
 
 
 class Rule:
-    """Gives a letter for each layer. Of two `letters`, the first is for all that the rule does not pick."""
+    """Gives a letter for each layer. A rule with two `letters` gives the second to the layers it picks."""
 
     def read(self, config: Config, layers: int) -> str:
         raise NotImplementedError
-
-    def entries(self, pattern: str) -> Entries:
-        """What a config must say to give the pattern, if this rule can."""
-        return {}
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ def always(letter: str) -> Rule:
 
 @dataclass(frozen=True)
 class Every(Rule):
-    """The second letter in the last layer of each interval."""
+    """Picks the last layer of each interval: Every("WA", 4) gives WWWAWWWA…"""
 
     letters: str
     interval: int
@@ -46,13 +41,10 @@ class Every(Rule):
         interval = config.count(self.key, self.interval)
         return "".join(self.letters[(index + 1) % interval == 0] for index in range(layers))
 
-    def entries(self, pattern: str) -> Entries:
-        return {self.key: pattern.find(self.letters[1]) + 1 or len(pattern) + 1} if self.key else {}
-
 
 @dataclass(frozen=True)
 class After(Rule):
-    """The second letter after some leading layers."""
+    """Picks all but the first few layers: After("DE", 2) gives DDEEEE…"""
 
     letters: str
     leading: int
@@ -62,13 +54,10 @@ class After(Rule):
         leading = config.count(self.key, self.leading, least=0)
         return "".join(self.letters[index >= leading] for index in range(layers))
 
-    def entries(self, pattern: str) -> Entries:
-        return {self.key: pattern.count(self.letters[0])} if self.key else {}
-
 
 @dataclass(frozen=True)
 class At(Rule):
-    """The second letter in the layers whose numbers a key lists."""
+    """Picks the layers whose numbers a key lists."""
 
     letters: str
     key: str
@@ -79,9 +68,6 @@ class At(Rule):
         if listed is None:
             return self.otherwise.read(config, layers)
         return "".join(self.letters[index in listed] for index in range(layers))
-
-    def entries(self, pattern: str) -> Entries:
-        return {self.key: [index for index, letter in enumerate(pattern) if letter == self.letters[1]]}
 
 
 @dataclass(frozen=True)
@@ -96,10 +82,6 @@ class Listed(Rule):
     def read(self, config: Config, layers: int) -> str:
         listed = config.letters(self.key, self.meanings, layers, spare=self.spare)
         return listed or self.otherwise.read(config, layers)
-
-    def entries(self, pattern: str) -> Entries:
-        names = {letter: name for name, letter in reversed(list(self.meanings.items()))}
-        return {self.key: [names.get(letter, letter) for letter in pattern]}
 
 
 def listed_experts(otherwise: Rule) -> Rule:

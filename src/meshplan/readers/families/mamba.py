@@ -4,21 +4,20 @@ from dataclasses import dataclass
 
 from meshplan.errors import InputError
 from meshplan.readers.families.config import Config, Keys
-from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes
+from meshplan.readers.families.family import Draft, Family, Names, Sizes
 from meshplan.readers.families.features import (
     ATTENTION_BIAS,
     MLP_BIAS,
     MTP,
     Experts,
     Flag,
-    Key,
     Mixers,
+    Number,
     Numbers,
 )
 from meshplan.readers.families.layer_rules import At, Listed, Rule, always
 from meshplan.readers.families.llama import LLAMA
 from meshplan.readers.families.mixtures import ROUTED_EXPERTS
-from meshplan.spec.model import Model
 
 _TYPES = {"linear_attention": "M", "mamba": "M", "full_attention": "A", "attention": "A"}
 _NEMOTRON_TYPES = _TYPES | {"mlp": "D", "moe": "E"}
@@ -32,7 +31,7 @@ def _without_auto(config: Config) -> Config:
 
 
 @dataclass(frozen=True)
-class _Mamba2(Feature):
+class _Mamba2:
     """Heads that together are a multiple of hidden wide, or as wide as a key whose default is `width`."""
 
     width: int | None = None
@@ -47,29 +46,18 @@ class _Mamba2(Feature):
         if heads * draft["mamba"]["head_dim"] != width:
             raise config.refusal(self.head_dim, f"The {heads} Mamba heads should together be {width:,} wide.")
 
-    def entries(self, model: Model) -> Entries:
-        if not model.mamba:
-            return {}
-        width = model.mamba.heads * model.mamba.head_dim
-        stated: Entries = {"mamba_d_ssm": width} if self.width else {self.expand: width // model.hidden}
-        return stated | {self.head_dim: model.mamba.head_dim}
+
+_MAMBA1_SIZES = Numbers(
+    "mamba1",
+    state=Number("mamba_d_state", 16),
+    step_rank=Number("mamba_dt_rank", lambda draft: -(-draft["hidden"] // 16)),
+    conv=Number("mamba_d_conv", 4),
+)
 
 
-class _Mamba1(Feature):
-    _NUMBERS = Numbers(
-        "mamba1",
-        state=Key("mamba_d_state", 16),
-        step_rank=Key("mamba_dt_rank", lambda draft: -(-draft["hidden"] // 16)),
-        conv=Key("mamba_d_conv", 4),
-    )
-
-    def __call__(self, config: Config, draft: Draft) -> None:
-        self._NUMBERS(config, draft)
-        draft["mamba1"]["width"] = config.count("mamba_expand", 2) * draft["hidden"]
-
-    def entries(self, model: Model) -> Entries:
-        expand = model.mamba1.width // model.hidden if model.mamba1 else 2
-        return self._NUMBERS.entries(model) | {"mamba_expand": expand}
+def _mamba1(config: Config, draft: Draft) -> None:
+    _MAMBA1_SIZES(config, draft)
+    draft["mamba1"]["width"] = config.count("mamba_expand", 2) * draft["hidden"]
 
 
 @dataclass(frozen=True)
@@ -86,61 +74,46 @@ class _Periodic(Rule):
         offset = config.count(f"{self.prefix}_layer_offset", self.offset, least=0)
         return "".join(self.letters[index % period == offset] for index in range(layers))
 
-    def entries(self, pattern: str) -> Entries:
-        found = [index for index, letter in enumerate(pattern) if letter == self.letters[1]] or [len(pattern)]
-        period = found[1] - found[0] if found[1:] else len(pattern) + 1
-        return {f"{self.prefix}_layer_period": period, f"{self.prefix}_layer_offset": found[0]}
 
-
-class _SingleParts(Feature):
-    """In Nemotron-H each layer is one part, and as in transformers the pattern alone gives the depth."""
-
-    @staticmethod
-    def parts(config: Config) -> str:
-        parts = (
-            config.letters("layer_types", _NEMOTRON_TYPES, None)
-            or config.letters("layers_block_type", _NEMOTRON_TYPES, None)
-            or config.letters("hybrid_override_pattern", _NEMOTRON_SIGNS, None)
-        )
-        if not parts:
-            raise InputError("hybrid_override_pattern is missing. Add it, with M, *, - or E for each layer.")
-        return parts
-
-    @classmethod
-    def prepare(cls, config: Config) -> Config:
-        head_dim = config.count(("head_dim", "attention_head_dim"), 128)
-        return config.changed(num_hidden_layers=len(cls.parts(config)), head_dim=head_dim)
-
-    def __call__(self, config: Config, draft: Draft) -> None:
-        parts = self.parts(config)
-        draft["mixers"] = parts.replace("D", "-").replace("E", "-")
-        draft["feed_forwards"] = parts.replace("M", "-").replace("A", "-")
-
-    def entries(self, model: Model) -> Entries:
-        signs = {letter: sign for sign, letter in _NEMOTRON_SIGNS.items()}
-        parts = (max(pair) for pair in zip(model.mixer_pattern, model.feed_forward_pattern, strict=True))
-        return {"hybrid_override_pattern": "".join(signs.get(part, part) for part in parts)}
-
-
-class _GraniteFeedForward(Feature):
-    """The shared expert is always there. Without routed ones it is the dense part."""
-
-    _EXPERTS = Experts(
-        8,
-        2,
-        shared_width=1024,
-        dense_below=1,
-        count_key="num_local_experts",
-        shared_key="shared_intermediate_size",
+def _nemotron_parts(config: Config) -> str:
+    """In Nemotron-H each layer is a single part: a mixer or a feed-forward network."""
+    parts = (
+        config.letters("layer_types", _NEMOTRON_TYPES, None)
+        or config.letters("layers_block_type", _NEMOTRON_TYPES, None)
+        or config.letters("hybrid_override_pattern", _NEMOTRON_SIGNS, None)
     )
+    if not parts:
+        raise InputError("hybrid_override_pattern is missing. Add it, with M, *, - or E for each layer.")
+    return parts
 
-    def __call__(self, config: Config, draft: Draft) -> None:
-        self._EXPERTS(config, draft)
-        if "moe" not in draft:
-            draft["ffn"] = config.count("shared_intermediate_size", 1024)
 
-    def entries(self, model: Model) -> Entries:
-        return {"shared_intermediate_size": model.ffn} | self._EXPERTS.entries(model)
+def _nemotron_depth(config: Config) -> Config:
+    """As in transformers, the pattern alone gives the depth."""
+    head_dim = config.count(("head_dim", "attention_head_dim"), 128)
+    return config.changed(num_hidden_layers=len(_nemotron_parts(config)), head_dim=head_dim)
+
+
+def _nemotron_layers(config: Config, draft: Draft) -> None:
+    parts = _nemotron_parts(config)
+    draft["mixers"] = parts.replace("D", "-").replace("E", "-")
+    draft["feed_forwards"] = parts.replace("M", "-").replace("A", "-")
+
+
+_GRANITE_EXPERTS = Experts(
+    8,
+    2,
+    shared_width=1024,
+    dense_below=1,
+    count_key="num_local_experts",
+    shared_key="shared_intermediate_size",
+)
+
+
+def _granite_feed_forward(config: Config, draft: Draft) -> None:
+    """The shared expert is always there. Without routed ones it is the dense part."""
+    _GRANITE_EXPERTS(config, draft)
+    if "moe" not in draft:
+        draft["ffn"] = config.count("shared_intermediate_size", 1024)
 
 
 def _no_feed_forward(config: Config, draft: Draft) -> None:
@@ -152,10 +125,10 @@ _CONV_BIAS = Flag("mamba_conv_bias", "mamba_conv_bias", default=True)
 _BIASES = Flag("mamba_proj_bias", "mamba_bias"), _CONV_BIAS
 _SIZES = Numbers(
     "mamba",
-    heads=Key("mamba_n_heads", 128),
-    state=Key("mamba_d_state", 256),
-    groups=Key("mamba_n_groups", 1),
-    conv=Key("mamba_d_conv", 4),
+    heads=Number("mamba_n_heads", 128),
+    state=Number("mamba_d_state", 256),
+    groups=Number("mamba_n_groups", 1),
+    conv=Number("mamba_d_conv", 4),
 )
 _GRANITE_MIXERS = Listed(_TYPES, Listed(_TYPES, always("M"), "layers_block_type"))
 
@@ -185,12 +158,12 @@ FAMILIES = {
         _SIZES,
         _Mamba2(),
         Mixers(_GRANITE_MIXERS),
-        _GraniteFeedForward(),
+        _granite_feed_forward,
         prepare=_without_auto,
     ),
     "jamba": Family(
         _BAMBA._replace(vocab=65536),
-        *(*_BIASES, _Mamba1(), Mixers(_Periodic("BA", "attn", 8, 4))),
+        *(*_BIASES, _mamba1, Mixers(_Periodic("BA", "attn", 8, 4))),
         Experts(16, 2, layers=_Periodic("DE", "expert", 2, 1), dense_below=2),
         prepare=_without_auto,
     ),
@@ -200,10 +173,10 @@ FAMILIES = {
         Flag("use_conv_bias", "mamba_conv_bias", default=True),
         Numbers(
             "mamba",
-            heads=Key("num_heads", 128),
-            state=Key("state_size", 128),
-            groups=Key("n_groups", 8),
-            conv=Key("conv_kernel", 4),
+            heads=Number("num_heads", 128),
+            state=Number("state_size", 128),
+            groups=Number("n_groups", 8),
+            conv=Number("conv_kernel", 4),
         ),
         *(_Mamba2(expand="expand", head_dim="head_dim"), Mixers(always("M")), _no_feed_forward),
         names=Names(ffn=(), heads="num_heads", kv_heads=()),
@@ -214,11 +187,11 @@ FAMILIES = {
         Flag(("mamba_conv_bias", "use_conv_bias"), "mamba_conv_bias", default=True),
         Numbers(
             "mamba",
-            heads=Key("mamba_num_heads", 128),
-            head_dim=Key("mamba_head_dim", 64),
-            state=Key("ssm_state_size", 128),
-            groups=Key(("mamba_n_groups", "n_groups"), 8),
-            conv=Key(("mamba_d_conv", "conv_kernel"), 4),
+            heads=Number("mamba_num_heads", 128),
+            head_dim=Number("mamba_head_dim", 64),
+            state=Number("ssm_state_size", 128),
+            groups=Number(("mamba_n_groups", "n_groups"), 8),
+            conv=Number(("mamba_d_conv", "conv_kernel"), 4),
         ),
         Experts(
             8,
@@ -229,9 +202,9 @@ FAMILIES = {
             count_key=ROUTED_EXPERTS,
             shared_key="moe_shared_expert_intermediate_size",
         ),
-        Numbers("moe", latent=Key("moe_latent_size", off=True)),
-        _SingleParts(),
+        Numbers("moe", latent=Number("moe_latent_size", off=True)),
+        _nemotron_layers,
         gated=False,
-        prepare=_SingleParts.prepare,
+        prepare=_nemotron_depth,
     ),
 }

@@ -1,11 +1,10 @@
 """MiniMax M2 and M3."""
 
 from meshplan.readers.families.config import Config
-from meshplan.readers.families.family import Draft, Entries, Family, Feature, Names, Sizes
-from meshplan.readers.families.features import MTP, Experts, Key, Mixers, Numbers, Only
+from meshplan.readers.families.family import Draft, Family, Names, Sizes
+from meshplan.readers.families.features import MTP, Experts, Mixers, Number, Numbers, Only
 from meshplan.readers.families.layer_rules import Listed, always, listed_experts
 from meshplan.readers.families.mixtures import LOCAL_EXPERTS
-from meshplan.spec.model import Model
 
 _SPARSE = "sparse_attention_config.sparse_"
 _MIXERS = Listed(
@@ -15,13 +14,9 @@ _MIXERS = Listed(
 _FEED_FORWARDS = listed_experts(Listed({0: "D", 1: "E"}, always("E"), "moe_layer_freq", spare=True))
 
 
-class _MtpModules(Feature):
-    def __call__(self, config: Config, draft: Draft) -> None:
-        if config.flag("use_mtp"):
-            draft["mtp_layers"] = config.count("num_mtp_modules", 1, least=0)
-
-    def entries(self, model: Model) -> Entries:
-        return {"use_mtp": bool(model.mtp_layers), "num_mtp_modules": model.mtp_layers}
+def _mtp_modules(config: Config, draft: Draft) -> None:
+    if config.flag("use_mtp"):
+        draft["mtp_layers"] = config.count("num_mtp_modules", 1, least=0)
 
 
 def _chosen_blocks(config: Config, draft: Draft) -> None:
@@ -34,7 +29,7 @@ FAMILIES = {
         Sizes(62, 3072, 1536, 48, 8, 128, 200064),
         "full_qk_norm",
         *(Only("use_qk_norm", True), Only("qk_norm_type", "per_layer"), Only("shared_intermediate_size", 0)),
-        _MtpModules(),
+        _mtp_modules,
         Experts(256, 8, count_key=LOCAL_EXPERTS),
     ),
     "minimax_m3_vl_text": Family(
@@ -45,8 +40,8 @@ FAMILIES = {
         Mixers(_MIXERS),
         Numbers(
             "sparse",
-            heads=Key((f"{_SPARSE}num_index_heads", "index_n_heads"), 4),
-            head_dim=Key((f"{_SPARSE}index_dim", "index_head_dim"), 128),
+            heads=Number((f"{_SPARSE}num_index_heads", "index_n_heads"), 4),
+            head_dim=Number((f"{_SPARSE}index_dim", "index_head_dim"), 128),
         ),
         _chosen_blocks,
         Experts(

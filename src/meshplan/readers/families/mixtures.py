@@ -3,18 +3,17 @@
 from functools import partial
 
 from meshplan.readers.families.config import Config
-from meshplan.readers.families.family import Draft, Entries, Family, Names, Sizes
+from meshplan.readers.families.family import Draft, Family, Names, Sizes
 from meshplan.readers.families.features import (
     ATTENTION_BIAS,
     MLP_BIAS,
     MTP,
     Experts,
     Flag,
-    Key,
     Mixers,
+    Number,
     Numbers,
     Window,
-    Written,
 )
 from meshplan.readers.families.layer_rules import After, At, ByIndex, Every, Listed, Rule, listed_experts
 from meshplan.readers.families.llama import ERNIE_BIAS, EXAONE, FOURTH_FULL, LLAMA, MISTRAL
@@ -38,13 +37,6 @@ class _ErnieLayers(Rule):
             last = config.count("moe_layer_end_index", last, least=0)
         pattern = Every("DE", 1, "moe_layer_interval").read(config, layers)
         return "".join(letter if first <= index <= last else "D" for index, letter in enumerate(pattern))
-
-    def entries(self, pattern: str) -> Entries:
-        if "E" not in pattern:
-            return {"moe_layer_start_index": len(pattern)}
-        first, last = pattern.find("E"), pattern.rfind("E")
-        interval = max(pattern.find("E", first + 1) - first, 1)
-        return {"moe_layer_start_index": first, "moe_layer_end_index": last, "moe_layer_interval": interval}
 
 
 def _alike_in_all_layers(config: Config) -> Config:
@@ -89,7 +81,6 @@ FAMILIES = {
     "dbrx": Family(
         Sizes(24, 2048, 3584, 16, 1, None, 32000),
         Experts(4, 1, count_key="ffn_config.moe_num_experts", top_k_key="ffn_config.moe_top_k"),
-        Written("attn_config.rope_theta", 500000.0),
         names=Names(
             ("num_hidden_layers", "n_layers"),
             ("hidden_size", "d_model"),
@@ -170,7 +161,7 @@ FAMILIES = {
         Sizes(48, 5120, 16384, 40, 8, 128, 202048),
         "chunked_window",
         ATTENTION_BIAS,
-        Numbers(window=Key("attention_chunk_size", 8192, off=True)),
+        Numbers(window=Number("attention_chunk_size", 8192, off=True)),
         Mixers(Listed({"full_attention": "A", "chunked_attention": "W"}, _CHUNKED_WITH_ROPE)),
         Experts(
             16,
@@ -187,7 +178,7 @@ FAMILIES = {
         Sizes(48, 4096, 16384, 64, 4, 192, 152576),
         "window_sinks",
         Flag("attention_bias", "qkv_bias"),
-        Numbers(value_dim=Key("v_head_dim", 128)),
+        Numbers(value_dim=Number("v_head_dim", 128)),
         Window(129, ByIndex(lambda config, index: "W" if index and (index + 1) % 6 else "A")),
         _mimo_window,
         Experts(256, 8, 2048, layers=_FIRST_DENSE, count_key=ROUTED_EXPERTS),

@@ -60,6 +60,6 @@ def decoder_config(wrapper: str, config: Config) -> Config:
 
 
 def towers(config: Config) -> list[str]:
-    """All these types see, unless `vision_config` is null. Some also hear."""
-    sees = config.values.get("vision_config", {}) is not None
-    return ["vision"] * sees + ["audio"] * ("audio_config" in config)
+    """All these types have a vision tower, unless `vision_config` is null. Some also have one for audio."""
+    found = [] if config.values.get("vision_config", {}) is None else ["vision"]
+    return [*found, "audio"] if "audio_config" in config else found

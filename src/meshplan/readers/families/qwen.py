@@ -7,18 +7,17 @@ from math import isqrt
 
 from meshplan.errors import InputError
 from meshplan.readers.families.config import Config
-from meshplan.readers.families.family import Draft, Entries, Family, Names, Sizes, Step
+from meshplan.readers.families.family import Draft, Family, Names, Sizes, Step
 from meshplan.readers.families.features import (
     ATTENTION_BIAS,
     MTP,
     Experts,
     Flag,
-    Key,
     Mixers,
+    Number,
     Numbers,
     Only,
     Window,
-    Written,
 )
 from meshplan.readers.families.layer_rules import LINEAR_TYPES, After, ByIndex, Every, Listed, Rule
 from meshplan.spec.shapes import Trait
@@ -31,10 +30,6 @@ class _SparseLayers(Rule):
         step, dense = config.count("decoder_sparse_step", 1), config.indices("mlp_only_layers") or set()
         return "".join("D" if index in dense or (index + 1) % step else "E" for index in range(layers))
 
-    def entries(self, pattern: str) -> Entries:
-        dense = [index for index, letter in enumerate(pattern) if letter == "D"]
-        return {"mlp_only_layers": dense} if dense else {"decoder_sparse_step": 1}
-
 
 def _early_window(config: Config, index: int) -> str:
     return "AW"[index % 2 == 0 and index < config.count("max_window_layers", 28, least=0)]
@@ -44,10 +39,10 @@ def _indexer(heads: int | None) -> Step:
     """Without a default number of heads, no key has a default."""
     return Numbers(
         "sparse",
-        heads=Key("indexer_n_heads", heads),
-        head_dim=Key("indexer_head_dim", heads and 256),
-        top_k=Key("indexer_budget", heads and 2048),
-        pool=Key("indexer_compress_ratio", heads and 4),
+        heads=Number("indexer_n_heads", heads),
+        head_dim=Number("indexer_head_dim", heads and 256),
+        top_k=Number("indexer_budget", heads and 2048),
+        pool=Number("indexer_compress_ratio", heads and 4),
     )
 
 
@@ -90,11 +85,11 @@ _LINEAR: tuple[Trait | Step, ...] = (
     *(*_QWEN3, "attention_gate", "shared_expert_gate", Only("attn_output_gate", True), MTP),
     Numbers(
         "linear_attention",
-        heads=Key("linear_num_value_heads", 32),
-        head_dim=Key("linear_value_head_dim", 128),
-        key_heads=Key("linear_num_key_heads", 16),
-        key_dim=Key("linear_key_head_dim", 128),
-        conv=Key("linear_conv_kernel_dim", 4),
+        heads=Number("linear_num_value_heads", 32),
+        head_dim=Number("linear_value_head_dim", 128),
+        key_heads=Number("linear_num_key_heads", 16),
+        key_dim=Number("linear_key_head_dim", 128),
+        conv=Number("linear_conv_kernel_dim", 4),
     ),
 )
 _HYBRID = (*_LINEAR, Mixers(Listed(LINEAR_TYPES, Every("LA", 4, "full_attention_interval"))))
@@ -102,9 +97,8 @@ _INDEXED = dict.fromkeys(("indexed_attention", "full_attention", "qwen_sparse_at
 _QWEN4 = (
     *_LINEAR,
     Only("indexer_kv_heads", 1),
-    Written("indexer_kv_heads", 1),
     Mixers(Listed(_INDEXED | {"linear_attention": "L"}, Every("LS", 4, "full_attention_interval"))),
-    Numbers(residual_streams=Key("hc_count", 4), stream_rank=Key("hc_lowrank", 320)),
+    Numbers(residual_streams=Number("hc_count", 4), stream_rank=Number("hc_lowrank", 320)),
 )
 _QWEN4_MOE = (*_QWEN4, _Shared(512, 10, shared_width=512), _ngram_embedding)
 _QWEN2_VL = Family(

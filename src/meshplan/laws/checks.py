@@ -11,8 +11,8 @@ from meshplan.spec.law import Law
 
 LEAST_RUNS = 6  # one more than the plain form has constants
 _LEAST_LEVELS = 3  # a power law with a floor has three constants
-WIDE = 3  # a best size known only within this factor is not known
-_POOR = 0.03
+WIDE = 3  # if the best size's interval spans more than this factor, it counts as undetermined
+_POOR = 0.03  # a mean error that gets a warning
 _CHECKPOINTS = 8  # rows for each size, from which they are probably not separate runs
 
 
@@ -43,13 +43,14 @@ def check_fittable(table: LossTable, params: Array, tokens: Array) -> None:
     levels, what = min((_levels(params), "model size"), (_levels(tokens), "token count"))
     raise InputError(
         f"{table.name} cannot determine a law or an allocation: its runs have only {levels} "
-        f"{what}{'s' * (levels > 1)}. Add runs so that there are at least {_LEAST_LEVELS}.{unusable}"
+        f"{what}{'s' if levels > 1 else ''}. Add runs so that there are at least {_LEAST_LEVELS}.{unusable}"
     )
 
 
 def why_undetermined(law: Law, params: Array, tokens: Array, far: Allocation) -> str | None:
     """`far` is the allocation at a budget well past the runs."""
     n, d = np.log(params), np.log(tokens)
+    # How far each run's tokens are from the straight line that relates tokens to size.
     off_line = d - np.polyval(np.polyfit(n - n.mean(), d, 1), n - n.mean())
     by_size, by_tokens = np.ptp(law.A / params**law.alpha), np.ptp(law.B / tokens**law.beta)
     if off_line.std() < 0.1:
@@ -94,7 +95,7 @@ def doubts(
         if not least <= near.tokens_per_param <= most:
             found.append(
                 f"The fitted best is {count(near.tokens_per_param)} tokens a parameter, but the runs span "
-                f"{count(least)} to {count(most)}: none is on its far side."
+                f"{count(least)} to {count(most)}: the best lies outside them."
             )
     exponent = law.beta / (law.alpha + law.beta)
     if iso and abs(iso.size_exponent - exponent) > 0.1:
