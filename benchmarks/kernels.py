@@ -19,13 +19,13 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from meshplan.catalog.constants import constants, fitted_values
+from meshplan.cost.arrays import Column, stack
 from meshplan.cost.attention import attention_seconds
-from meshplan.cost.collectives import exchange_route, forwarding_route, gather_route, span_of
+from meshplan.cost.collectives import all_gather_route, all_to_all_route, forwarding_route, span_of
 from meshplan.cost.dimensions import dimensions_of
 from meshplan.cost.kernels import TILE, GemmTimer, memory_rate
 from meshplan.cost.operations import Attention, Gemm, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, stack
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
@@ -201,8 +201,8 @@ def collectives(wheel: zipfile.ZipFile, chip: str) -> Iterator[Table]:
     span = span_of(machine, 1.0 * rows["num_gpus"], 1.0)
 
     def predict(k: Constants) -> Column:
-        gather = gather_route(machine, k, span).time(size) * np.where(kind == "all_reduce", 2, 1)
-        return np.where(kind == "alltoall", exchange_route(machine, k, span).time(size), gather)
+        gather = all_gather_route(machine, k, span).time(size) * np.where(kind == "all_reduce", 2, 1)
+        return np.where(kind == "alltoall", all_to_all_route(machine, k, span).time(size), gather)
 
     yield Table(chip, rows["latency"] / 1e3, [size, rows["num_gpus"]], predict)
 

@@ -11,11 +11,10 @@ from meshplan.budget.decide import decide
 from meshplan.budget.request import BudgetRequest
 from meshplan.budget.result import Budget
 from meshplan.catalog.hardware import hardware_named
-from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import Reliability, TrainingRun
 from meshplan.diagnosis.diagnose import diagnose as diagnosis_of
 from meshplan.diagnosis.result import Diagnosis
-from meshplan.errors import InputError, Key, NoAnswerError, shown
+from meshplan.errors import InputError, Key, shown
 from meshplan.estimator.estimate import estimate_jobs
 from meshplan.estimator.result import Estimate
 from meshplan.evidence.calibrate import check_measured, check_possible, outlier_warnings
@@ -51,7 +50,6 @@ _R = TypeVar("_R")
 _ARGUMENTS = {"workload.global_batch": "batch", "cluster.hardware": "hardware", "cluster.chips": "chips"} | {
     f"workload.{key}": key for key in ("seq_len", "batch_tokens", "precision", "document_len")
 }
-_SPELL_FLAGS = ("plan_budget", "training_run")  # the messages under these still hold flags as plain text
 
 
 class DataFrame(Protocol):
@@ -73,9 +71,8 @@ def _naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return function(*args, **kwargs)
-        except (InputError, NoAnswerError) as error:
-            text = error.worded(_argument) if isinstance(error, InputError) else str(error)
-            error.args = (for_python(text) if function.__name__ in _SPELL_FLAGS else text,)
+        except InputError as error:
+            error.args = (error.worded(_argument),)
             raise
 
     return wrapped

@@ -98,3 +98,10 @@ def test_export_takes_the_trainer_as_its_siblings_do(cli, tmp_path):
     assert cli("export", EXAMPLES / "job.yaml", "--trainer", "maxtext", "-o", tmp_path).status == 2
     done = cli("export", EXAMPLES / "job.yaml", "--trainer", "megatron", "-o", tmp_path, "--json")
     assert done.json["trainer"] == "megatron"
+
+
+def test_help_starts_with_what_most_plans_need_and_cuts_no_flag_short(cli):
+    text = cli("plan", "--help").out
+    assert re.findall(r"^  (--[\w-]+)", text, re.M)[:4] == ["--hardware", "--chips", "--seq-len", "--batch"]
+    assert "--no-reduce-each-microbatch" in text
+    assert "..." not in cli("--help").out.partition("Commands:")[2]

@@ -14,7 +14,7 @@ from meshplan.cost.placement import rank_coordinates
 from meshplan.cost.price import Price
 from meshplan.cost.stages import stage_of
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
-from meshplan.estimator.ledger import ledger
+from meshplan.estimator.operation_counts import count_operations
 from meshplan.estimator.timeline import pipeline_timeline
 from meshplan.spec.change import changed
 from meshplan.spec.stages import chunk_layers, rank_of_chunk
@@ -157,7 +157,7 @@ def test_activations_match_the_published_formula():
 
 def test_matmul_flops_are_six_per_weight_and_token():
     weights = 8_030_261_248 - 128256 * 4096 - 65 * 4096
-    assert ledger(job(tp=2)).matmul_flops == pytest.approx(6 * weights * 64 * 8192 / 8)
+    assert count_operations(job(tp=2)).matmul_flops == pytest.approx(6 * weights * 64 * 8192 / 8)
 
 
 @pytest.mark.parametrize(("zero", "hides"), [(0, True), (1, False)])

@@ -13,7 +13,7 @@ from meshplan.cost.rank import Rank
 from meshplan.cost.stages import stage_of
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
-from meshplan.estimator.ledger import ledger, step_operations
+from meshplan.estimator.operation_counts import count_operations, step_operations
 from meshplan.spec.change import changed
 from meshplan.spec.recipe import Recipe
 from meshplan.trainers.table import table_of
@@ -85,14 +85,16 @@ def test_megatron_fsdp_keeps_16_bit_gradients():
 def test_muon_adds_five_newton_schulz_steps_for_each_matrix():
     shapes = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
     expected = 32 * 5 * sum(4 * min(each) ** 2 * max(each) + 2 * min(each) ** 3 for each in shapes) / 8
-    muon, adam = ledger(job(optimizer="muon")), ledger(job())
+    muon, adam = count_operations(job(optimizer="muon")), count_operations(job())
     assert muon.matmul_flops - adam.matmul_flops == pytest.approx(expected)
     assert muon.collective_bytes["all_gather"] > adam.collective_bytes["all_gather"]
 
 
 def test_alltoall_sends_k_copies_in_16_bits_and_deepep_one_for_each_node():
     sent = 48 * 4 * 4 * 4096 * 8 * 2048 * 2  # layers, microbatches, exchanges, tokens, k, width, bytes
-    assert ledger(job(**QWEN, precision="fp8")).collective_bytes["all_to_all"] == pytest.approx(sent)
+    assert count_operations(job(**QWEN, precision="fp8")).collective_bytes["all_to_all"] == pytest.approx(
+        sent
+    )
     plain, fused, gathered = (
         estimate(**QWEN, dispatcher=each).breakdown_s.ep for each in ("alltoall", "deepep", "allgather")
     )
@@ -122,8 +124,10 @@ def test_the_fullest_rank_sets_time_and_memory_unless_a_capacity_caps_it():
     assert learned.recipe["routing"] == "learned"
     assert 1.03 < learned.step_time_s / even.step_time_s < 1.3
     assert learned.memory.allocated_gib > even.memory.allocated_gib
-    capped = [ledger(job(**QWEN | {"routing": "learned"}, capacity_factor=each)) for each in (1, 1.5)]
-    sent = [each.collective_bytes["all_to_all"] for each in (ledger(job(**QWEN)), *capped)]
+    capped = [
+        count_operations(job(**QWEN | {"routing": "learned"}, capacity_factor=each)) for each in (1, 1.5)
+    ]
+    sent = [each.collective_bytes["all_to_all"] for each in (count_operations(job(**QWEN)), *capped)]
     assert sent[1:] == pytest.approx([sent[0], 1.5 * sent[0]])
 
 
@@ -144,7 +148,7 @@ def test_the_three_losses():
 
 
 def test_a_loss_that_is_not_parallel_gathers_the_vocabulary():
-    split, whole = (ledger(job(tp=8, loss_parallel=each)) for each in (True, False))
+    split, whole = (count_operations(job(tp=8, loss_parallel=each)) for each in (True, False))
     assert (
         whole.collective_bytes["all_gather"] - split.collective_bytes["all_gather"] == 64 * 8192 * 128256 * 2
     )
@@ -171,7 +175,10 @@ def test_each_recomputed_module_frees_its_tensors():
 def test_selective_recomputation_in_torchtitan_keeps_every_fp8_matmul():
     def redone(precision):
         titan = {"framework": "torchtitan", "precision": precision}
-        return ledger(job(**titan, recompute="selective")).matmul_flops - ledger(job(**titan)).matmul_flops
+        return (
+            count_operations(job(**titan, recompute="selective")).matmul_flops
+            - count_operations(job(**titan)).matmul_flops
+        )
 
     assert redone("fp8") == 0 < redone("bf16")
 
@@ -185,12 +192,14 @@ def test_selective_recomputation_in_torchtitan_keeps_every_fp8_matmul():
     ],
 )
 def test_the_bytes_of_each_context_exchange(exchange, kind, width):
-    moved = ledger(job(chips=4, cp=4, zero=0, cp_exchange=exchange)).collective_bytes
+    moved = count_operations(job(chips=4, cp=4, zero=0, cp_exchange=exchange)).collective_bytes
     assert moved[kind] == pytest.approx(64 * 32 * 2048 * width * 2)
 
 
 def test_masked_documents_shorten_attention():
-    assert ledger(job(document_len=1024)).attention_flops == pytest.approx(ledger(job()).attention_flops / 8)
+    assert count_operations(job(document_len=1024)).attention_flops == pytest.approx(
+        count_operations(job()).attention_flops / 8
+    )
 
 
 def test_a_gradient_all_reduce_takes_its_line_rate():
@@ -205,7 +214,9 @@ def test_no_collective_beats_its_link(jobs):
         priced = Price(table_of([each]), fitted_values())
         machine = priced.jobs.machine
         links = machine.up_bandwidth * (2 * machine.axes if machine.torus else 1) + machine.out_bandwidth
-        rank = Rank(priced.jobs, priced.k, priced.held, priced.state, stage_of(priced.jobs, np.array([0])))
+        rank = Rank(
+            priced.jobs, priced.k, priced.footprint, priced.state, stage_of(priced.jobs, np.array([0]))
+        )
         for _, operation in step_operations(rank, (1.0, 1.0)):
             # In a group of two or more, half of the bytes leave the rank. Forwarding sends one copy of k.
             if isinstance(operation, Collective) and np.all(
@@ -245,7 +256,7 @@ def test_megatron_cannot_overlap_tp_in_latent_attention():
 
 
 def test_torchtitan_reduces_over_replicas_for_every_microbatch():
-    moved = ledger(job(chips=64, batch=512, framework="torchtitan", shard=8)).collective_bytes
+    moved = count_operations(job(chips=64, batch=512, framework="torchtitan", shard=8)).collective_bytes
     assert moved["all_reduce"] == pytest.approx(8 * 4 * LLAMA_8B / 8, rel=1e-6)
 
 

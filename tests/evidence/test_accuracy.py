@@ -151,6 +151,7 @@ def test_the_interval_is_wider_where_there_is_less_evidence():
     assert width() < width(hardware="l40s")
     assert width() < width(framework="other")
     assert width() < width("mixtral-8x7b")
+    assert width() < width(framework="megatron", lora=16)
 
 
 def test_an_estimate_names_near_runs_or_none():

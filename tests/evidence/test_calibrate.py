@@ -7,6 +7,7 @@ from jobs import job, request
 from meshplan.catalog.hardware import hardware_named
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
+from meshplan.evidence.calibrate import check_possible
 from meshplan.evidence.links import check_links
 from meshplan.evidence.validate import validate
 from meshplan.search.rank import search
@@ -201,3 +202,13 @@ def test_a_run_that_its_chip_cannot_run_is_counted_and_the_rest_are_scored():
     impossible, warnings = job(hardware="a100-80gb", precision="fp8", measured={"step_time_s": 9}), []
     assert validate([measured(job()), impossible], warn=warnings.append).unpriced == 1
     assert ["Run 2" in each and "fp8" in each for each in warnings] == [True]
+
+
+@pytest.mark.parametrize("keys", [{"seq_len": 131072, "document_len": 2048}, {"lora": 16}])
+def test_a_run_that_needs_fewer_flops_is_not_called_impossible(keys):
+    run = job(**keys)
+    seconds = 5 * run.model.params * run.workload.tokens / (8 * 989e12) * (1 if "lora" in keys else 2)
+    check_possible([run.model_copy(update={"measured": Measured(step_time_s=seconds)})])
+    whole = job(seq_len=run.workload.seq_len, measured={"step_time_s": seconds})
+    with pytest.raises(InputError, match="of the peak of h100"):
+        check_possible([whole])

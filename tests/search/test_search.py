@@ -81,7 +81,7 @@ def test_bounds_never_rule_out_a_better_layout(seed):
     )
     best = {}
     for tree in trees_of(asked)[0]:
-        rows, _ = tree.varied(tree.sharded(tree.spelt_out(tree.branches)), None)
+        rows, _ = tree.varied(tree.sharded(tree.with_mesh_keys(tree.branches)), None)
         rows, _ = tree.scheduled(rows, np.arange(len(rows["pp"])))
         priced = Price(tree.space.jobs(rows), tree.k)
         assert (rows["bound"] <= priced.step.total * (1 + 1e-12)).all()
@@ -251,3 +251,19 @@ def test_a_count_that_is_no_tpu_slice_is_named_and_documents_save_nothing_there(
     assert any("No slice of tpu-v5p has 24 chips" in note for note in plain.notes)
     assert packed.step_time_s == plain.step_time_s
     assert any("document_len saves no time" in note for note in packed.notes)
+
+
+def test_no_trainer_wins_by_keeping_its_gradients_in_16_bits():
+    plans = search(request(chips=128, batch=512, top=20)).plans
+    assert {plan.job.stack.framework for plan in plans} == {"megatron", "torchtitan", "deepspeed"}
+    assert {plan.estimate.recipe["gradients"] for plan in plans} == {"fp32"}
+    named = fastest(request(chips=128, batch=512, trainers=["deepspeed"]))
+    assert named.estimate.recipe["gradients"] == "bf16"  # DeepSpeed's own default
+
+
+def test_a_70b_fine_tune_on_two_small_cards_has_no_twin_rows_and_is_told_of_qlora():
+    ranking = search(request("llama-3-70b", "rtx-4090", 2, 2048, 16, lora=16))
+    assert {plan.job.layout.zero for plan in ranking.plans} == {3}
+    (qlora,) = ranking.alternatives
+    assert qlora.job.recipe.lora.base == "4bit"
+    assert qlora.estimate.memory.host_gib < ranking.plans[0].estimate.memory.host_gib - 90  # 70B × 1.5 bytes

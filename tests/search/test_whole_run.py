@@ -141,3 +141,13 @@ def test_a_bad_file_of_phases_says_why(cli, tmp_path, change, message):
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(yaml.safe_load(STORED.read_text()) | change))
     done = cli("plan", tmp_path / "run.yaml")
     assert (done.status, message in done.err) == (2, True), done.err
+
+
+def test_no_phase_is_exported_if_a_later_one_would_replace_a_file(cli, tmp_path):
+    assert cli("plan", STORED, "--export", tmp_path / "first").status == 0
+    last = max((tmp_path / "first").iterdir())
+    (tmp_path / "second").mkdir()
+    last.rename(tmp_path / "second" / last.name)
+    done = cli("plan", STORED, "--export", tmp_path / "second")
+    assert (done.status, "already exists" in done.err) == (2, True)
+    assert [each.name for each in (tmp_path / "second").iterdir()] == [last.name]

@@ -6,7 +6,6 @@ from meshplan.budget.result import Budget
 from meshplan.charts import budget, laws, plan
 from meshplan.charts.key import key_of
 from meshplan.charts.page import Fact, Key, Part, Table, fragment
-from meshplan.charts.wording import for_python
 from meshplan.cost.calendar import TrainingRun
 from meshplan.diagnosis.result import Diagnosis
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate
@@ -77,5 +76,5 @@ def html_of(result: Result) -> str | None:
     """None for a result that has no table, which a notebook then shows as text."""
     if not (parts := _parts(result)):
         return None
-    body = fragment(for_python(part) if isinstance(part, str) else part for part in parts)
+    body = fragment(parts)
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # dollars are not mathematics

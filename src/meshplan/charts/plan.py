@@ -200,7 +200,7 @@ def _details_table(rows: Sequence[ScalingRow]) -> Table:
 def _run_notes(runs: Sequence[tuple[TrainingRun, Job]]) -> list[str]:
     """One cluster's assumptions stand for all: the table has what differs."""
     run, job = runs[0]
-    calendar = " ".join(note for note in run.assumptions if "--price" not in note)
+    calendar = " ".join(note for note in run.assumptions if "price" not in note)
     prices = (
         f"Prices are assumptions: ${ASSUMED_H100_PRICE:.2f} an hour for an H100, scaled by each chip's speed "
         "and memory bandwidth. Real quotes may change which is cheapest."

@@ -67,5 +67,5 @@ def run_summary(run: TrainingRun) -> str:
         f"{count(run.tokens)} tokens take {significant(run.days)} days "
         f"({significant(run.ideal_days)} without checkpoints and {significant(run.expected_failures, 2)} "
         f"expected failures), {count(run.chip_hours)} chip-hours and ${count(run.cost)}"
-        f"{' at an assumed price' if run.price_assumed else ''}."
+        f"{' at an assumed price (see --price)' if run.price_assumed else ''}."
     )

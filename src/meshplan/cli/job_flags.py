@@ -11,12 +11,13 @@ import typer
 from meshplan.cli import calendar_options as calendar
 from meshplan.cli import options
 from meshplan.cli.options import amount_of, given, overrides_of, text_option
+from meshplan.cli.wording import flag_of
 from meshplan.errors import InputError
 from meshplan.search.scaling import RunTerms
 
 _LAYOUT, _STACK = "Layout", "Software"
 Text = str | None
-# Taken only to be answered: the nearest flags by spelling would mislead.
+# People try these flags. They are accepted only to explain --chips, as "did you mean" would mislead.
 _OTHER_SIZE = inspect.Parameter(
     "other_size",
     inspect.Parameter.KEYWORD_ONLY,
@@ -62,28 +63,31 @@ class WorkloadFlags:
 
 @dataclass(frozen=True)
 class LayoutFlags:
-    dp: Annotated[Text, _number("--dp", "Data parallelism.")] = None
-    tp: Annotated[Text, _number("--tp", "Tensor parallelism.")] = None
-    cp: Annotated[Text, _number("--cp", "Context parallelism.")] = None
-    pp: Annotated[Text, _number("--pp", "Pipeline parallelism.")] = None
-    ep: Annotated[Text, _number("--ep", "Expert parallelism.")] = None
+    dp: Annotated[Text, _number("--dp", "Data parallelism: ways to split the batch.")] = None
+    tp: Annotated[Text, _number("--tp", "Tensor parallelism: ways to split each matrix.")] = None
+    cp: Annotated[Text, _number("--cp", "Context parallelism: ways to split each sequence.")] = None
+    pp: Annotated[Text, _number("--pp", "Pipeline parallelism: stages to split the layers into.")] = None
+    ep: Annotated[Text, _number("--ep", "Expert parallelism: ways to split the experts.")] = None
     etp: Annotated[Text, _number("--etp", "Tensor parallelism inside experts.")] = None
     zero: Annotated[Text, _number("--zero", "ZeRO stage, 0 to 3. FSDP is 3.")] = None
     shard: Annotated[Text, _number("--shard", "Data-parallel ranks that share one sharded copy.")] = None
     micro_batch: Annotated[Text, _number("--micro-batch", "Sequences in a microbatch.")] = None
     sp: Annotated[bool | None, _switch("sp", "Sequence parallelism.", _LAYOUT)] = None
-    recompute: Annotated[Text, text_option("--recompute", "KIND", "none, selective or full.", _LAYOUT)] = None
+    recompute: Annotated[
+        Text,
+        text_option("--recompute", "KIND", "Activation checkpointing: none, selective or full.", _LAYOUT),
+    ] = None
     schedule: Annotated[
         Text,
         text_option("--schedule", "NAME", "gpipe, 1f1b, interleaved, zero-bubble, zbv or dualpipe.", _LAYOUT),
     ] = None
-    vpp: Annotated[Text, _number("--vpp", "Pipeline chunks on each rank.")] = None
+    vpp: Annotated[Text, _number("--vpp", "Chunks of layers (virtual stages) on each pipeline rank.")] = None
     first_stage_less: Annotated[
-        Text, _number("--first-stage-less", "Layers that the first chunk gives up.")
+        Text, _number("--first-stage-less", "Layers taken off the first stage, which has the embedding.")
     ] = None
-    last_stage_less: Annotated[Text, _number("--last-stage-less", "Layers that the last chunk gives up.")] = (
-        None
-    )
+    last_stage_less: Annotated[
+        Text, _number("--last-stage-less", "Layers taken off the last stage, which has the loss.")
+    ] = None
 
     def keys(self) -> dict[str, Any]:
         return given(**vars(self))
@@ -94,13 +98,17 @@ class StackFlags:
     attention: Annotated[
         Text, text_option("--attention", "KERNEL", "naive, flash1, flash2 or flash3.", _STACK)
     ] = None
-    year: Annotated[Text, text_option("--year", "YEAR", "Year of the software.", _STACK)] = None
-    compile: Annotated[bool | None, _switch("compile", "torch.compile.", _STACK)] = None
+    year: Annotated[
+        Text, text_option("--year", "YEAR", "Year of the trainer's release, which sets its defaults.", _STACK)
+    ] = None
+    compile: Annotated[bool | None, _switch("compile", "Use torch.compile.", _STACK)] = None
     tp_overlap: Annotated[bool | None, _switch("tp-overlap", "Overlap tensor-parallel traffic.", _STACK)] = (
         None
     )
     dp_overlap: Annotated[bool | None, _switch("dp-overlap", "Overlap data-parallel traffic.", _STACK)] = None
-    bf16_gradients: Annotated[bool | None, _switch("bf16-gradients", "16-bit gradients.", _STACK)] = None
+    bf16_gradients: Annotated[
+        bool | None, _switch("bf16-gradients", "The same as --gradients bf16.", _STACK)
+    ] = None
 
     def keys(self) -> dict[str, Any]:
         return given(**vars(self))
@@ -134,13 +142,16 @@ class RunFlags:
 
     def terms(self) -> RunTerms | None:
         if self.tokens is None:
-            for name in given(**vars(self)):
-                raise InputError(f"--{name.replace('_', '-')} needs the length of the run. Add --tokens.")
+            if stated := given(**vars(self)):
+                raise InputError(f"{flag_of(next(iter(stated)))} needs the length of the run. Add --tokens.")
             return None
+        return self.terms_for(amount_of("--tokens", self.tokens))
+
+    def terms_for(self, tokens: float) -> RunTerms:
         reliability = calendar.reliability_from(
             self.mtbf_hours, self.restart_minutes, self.checkpoint_seconds, self.checkpoint_every_minutes
         )
-        return RunTerms(amount_of("--tokens", self.tokens), self._prices(), reliability)
+        return RunTerms(tokens, self._prices(), reliability)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -155,8 +166,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             parameters.append(parameter)
 
     names = {each.name for each in parameters}
-    counts_chips = "chips" in names and "nodes" not in names
-    parameters += [_OTHER_SIZE] * counts_chips
+    if "chips" in names and "nodes" not in names:
+        parameters.append(_OTHER_SIZE)
 
     @functools.wraps(command)
     def flat(**flags: Any) -> None:

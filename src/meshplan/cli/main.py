@@ -7,12 +7,12 @@ import os
 import sys
 import unicodedata
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand, TyperGroup
 
 from meshplan import __version__
+from meshplan.cli.help import Command
 from meshplan.cli.wording import error_text
 from meshplan.errors import InputError, NoAnswerError
 
@@ -36,23 +36,6 @@ COMMANDS = (
 _STAND_INS = str.maketrans("×·−–µ█▏“”’", 'x*--u#|""\'')
 
 
-class _BareSwitches:
-    """Typer's help shows `--json <bool>`, as if a switch took a value."""
-
-    def get_params(self, ctx: Any) -> Any:
-        params = super().get_params(ctx)  # type: ignore[misc]
-        for param in params:
-            if getattr(param, "is_flag", False):
-                param.metavar = ""
-        return params
-
-
-class _Command(_BareSwitches, TyperCommand): ...
-
-
-class _Group(_BareSwitches, TyperGroup): ...
-
-
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"meshplan {__version__}")
@@ -69,7 +52,7 @@ def _root(
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
-        cls=_Group,
+        rich_markup_mode=None,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -78,7 +61,7 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        app.command(name, cls=_Command)(import_module(f"meshplan.cli.{name}").command)
+        app.command(name, cls=Command)(import_module(f"meshplan.cli.{name}").command)
     return app
 
 

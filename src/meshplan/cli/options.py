@@ -189,7 +189,8 @@ def cluster_keys(hardware: str | None, chips: str | None, **details: object) -> 
 
 
 def cluster_of(hardware: str | None, chips: str | None, **details: object) -> Cluster:
-    hardware, chips = required("--hardware", hardware, "h100"), required("--chips", chips, "512")
+    hardware = required("--hardware", hardware, "h100")
+    chips = required("--chips", chips, "512")
     return Cluster.parse(cluster_keys(hardware, chips, **details), at="cluster")
 
 

@@ -22,17 +22,15 @@ from meshplan.cli.options import (
     chip_counts,
     cluster_of,
     count_of,
-    given,
     items_of,
     profile_of,
     required,
     text_option,
     workload_of,
 )
-from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, warn
+from meshplan.cli.output import ForceFlag, JsonFlag, ReportOption, print_json, save_json, say, warn
 from meshplan.cli.recipe_flags import RecipeFlags
 from meshplan.cli.show import print_ranking
-from meshplan.cost.machine import host_size
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.files import check_writable, write_text
 from meshplan.formatting import plain
@@ -42,7 +40,9 @@ from meshplan.readers.models import load_model
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest, Ranking
 from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, scaling_table
+from meshplan.search.sizes import spare_chips, without_spares
 from meshplan.spec.batch import sequences_between
+from meshplan.spec.cluster import Cluster
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.spec.profile import Profile
@@ -92,54 +92,42 @@ def command(
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank the ways to spread a model over a cluster. A layout or recipe flag pins that key.
+    """Rank the ways to spread a model over a cluster.
 
-    Most plans need only --hardware, --chips, --seq-len and --batch. Add --lora RANK to fine-tune,
-    or --tokens for days and cost. --batch and --batch-tokens also take a range, such as 3Mi..5Mi.
+    The search chooses the layout and the recipe's switches. Give one as an option to hold it fixed.
+    --batch and --batch-tokens also take a range, such as 3Mi..5Mi.
     """
     check_writable(filter(None, (output, report)), force=force)
-    measured, spares = (
-        profile_of(profile),
-        0 if spare_nodes in (None, "0") else count_of("--spare-nodes", spare_nodes or ""),
-    )
+    measured, trainers = profile_of(profile), items_of(trainer)
+    spares = 0 if spare_nodes is None or spare_nodes == "0" else count_of("--spare-nodes", spare_nodes)
     pinned = {"layout": pins.keys(), "stack": stack.keys(), "recipe": recipe.keys()}
     if "phases" in (document := _document(model)):
-        for flag in given(**vars(work), tokens=run.tokens, days=days, output=output, report=report):
-            raise InputError(f"--{flag.replace('_', '-')} does not go with a file of phases. Leave it out.")
-        machine = cluster.keys() | given(
-            hardware=_only("--hardware", items_of(hardware)), chips=_only("--chips", chip_counts(chips))
-        )
-        over = pinned | {"cluster": machine}
-        _plan_phases(
-            Path(model), document, over, items_of(trainer), run, spares, measured, export, force, as_json
-        )
+        from meshplan.cli import plan_phases
+
+        plan_phases.refuse_flags(**vars(work), tokens=run.tokens, days=days, output=output, report=report)
+        changes = pinned | {"cluster": cluster.keys() | plan_phases.one_cluster(hardware, chips)}
+        phases = plan_phases.phases_of(Path(model), document, changes, trainers)
+        plan_phases.plan_run(phases, run, spares, measured, export, force=force, as_json=as_json)
         return
-    terms = run.terms()
-    if days and terms is None:
+
+    terms, deadline = run.terms(), amount_of("--days", days) if days else None
+    if deadline and terms is None:
         raise InputError("--days needs the length of the run. Add --tokens.")
     shape = _model_of(model)
     options.require_setting(hardware, chips or days, work.seq_len, work.batch or work.batch_tokens)
     least_batch, work = _batch_range(work)
     workload = workload_of(**vars(work)).model_dump(exclude_unset=True)
-    common = pinned | {"model": shape, "workload": workload, "trainers": tuple(items_of(trainer)), "top": top}
-    names = items_of(hardware) or [required("--hardware", None, "h100")]
-    counts = chip_counts(chips) or [
-        cluster.slices or "1" if days else required("--chips", None, "512, or --days 30")
-    ]
-    if len(names) * len(counts) > MAX_CLUSTERS:
-        raise InputError(
-            f"That is {len(names) * len(counts)} clusters. Compare at most {MAX_CLUSTERS} at once."
-        )
+    common = pinned | {"model": shape, "workload": workload, "trainers": tuple(trainers), "top": top}
     requests = [
-        PlanRequest.parse(request_from(common | {"cluster": cluster_of(name, number, **cluster.keys())}))
-        for name in names
-        for number in counts
+        PlanRequest.parse(request_from(common | {"cluster": each}))
+        for each in _clusters(hardware, chips, cluster, has_deadline=bool(deadline))
     ]
     if spares:
         warn("The spare nodes are left out of each plan, and counted in its cost.")
-        terms = terms and replace(terms, spare_chips=_spare_chips(requests, spares))
-        requests = [_without_spares(request, spares) for request in requests] if chips else requests
-    if len(requests) == 1 and not days:
+        terms = terms and replace(terms, spare_chips=spare_chips(requests, spares))
+        requests = [without_spares(request, spares) for request in requests] if chips else requests
+
+    if len(requests) == 1 and not deadline:
         request, ranking = _ranking(requests[0], least_batch, measured, terms)
         winner = _present(request, ranking, measured, terms, report, force, as_json)
     elif least_batch:
@@ -150,21 +138,34 @@ def command(
         from meshplan.cli.plan_clusters import compare
         from meshplan.search.deadline import clusters_for_deadline
 
-        deadline = amount_of("--days", days) if days else None
-        found = (
-            [clusters_for_deadline(each, deadline, terms, measured) for each in requests]
-            if deadline and terms and not chips
-            else []
-        )
-        rows = [each.smallest for each in found] or scaling_table(requests, measured, terms)
-        winner = compare(requests[0], rows, found, deadline, report, force=force, as_json=as_json)
+        deadlines = []
+        if deadline and terms and not chips:
+            deadlines = [clusters_for_deadline(each, deadline, terms, measured) for each in requests]
+        rows = [each.smallest for each in deadlines] or scaling_table(requests, measured, terms)
+        winner = compare(requests[0], rows, deadlines, deadline, report, force=force, as_json=as_json)
+
     if output:
         save_json(output, winner.to_dict(), force=force)
         warn(f"Wrote {output}.")
     if export:
-        from meshplan.cli.plan_export import export_winner
+        from meshplan.cli.plan_export import export_winners
 
-        export_winner(winner, requests[0], measured, export, force=force)
+        export_winners({export: (winner, requests[0])}, measured, force=force)
+    elif not (as_json or output):
+        say(
+            "\nAdd --export DIR to write the winner's launch files, or -o FILE to save it as a job.",
+            style="dim",
+        )
+
+
+def _clusters(hardware: Several, chips: Several, flags: ClusterFlags, *, has_deadline: bool) -> list[Cluster]:
+    names = items_of(hardware) or [required("--hardware", None, "h100")]
+    # A deadline finds its own counts, so any legal one will do until then.
+    placeholder = (flags.slices or "1") if has_deadline else None
+    counts = chip_counts(chips) or [required("--chips", placeholder, "512, or --days 30")]
+    if (total := len(names) * len(counts)) > MAX_CLUSTERS:
+        raise InputError(f"That is {total} clusters. Compare at most {MAX_CLUSTERS} at once.")
+    return [cluster_of(name, number, **flags.keys()) for name in names for number in counts]
 
 
 def _document(name: str) -> dict[str, Any]:
@@ -189,40 +190,6 @@ def _model_of(name: str) -> Model:
         raise
 
 
-def _only(flag: str, values: list[str]) -> str | None:
-    if len(values) > 1:
-        raise InputError(f"A file of phases is planned on one cluster. Give one value of {flag}.")
-    return values[0] if values else None
-
-
-def _plan_phases(
-    path: Path,
-    document: dict[str, Any],
-    over: dict[str, dict[str, Any]],
-    trainers: list[str],
-    run: RunFlags,
-    spares: int,
-    profile: Profile | None,
-    export: Path | None,
-    force: bool,
-    as_json: bool,
-) -> None:
-    from meshplan.cli.plan_phases import plan_run
-    from meshplan.search.phases import phases_from
-
-    for part, keys in over.items():
-        if keys and isinstance(stated := document.get(part) or {}, dict):
-            document[part] = stated | keys
-    if isinstance(name := document.get("model"), str):
-        document["model"] = load_model(name, base=path.parent)
-    phases = phases_from(document | ({"trainers": trainers} if trainers else {}))
-    terms = replace(run, tokens="1").terms()
-    assert terms
-    terms = replace(terms, spare_chips=_spare_chips([phases[0].request], spares))
-    phases = [replace(phase, request=_without_spares(phase.request, spares)) for phase in phases]
-    plan_run(phases, terms, profile, export, force=force, as_json=as_json)
-
-
 def _batch_range(work: WorkloadFlags) -> tuple[int | None, WorkloadFlags]:
     """The least batch of a range, and the flags with its largest. None for a single batch."""
     flag, text = ("--batch", work.batch) if work.batch else ("--batch-tokens", work.batch_tokens or "")
@@ -232,27 +199,6 @@ def _batch_range(work: WorkloadFlags) -> tuple[int | None, WorkloadFlags]:
     each = 1 if work.batch else count_of("--seq-len", required("--seq-len", work.seq_len, "8192"))
     least, most = sequences_between(low, high, each, f"{flag} {text}")
     return least, replace(work, batch=str(most), batch_tokens=None)
-
-
-def _spare_chips(requests: list[PlanRequest], nodes: int) -> int:
-    sizes = {nodes * host_size(request.cluster) for request in requests}
-    if len(sizes) > 1:
-        raise InputError("--spare-nodes needs nodes of one size. Plan for each kind of chip alone.")
-    return sizes.pop()
-
-
-def _without_spares(request: PlanRequest, nodes: int) -> PlanRequest:
-    if not nodes:
-        return request
-    cluster = request.cluster
-    chips = cluster.chips - _spare_chips([request], nodes)
-    if chips < 1:
-        raise InputError(
-            f"--spare-nodes {nodes} leaves none of the {cluster.chips:,} chips to train on. Lower it."
-        )
-    return request.model_copy(
-        update={"cluster": cluster.parse(dict(cluster) | {"chips": chips}, at="cluster")}
-    )
 
 
 def _ranking(

@@ -1,9 +1,11 @@
 """Writing a plan's launch files."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from meshplan.catalog.hardware import chip_of
 from meshplan.cli.output import warn
+from meshplan.files import check_writable
 from meshplan.formatting import seconds
 from meshplan.handoff.export import export_files, write_export
 from meshplan.search.describe import layout_text
@@ -19,40 +21,33 @@ def _launchable(winner: Job, request: PlanRequest, profile: Profile | None) -> J
     """The winner, or else the best plan of a trainer that can build the model. The user is told of that."""
     if is_exportable(winner) or request.trainers:
         return winner
-    request, seq_len = (
-        request.model_copy(update={"cluster": winner.cluster, "workload": winner.workload}),
-        request.workload.seq_len,
-    )
-    usual = [
-        *trainers_for(request)[0],
-        *([] if winner.stack.framework == "maxtext" else [trainer_named("accelerate")]),
-    ]
-    able = [
-        each
-        for each in usual
-        if can_build(each.name, request.model, seq_len)
+    request = request.model_copy(update={"cluster": winner.cluster, "workload": winner.workload})
+    trainers = trainers_for(request)[0]
+    if winner.stack.framework != "maxtext":
+        trainers.append(trainer_named("accelerate"))  # it runs whatever transformers can build
+    able = tuple(
+        each.name
+        for each in trainers
+        if can_build(each.name, request.model, request.workload.seq_len)
         and not each.unsupported(request.model, chip_of(winner.cluster), request.workload)
-    ]
-    if not (
-        able
-        and (
-            plan := fastest(
-                request.model_copy(update={"trainers": tuple(each.name for each in able)}), profile
-            )
-        )
-    ):
+    )
+    plan = fastest(request.model_copy(update={"trainers": able}), profile) if able else None
+    if plan is None:
         return winner
     warn(
-        f"The winner cannot be exported, as {winner.stack.framework} cannot build this model. The "
-        "files are for the "
-        f"best plan that can: {plan.job.stack.framework} {layout_text(plan.job)}, at "
+        f"The winner cannot be exported, as {winner.stack.framework} cannot build this model. The files are "
+        f"for the best plan that can: {plan.job.stack.framework} {layout_text(plan.job)}, at "
         f"{seconds(plan.estimate.step_time_s)} a step."
     )
     return plan.job
 
 
-def export_winner(
-    winner: Job, request: PlanRequest, profile: Profile | None, folder: Path, *, force: bool
+def export_winners(
+    winners: Mapping[Path, tuple[Job, PlanRequest]], profile: Profile | None, *, force: bool
 ) -> None:
-    paths = write_export(export_files(_launchable(winner, request, profile)), folder, force=force)
-    warn(f"Wrote {', '.join(map(str, paths))}. See the top of launch.sh.")
+    """Write each winner into its folder. If any cannot be written, none is."""
+    exports = {folder: export_files(_launchable(*each, profile)) for folder, each in winners.items()}
+    check_writable([folder / name for folder, each in exports.items() for name in each.files], force=force)
+    for folder, export in exports.items():
+        paths = write_export(export, folder, force=force)
+        warn(f"Wrote {', '.join(map(str, paths))}. See the top of launch.sh.")

@@ -11,7 +11,14 @@ from meshplan.cli.output import console, say, table
 from meshplan.cost.calendar import TrainingRun
 from meshplan.estimator.result import BREAKDOWN_LABELS, Estimate, Memory
 from meshplan.formatting import chance_text, count, seconds, significant
-from meshplan.search.describe import degrees_text, details_text, key_text, layout_text, recipe_text
+from meshplan.search.describe import (
+    degrees_key,
+    degrees_text,
+    details_text,
+    key_text,
+    layout_text,
+    recipe_text,
+)
 from meshplan.search.nearby import nearby_change
 from meshplan.search.request import Plan, PlanRequest, Ranking
 from meshplan.search.scaling import ScalingRow
@@ -41,6 +48,13 @@ def heading(job: Job | PlanRequest) -> str:
 def _range_text(estimate: Estimate) -> str:
     low, high = estimate.step_time_range_s
     return f"{seconds(estimate.step_time_s)} (80% interval {seconds(low)} to {seconds(high)})"
+
+
+def _mfu_text(estimate: Estimate) -> str:
+    return (
+        f"MFU is {estimate.mfu:.1%}, or {estimate.mfu_unmasked:.1%} if the attention that the causal mask "
+        "skips is counted too."
+    )
 
 
 def _speed_cells(estimate: Estimate) -> list[str]:
@@ -98,37 +112,45 @@ def _memory_table(memory: Memory) -> Table:
 def _peak_text(memory: Memory) -> str:
     listed = [each for each in memory.alive if each.gib >= _WORTH_LISTING * memory.allocated_gib]
     alive = ", ".join(f"{each.name} {each.gib:,.1f}" for each in listed)
-    host = f" Each host holds {memory.host_gib:,.0f} GiB more." * (memory.host_gib >= 0.5)
-    return f"Memory peaks at the {memory.peak_moment}. Alive then, in GiB: {alive}.{host}"
+    return f"Memory peaks at the {memory.peak_moment}. In GiB: {alive}."
+
+
+def _host_text(memory: Memory) -> str:
+    return f"{memory.host_gib:,.0f} GiB of each host's RAM" if memory.host_gib >= 0.5 else ""
 
 
 def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     low, high = memory.range_gib
-    largest = f"The largest microbatch that fits is {memory.max_micro_batch}."
-    longest = f" At this microbatch, the longest sequence is {memory.max_seq_len:,} tokens." * bool(
-        memory.max_seq_len
-    )
-    return (
+    sentences = [
         f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval {low:,.1f} to {high:,.1f}) of "
-        f"{memory.capacity_gib:,.1f} usable. The chance that it fits is "
-        f"{chance_text(memory.fit_probability)}. "
-        f"{largest if memory.max_micro_batch else 'No microbatch fits.'}{longest}"
-    )
+        f"{memory.capacity_gib:,.1f} usable.",
+        f"The chance that it fits is {chance_text(memory.fit_probability)}.",
+    ]
+    if host := _host_text(memory):
+        sentences.append(f"Offloading also takes {host}.")
+    if memory.max_micro_batch:
+        sentences.append(f"The largest microbatch that fits is {memory.max_micro_batch}.")
+    else:
+        sentences.append("No microbatch fits.")
+    if memory.max_seq_len:
+        sentences.append(f"At the present microbatch, sequences fit up to {memory.max_seq_len:,} tokens.")
+    return " ".join(sentences)
 
 
 def print_estimate(job: Job, estimate: Estimate, run: TrainingRun | None = None) -> None:
     say(heading(job), style="bold")
+    say(f"{job.stack.framework} {layout_text(job)}")
+    say(f"Key: {key}\n" if (key := degrees_key([job])) else "", style="dim")
     say(
-        f"{job.stack.framework} {layout_text(job)}\n",
         f"A step takes {_range_text(estimate)}: {count(estimate.tokens_per_s)} tokens/s.",
-        f"MFU is {estimate.mfu:.1%} with causal attention, or {estimate.mfu_unmasked:.1%} unmasked.",
+        _mfu_text(estimate),
     )
     say(memory_text(estimate.memory), style=None if estimate.memory.verdict == "fits" else "bold red")
     if run:
         say(run_summary(run))
     console().print("", _breakdown_table(estimate), "", _memory_table(estimate.memory), "")
-    say(_peak_text(estimate.memory), recipe_text(estimate.recipe), "")
+    say(_peak_text(estimate.memory), recipe_text(job), "")
     _print_notes([*estimate.notes, *(run.assumptions if run else ())])
     _print_nearest(estimate, 3)
 
@@ -155,7 +177,8 @@ def _print_rows(
 ) -> None:
     """Each row's details go on a line of their own, from column `under`, so that it fits 80 columns."""
     widths = [max(map(len, column)) for column in zip(headers, *(cells for cells, _ in rows), strict=True)]
-    out, indent = console(), " " * sum(width + 2 for width in widths[:under])
+    out = console()
+    indent = " " * sum(width + 2 for width in widths[:under])
     for place, (row, details) in enumerate([(headers, ""), *rows]):
         cells = (
             cell.rjust(widths[at]) if at in numbers else cell.ljust(widths[at]) for at, cell in enumerate(row)
@@ -166,14 +189,22 @@ def _print_rows(
             out.print(lines, style="dim", soft_wrap=True)
 
 
+def _plan_details(plan: Plan, *, with_batch: bool) -> str:
+    parts = [
+        f"batch {plan.job.workload.global_batch:,}" if with_batch else "",
+        details_text(plan.job),
+        _host_text(plan.estimate.memory),
+        "" if plan.exportable else "cannot be exported",
+    ]
+    return ", ".join(filter(None, parts))
+
+
 def _print_plans(plans: Sequence[Plan]) -> None:
-    batches = len({plan.job.workload.global_batch for plan in plans}) > 1
+    batches_differ = len({plan.job.workload.global_batch for plan in plans}) > 1
     rows = [
         (
             [str(place), plan.job.stack.framework, degrees_text(plan.job), *_speed_cells(plan.estimate)],
-            f"batch {plan.job.workload.global_batch:,}, " * batches
-            + details_text(plan.job)
-            + ", cannot be exported" * (not plan.exportable),
+            _plan_details(plan, with_batch=batches_differ),
         )
         for place, plan in enumerate(plans, 1)
     ]
@@ -183,7 +214,7 @@ def _print_plans(plans: Sequence[Plan]) -> None:
 
 def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | None) -> None:
     say(heading(request), style="bold")
-    spared = f", and ruled out {count(ranking.ruled_out)} more," * bool(ranking.ruled_out)
+    spared = f", and ruled out {count(ranking.ruled_out)} more," if ranking.ruled_out else ""
     say(f"Priced {ranking.searched:,} layouts{spared} in {seconds(ranking.search_cpu_s)}.\n", style="dim")
     for plan in ranking.nearby:
         speed = plan.estimate.tokens_per_s
@@ -199,17 +230,17 @@ def print_ranking(request: PlanRequest, ranking: Ranking, run: TrainingRun | Non
         console().print("", _memory_table(ranking.nearest_miss.estimate.memory), "")
         if ranking.alternatives:
             say("What would fit, from the smallest sacrifice to the largest:", style="bold")
-            say(*(f"  {each.change} It takes {each.figures()}." for each in ranking.alternatives), "")
+            say(*(f"  {each.change} That gives {each.figures()}." for each in ranking.alternatives), "")
         _print_notes(ranking.notes)
         return
     _print_plans(ranking.plans)
     winner, ties = ranking.plans[0].estimate, ranking.too_close_to_call
-    close = f" Plans 1 {'to' if ties > 1 else 'and'} {ties + 1} are too close to call." * bool(ties)
+    close = f" Plans 1 {'to' if ties > 1 else 'and'} {ties + 1} are too close to call." if ties else ""
     say(f"\n{ranking.why}", f"A step takes {_range_text(winner)}.{close}")
     if run:
         say(run_summary(run), style="bold")
-    say("", memory_text(winner.memory), _peak_text(winner.memory), recipe_text(winner.recipe))
-    say(f"\nMFU counts causal attention; unmasked, the winner's is {winner.mfu_unmasked:.1%}.", style="dim")
+    say("", memory_text(winner.memory), _peak_text(winner.memory), recipe_text(ranking.plans[0].job))
+    say("", _mfu_text(winner), style="dim")
     _print_notes([*ranking.notes, *winner.notes, *(run.assumptions if run else ())])
     _print_nearest(winner, 1)
 
@@ -229,7 +260,8 @@ def print_scaling(request: PlanRequest, rows: Sequence[ScalingRow]) -> None:
         lines.append((cells + [""] * (len(headers) - len(cells)), f"  {details}"))
     say(f"{request.model.name} ({count(request.model.params)}), {_work_text(request)}\n", style="bold")
     _print_rows(headers, lines, range(1, len(headers)), under=0)
-    say("")
+    scaling = " Scaling is the speed of each chip, against the smallest cluster's." if sizes else ""
+    say(key_text([row.plan.job for row in rows if row.plan]) + scaling, "", style="dim")
     _print_notes(note for row in rows if row.plan for note in row.plan.estimate.notes)
     if runs:
         lost = 1 - min(run.goodput for run in runs)

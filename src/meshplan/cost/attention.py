@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.kernels import clock, matmul_rate, memory_rate, padded
 from meshplan.cost.operations import Attention, Operation, Passes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, some
 from meshplan.spec.runtime import FLASH1, FLASH2, FLASH3, NAIVE
 
 AMPERE_FLOPS, HOPPER_FLOPS, V5P_FLOPS = 312e12, 989e12, 459e12  # the chips that the kernels were written for
@@ -16,10 +16,10 @@ _HOPPER_ATTENTION_FLOPS = 600e12  # the speed at which softmax_width and attenti
 _SCORES_AGAIN = 1.25  # a flash kernel's backward pass has five matmuls, of which four count as FLOPs
 
 
-def attention_operations(jobs: Jobs, redone: Recomputed) -> Iterator[Operation]:
+def attention_operations(jobs: Jobs, recomputed: Recomputed) -> Iterator[Operation]:
     mixing, tokens = jobs.model.mixing, jobs.tokens / jobs.layout.tp
     softmax = 2 * mixing.heads * (mixing.qk_dim + mixing.v_dim) * mixing.keys * mixing.softmax_share
-    runs = Passes(forward=1.0, backward=2.0, redone=redone.attention)
+    runs = Passes(forward=1.0, backward=2.0, recomputed=recomputed.attention)
     yield Attention(runs, tokens * mixing.heads, tokens * (softmax + mixing.scan_flops))
 
 
@@ -27,12 +27,14 @@ def attention_seconds(jobs: Jobs, k: Constants, attention: Attention) -> Passes:
     mixing, runs = jobs.model.mixing, attention.runs
     forward = _flash(jobs, k, attention.queries)
     backward = _SCORES_AGAIN * forward
-    if some(naive := jobs.runtime.attention_kernel == NAIVE):
+    if any_job(naive := jobs.runtime.attention_kernel == NAIVE):
         slow_forward, slow_backward = _naive(jobs, k, attention.queries)
-        forward, backward = np.where(naive, slow_forward, forward), np.where(naive, slow_backward, backward)
-    scan = _scan(jobs, k, attention.queries / mixing.heads) if some(mixing.scan_flops > 0) else 0.0
-    forward, backward = forward * mixing.softmax_share + scan, backward * mixing.softmax_share + scan
-    return Passes(runs.forward * forward, runs.backward * backward, redone=runs.redone * forward)
+        forward = np.where(naive, slow_forward, forward)
+        backward = np.where(naive, slow_backward, backward)
+    scan = _scan(jobs, k, attention.queries / mixing.heads) if any_job(mixing.scan_flops > 0) else 0.0
+    forward = forward * mixing.softmax_share + scan
+    backward = backward * mixing.softmax_share + scan
+    return Passes(runs.forward * forward, runs.backward * backward, recomputed=runs.recomputed * forward)
 
 
 def _scan(jobs: Jobs, k: Constants, tokens: Column) -> Column:

@@ -24,13 +24,14 @@ def idle_time(
     backward_weight_s: ArrayLike,
     hop_s: ArrayLike = 0.0,
 ) -> Array:
-    """The step less a rank's own work. Times are one rank's, for one microbatch over all its chunks."""
-    code, *columns = map(
+    """Seconds for which a rank waits in a step. The times given are for one microbatch, over all its
+    chunks."""
+    kind, *columns = map(
         np.asarray, (schedule, pp, vpp, microbatches, forward_s, backward_input_s, backward_weight_s, hop_s)
     )
-    idle = np.asarray(_fused(code, *columns))
+    idle = np.asarray(_one_forward_one_backward(kind, *columns))
     for each, form in ((ZERO_BUBBLE, _zero_bubble), (ZBV, _zbv), (DUALPIPE, _dualpipe)):
-        chosen = code == each
+        chosen = kind == each
         if chosen.any():
             chosen = np.broadcast_to(chosen & (columns[0] > 1), idle.shape)
             p, v, m, f, b, w, h = (np.broadcast_to(column, idle.shape)[chosen] for column in columns)
@@ -43,65 +44,86 @@ def _stalls(p: Array, count: Array) -> Array:
     return np.asarray(np.floor((count - 1) * (p - 1) / p))
 
 
-def _group(p: Array, m: Array) -> Array:
-    """Microbatches in a round of a looped schedule, on average."""
+def round_size(p: Array, m: Array) -> Array:
+    """An interleaved schedule sends microbatches through all its chunks in rounds of about pp each."""
     return np.asarray(m / np.maximum(np.floor(m / p), 1))
 
 
-def _fused(code: Array, p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array) -> Array:
-    """GPipe, 1F1B and interleaved: fill and drain, and a wait on every lap if the ring is not full."""
-    fill, extra_laps, group = p - 1, v - 1, _group(p, m)
-    # A first or last round of no more than pp microbatches has nothing to do while they go round the ring.
+def _one_forward_one_backward(
+    kind: Array, p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array
+) -> Array:
+    """GPipe, 1F1B and interleaved 1F1B, which all idle while the pipeline fills and drains.
+
+    With fewer microbatches than ranks, a rank also waits before each of its later chunks.
+    """
+    fill, later_chunks, group = p - 1, v - 1, round_size(p, m)
+    # In a first or last round of at most pp microbatches, no other work is left to hide the hops.
     bare_rounds = 1.0 * (group <= p) + (group < p + 1)
-    hops = 2 * (fill + _stalls(p, m) * ((v == 1) & (code != GPIPE))) + extra_laps * p * bare_rounds
-    return np.asarray((fill + extra_laps * np.maximum(p - m, 0)) * (f + b + w) / v + hops * h * (p > 1))
+    hops = 2 * (fill + _stalls(p, m) * ((v == 1) & (kind != GPIPE))) + later_chunks * p * bare_rounds
+    return np.asarray((fill + later_chunks * np.maximum(p - m, 0)) * (f + b + w) / v + hops * h * (p > 1))
 
 
 def _zero_bubble(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array) -> Array:
-    """Here and below, times are a chunk's. Deferred weight gradients fill the drain, and hide hops."""
+    """Zero-bubble (Qi et al. 2023): deferred weight gradients fill the idle time of the drain, and hide hops.
+
+    Here and below, f, b and w are the times of one chunk.
+    """
     fill, gap, w = p - 1, (v - 1) * np.maximum(p - m, 0), np.minimum(w, f)
     stalls = np.minimum(_stalls(p, m), fill)
-    hops = 2 * (fill + stalls) + (v - 1) * p * (_group(p, m) <= p)
+    hops = 2 * (fill + stalls) + (v - 1) * p * (round_size(p, m) <= p)
     full = (fill + gap) * f + fill * b - (np.minimum(m, p) - 1) * w + hops * h
-    steady_stalls = _stalls(p, np.where(_group(p, m) < p + 1, v * m, m)) - fill
+    steady_stalls = _stalls(p, np.where(round_size(p, m) < p + 1, v * m, m)) - fill
     full += np.maximum(2 * h - w, 0) * np.maximum(steady_stalls, 0)
-    starved = (fill + gap) * (f + b) - (v * m - 1) * w + 2 * (p * v - 1 + stalls) * h
-    return np.asarray(np.maximum(full, starved))
+    unfilled = (fill + gap) * (f + b) - (v * m - 1) * w + 2 * (p * v - 1 + stalls) * h
+    return np.asarray(np.maximum(full, unfilled))
 
 
-def _one_trip(p: Array, m: Array, f: Array, b: Array) -> Array:
-    """Down and up the V and back, when there are no more microbatches than ranks."""
+def _unfilled_v(p: Array, m: Array, f: Array, b: Array) -> Array:
+    """Idle time of a V-shaped schedule that has no more microbatches than ranks.
+
+    A microbatch passes from the first rank to the last and back, once forward and once backward.
+    """
     missing = np.maximum(p - m, 0)
     return np.asarray(2 * missing * f + 2 * (p - 1) * b + (p - 1 - missing) * np.maximum(f - b, 0))
 
 
 def _zbv(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array) -> Array:
+    """ZB-V: each rank has an early and a late chunk, and weight gradients are deferred."""
     fill, w = p - 1, np.minimum(w, f)
     spare = np.clip(m - p, 0, fill)  # microbatches past pp, whose weight gradients fill the first wait
-    waiting = _one_trip(p, m, f, b) - 2 * spare * w + (4 * fill + 2 * np.maximum(spare - 1, 0)) * h
+    waiting = _unfilled_v(p, m, f, b) - 2 * spare * w + (4 * fill + 2 * np.maximum(spare - 1, 0)) * h
     filled = fill * b + (fill - spare) * (b - w) + (4 * fill - 2 + spare) * h
     return np.asarray(np.maximum(waiting, filled + (fill + spare - 1) * np.maximum(f - b, 0)))
 
 
 def _dualpipe(p: Array, v: Array, m: Array, f: Array, b: Array, w: Array, h: Array) -> Array:
-    """A forward and a backward run as one piece, so that hops stall it as they do 1F1B."""
+    """DualPipeV runs a forward and a backward pass as one piece, so hops stall it as they do 1F1B."""
     fill = p - 1
     paired = np.maximum((fill - 1) * f + 2 * fill * b, 2 * fill * f + fill * b - 2 * fill * h)
     paired -= 2 * (np.minimum(m, 2 * p) - p - 1) * np.minimum(w, f)
     return np.asarray(
-        np.where(m > p, paired, _one_trip(p, m, f, b)) + fill * w + (4 * fill + 2 * _stalls(p, m)) * h
+        np.where(m > p, paired, _unfilled_v(p, m, f, b)) + fill * w + (4 * fill + 2 * _stalls(p, m)) * h
     )
+
+
+def _warmup_forwards(schedule: Array, pp: Array, vpp: Array, microbatches: Array, rank: Array) -> Array:
+    """Forward passes that a rank runs before it settles into one forward and one backward by turns."""
+    later_ranks = pp - 1 - rank
+    # The interleaved schedule runs twice as far ahead, so that sends can overlap (Narayanan et al. 2021).
+    ahead = np.where((schedule == INTERLEAVED) & (vpp > 1), 2 * later_ranks, later_ranks)
+    return np.asarray((vpp - 1) * np.ceil(round_size(pp, microbatches)) + ahead)
 
 
 def chunks_in_flight(
     schedule: ArrayLike, pp: ArrayLike, vpp: ArrayLike, microbatches: ArrayLike, rank: ArrayLike
 ) -> Array:
-    """The most chunk-microbatches that a rank holds between a forward and its weight gradient."""
-    code, p, v, m, r = map(np.asarray, (schedule, pp, vpp, microbatches, rank))
-    after = p - 1 - r
-    # Interleaving warms up twice as far ahead; zero-bubble keeps `rank` more for their weight gradients.
-    lead = after + after * ((code == INTERLEAVED) & (v > 1)) + r * (code == ZERO_BUBBLE)
-    held = np.where(code == GPIPE, m, (v - 1) * np.ceil(_group(p, m)) + lead + 1)
-    if (code >= ZBV).any():
-        held = np.where(code >= ZBV, np.minimum(2 * p + (code == DUALPIPE), m + r + 1), held)
-    return np.asarray(np.minimum(held, v * m), dtype=np.int64)
+    """The most forward passes of a chunk whose activations a rank holds at once."""
+    schedule, pp, vpp, microbatches, rank = map(np.asarray, (schedule, pp, vpp, microbatches, rank))
+    in_flight = _warmup_forwards(schedule, pp, vpp, microbatches, rank) + 1
+    # Zero-bubble defers `rank` weight gradients, each of which keeps its activations.
+    in_flight = in_flight + rank * (schedule == ZERO_BUBBLE)
+    in_flight = np.where(schedule == GPIPE, vpp * microbatches, in_flight)
+    if (v_shaped := (schedule == ZBV) | (schedule == DUALPIPE)).any():
+        full_v = 2 * pp + (schedule == DUALPIPE)
+        in_flight = np.where(v_shaped, np.minimum(full_v, microbatches + rank + 1), in_flight)
+    return np.asarray(np.minimum(in_flight, vpp * microbatches), dtype=np.int64)

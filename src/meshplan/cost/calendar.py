@@ -70,13 +70,15 @@ def checkpoint_interval_s(chips: int, reliability: Reliability) -> float:
 
 def goodput(chips: int, reliability: Reliability) -> float:
     """The share of calendar time that goes into work that is kept."""
-    mtbf, interval = _cluster_mtbf_s(chips, reliability), checkpoint_interval_s(chips, reliability)
-    restart, attempt = reliability.restart_minutes * 60, interval + reliability.checkpoint_seconds
+    mtbf = _cluster_mtbf_s(chips, reliability)
+    interval = checkpoint_interval_s(chips, reliability)
+    restart = reliability.restart_minutes * 60
+    attempt = interval + reliability.checkpoint_seconds
     if (restart + attempt) / mtbf > _HOPELESS:
         raise NoAnswerError(
             f"The run never finishes: {chips:,} chips fail every {seconds(mtbf)}, but restarting and "
             f"reaching a checkpoint takes {seconds(restart + attempt)}. Use fewer chips, a longer "
-            "--mtbf-hours, or quicker restarts and checkpoints."
+            "mean time between failures, or quicker restarts and checkpoints."
         )
     return interval / (mtbf * math.exp(restart / mtbf) * math.expm1(attempt / mtbf))
 
@@ -104,7 +106,7 @@ def _assumptions(cluster: Cluster, price: float | None, reliability: Reliability
         scaled = f", scaled by speed and memory bandwidth from ${ASSUMED_H100_PRICE:.2f} for an H100"
         sentences.append(
             f"The price of ${assumed_price(cluster):.2f} a chip-hour is an assumption"
-            f"{'' if cluster.hardware == 'h100' else scaled}. Give yours with --price."
+            f"{'' if cluster.hardware == 'h100' else scaled}. Give your own price to replace it."
         )
     return tuple(sentences)
 
@@ -119,7 +121,8 @@ def training_run(
     """The expected calendar time and cost of training on `tokens` at a steady speed."""
     reliability = reliability or Reliability()
     price = assumed_price(cluster) if price_per_chip_hour is None else price_per_chip_hour
-    ideal_s, share = tokens / tokens_per_s, goodput(cluster.chips, reliability)
+    ideal_s = tokens / tokens_per_s
+    share = goodput(cluster.chips, reliability)
     calendar_s = ideal_s / share
     chip_hours = calendar_s / 3600 * cluster.chips
     return TrainingRun(

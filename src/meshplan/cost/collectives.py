@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshplan.catalog.hardware import LARGEST_HOST
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.machine import Machine
 from meshplan.cost.table import Constants
-from meshplan.cost.tree import Column, some
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,18 @@ def _torus_axes(machine: Machine, span: Span) -> Column:
     return np.maximum(machine.axes * np.log(span.inside) / np.log(np.maximum(machine.domain, 2)), 1.0)
 
 
-def inside_rate(machine: Machine, k: Constants, span: Span) -> Column:
+def scale_up_rate(machine: Machine, k: Constants, span: Span) -> Column:
     rate = machine.up_bandwidth * np.where(machine.pcie, k["pcie_efficiency"], k["scale_up_efficiency"])
-    if some(machine.mesh):
+    if any_job(machine.mesh):
         peers = np.maximum(span.inside - 1, 1) / np.maximum(machine.domain - 1, 1)
         rate = rate * np.where(machine.mesh, np.minimum(peers, 1.0), 1.0)
-    if some(machine.torus):
+    if any_job(machine.torus):
         links = _torus_axes(machine, span) * np.where(machine.wraps, 2.0, k["open_axis_links"])
         rate = np.where(machine.torus, machine.up_bandwidth * links * k["torus_efficiency"], rate)
     return rate
 
 
-def outside_rate(machine: Machine, k: Constants, span: Span) -> Column:
+def scale_out_rate(machine: Machine, k: Constants, span: Span) -> Column:
     """One chip's share of the network, which congests as a group spreads over more of it."""
     efficiency = np.where(machine.torus, k["dcn_efficiency"], k["scale_out_efficiency"])
     return machine.out_bandwidth * efficiency / (1 + k["congestion"] * np.log2(span.domains))
@@ -69,28 +69,28 @@ def _latency(machine: Machine, k: Constants, span: Span) -> Column:
     return (span.size > 1) * (k["collective_latency"] + np.where(machine.torus, on_torus, ring)) * measured
 
 
-def gather_route(machine: Machine, k: Constants, span: Span) -> Route:
+def all_gather_route(machine: Machine, k: Constants, span: Span) -> Route:
     """An all-gather or a reduce-scatter, per byte of the whole array. An all-reduce is one of each."""
     ring = (span.size - 1) / span.size
-    inside = ring * (span.inside > 1) / (inside_rate(machine, k, span) * k["measured_inside_gather"])
+    inside = ring * (span.inside > 1) / (scale_up_rate(machine, k, span) * k["measured_inside_gather"])
     # A GPU ring carries every shard across each node's edge; a torus reduces within the slice first.
     crossing = np.where(machine.torus, (span.domains - 1) / span.domains, ring * (span.domains > 1))
-    outside = crossing / (span.inside * outside_rate(machine, k, span) * k["measured_outside_gather"])
+    outside = crossing / (span.inside * scale_out_rate(machine, k, span) * k["measured_outside_gather"])
     return Route(np.maximum(inside, outside), _latency(machine, k, span))
 
 
-def exchange_route(machine: Machine, k: Constants, span: Span) -> Route:
+def all_to_all_route(machine: Machine, k: Constants, span: Span) -> Route:
     """An all-to-all, per byte that one rank has to deliver."""
     hops: Column = 1.0
-    if some(machine.torus):
+    if any_job(machine.torus):
         # A byte travels a quarter of the way round each axis, and takes a link at every hop.
         axes = _torus_axes(machine, span)
         hops = np.where(machine.torus, np.maximum(axes * span.inside ** (1 / axes) / 4, 1.0), 1.0)
-    fast = inside_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
-    slow = outside_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
+    fast = scale_up_rate(machine, k, span) * k["all_to_all_inside"] * k["measured_inside_exchange"]
+    slow = scale_out_rate(machine, k, span) * k["all_to_all_outside"] * k["measured_outside_exchange"]
     inside = hops * (span.inside - 1) / span.inside / fast
     outside = (span.domains - 1) / span.domains / slow
-    return Route(np.maximum(inside, outside), _exchange_latency(k, span))
+    return Route(np.maximum(inside, outside), _all_to_all_latency(k, span))
 
 
 def forwarding_route(machine: Machine, k: Constants, span: Span, copies: Column) -> Route:
@@ -103,14 +103,15 @@ def forwarding_route(machine: Machine, k: Constants, span: Span, copies: Column)
         reached = places * (1 - (1 - 1 / places) ** copies)
         return reached * (places - 1) / places / np.maximum(copies, 1)
 
-    links = inside_rate(machine, k, span) / k["scale_up_efficiency"]
+    links = scale_up_rate(machine, k, span) / k["scale_up_efficiency"]
     fast = np.minimum(links * k["forwarding_inside"] * k["measured_inside_exchange"], machine.up_bandwidth)
-    slow = outside_rate(machine, k, span) * k["forwarding_outside"] * k["measured_outside_exchange"]
-    inside, outside = sent(span.size) * (span.inside > 1) / fast, sent(span.domains) / slow
-    return Route(np.hypot(inside, outside), _exchange_latency(k, span))
+    slow = scale_out_rate(machine, k, span) * k["forwarding_outside"] * k["measured_outside_exchange"]
+    inside = sent(span.size) * (span.inside > 1) / fast
+    outside = sent(span.domains) / slow
+    return Route(np.hypot(inside, outside), _all_to_all_latency(k, span))
 
 
-def _exchange_latency(k: Constants, span: Span) -> Column:
+def _all_to_all_latency(k: Constants, span: Span) -> Column:
     return (span.size > 1) * k["collective_latency"] * (1 + np.log2(span.size))
 
 
@@ -118,8 +119,8 @@ def send_route(machine: Machine, k: Constants, stride: Column, size: Column) -> 
     """A send to the next of `size` ranks, over the slowest link on the way."""
     crosses = stride * size > machine.domain
     pair = Span(2.0, 2.0, 1.0)
-    inside = inside_rate(machine, k, pair) * k["measured_inside_gather"]
-    outside = outside_rate(machine, k, pair) * k["measured_outside_gather"]
+    inside = scale_up_rate(machine, k, pair) * k["measured_inside_gather"]
+    outside = scale_out_rate(machine, k, pair) * k["measured_outside_gather"]
     return Route(1 / np.where(crosses, np.minimum(inside, outside), inside), k["collective_latency"])
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshplan.cost.collectives import exchange_route, exposed, gather_route, send_route, span_of
+from meshplan.cost.arrays import Column, any_job
+from meshplan.cost.collectives import all_gather_route, all_to_all_route, exposed, send_route, span_of
 from meshplan.cost.operations import Collective, Operation, Passes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, some
 
 
 def key_value_bytes(jobs: Jobs) -> Column:
@@ -29,19 +29,23 @@ def _uses(jobs: Jobs, exchange: str) -> Column:
     return jobs.recipe.has("cp_exchange", exchange) & (jobs.layout.cp > 1)
 
 
-def cp_operations(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
-    machine, cp, tp, again = jobs.machine, jobs.layout.cp, jobs.layout.tp, redone.attention
+def cp_operations(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:
+    machine, cp, tp, again = jobs.machine, jobs.layout.cp, jobs.layout.tp, recomputed.attention
     span = span_of(machine, cp, tp)
-    if some(ring := _uses(jobs, "ring")):  # on the way back, gradients travel with the keys and values
-        sent, route = key_value_bytes(jobs) * (1 - 1 / cp), send_route(machine, k, tp, cp)
-        yield Collective(Passes(1.0, 2.0, redone=again) * ring, "cp", "send_recv", sent, route, cp - 1)
-    if some(gathers := _uses(jobs, "all-gather")):
-        size, route = key_value_bytes(jobs), gather_route(machine, k, span)
-        runs = Passes(1.0, np.logical_not(jobs.runtime.keeps_gathered_input), redone=again + redone.alternate)
+    if any_job(ring := _uses(jobs, "ring")):  # on the way back, gradients travel with the keys and values
+        sent = key_value_bytes(jobs) * (1 - 1 / cp)
+        route = send_route(machine, k, tp, cp)
+        yield Collective(Passes(1.0, 2.0, recomputed=again) * ring, "cp", "send_recv", sent, route, cp - 1)
+    if any_job(gathers := _uses(jobs, "all-gather")):
+        size, route = key_value_bytes(jobs), all_gather_route(machine, k, span)
+        runs = Passes(
+            1.0, np.logical_not(jobs.runtime.keeps_gathered_input), recomputed=again + recomputed.alternate
+        )
         yield Collective(runs * gathers, "cp", "all_gather", size, route)
         yield Collective(Passes(backward=gathers), "cp", "reduce_scatter", size, route)
-    if some(swaps := _uses(jobs, "all-to-all")):
-        runs, route = Passes(1.0, 1.0, redone=again) * swaps, exchange_route(machine, k, span)
+    if any_job(swaps := _uses(jobs, "all-to-all")):
+        runs = Passes(1.0, 1.0, recomputed=again) * swaps
+        route = all_to_all_route(machine, k, span)
         yield Collective(runs, "cp", "all_to_all", _swapped_bytes(jobs), route, 4.0)
 
 
@@ -57,7 +61,9 @@ def exposed_cp(jobs: Jobs, k: Constants, traffic: Passes, attention: Passes) -> 
     """A ring hides behind attention. Ranks that gather wait for whichever has most of the causal triangle."""
     share = _uses(jobs, "ring") * k["cp_overlap"]
     forward = exposed(traffic.forward, attention.forward, share)
-    redone = traffic.redone * (forward / np.maximum(traffic.forward, 1e-30))
+    recomputed = traffic.recomputed * (forward / np.maximum(traffic.forward, 1e-30))
     uneven = _uses(jobs, "all-gather") * k["cp_imbalance"] * (1 - 1 / jobs.layout.cp)
     waiting: Passes = attention * uneven
-    return waiting + Passes(forward, exposed(traffic.backward, attention.backward, share), redone=redone)
+    return waiting + Passes(
+        forward, exposed(traffic.backward, attention.backward, share), recomputed=recomputed
+    )

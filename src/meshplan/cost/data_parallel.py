@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from meshplan.cost.collectives import gather_route, send_route
+from meshplan.cost.arrays import Column, any_job
+from meshplan.cost.collectives import all_gather_route, send_route
 from meshplan.cost.footprint import Footprint, Params
 from meshplan.cost.layer import part_counts
 from meshplan.cost.offload import offloads
-from meshplan.cost.operations import Collective, HostTransfer, MemoryPass, Operation, Passes
+from meshplan.cost.operations import Collective, CollectiveKind, HostTransfer, MemoryPass, Operation, Passes
 from meshplan.cost.optimizers import muon_collectives, muon_matmuls
 from meshplan.cost.sharding import GATHERED_CHUNKS, Group, State, reduces_every_microbatch, regathers
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tensor_parallel import tp_route
-from meshplan.cost.tree import Column, some
 from meshplan.spec.columns import INTERLEAVED
 
 _SCALARS = 8.0  # bytes of the loss and of the gradient's norm
@@ -23,7 +23,10 @@ _SCALARS = 8.0  # bytes of the loss and of the gradient's norm
 
 @dataclass(frozen=True)
 class StateOperations:
-    """An operation's pass says what it can hide behind. Reducing over replicas comes last, in `weight`."""
+    """Grouped by how often they run. An operation can overlap the pass that it is listed under.
+
+    The all-reduce over replicas comes last, so it is listed under `weight`.
+    """
 
     each_microbatch: list[Operation] = field(default_factory=list)
     once: list[Operation] = field(default_factory=list)
@@ -32,14 +35,14 @@ class StateOperations:
     refetch_ends: list[Operation] = field(default_factory=list)  # and these `ends_refetch_count` times
 
 
-def _schedule(operations: StateOperations, each: Column, operation: Collective | HostTransfer) -> None:
+def _add(operations: StateOperations, each: Column, operation: Collective | HostTransfer) -> None:
     """Add an operation that runs for every microbatch where `each`, and elsewhere once a step."""
     for listed, chosen in ((operations.each_microbatch, each), (operations.once, np.logical_not(each))):
-        if some(chosen) and some(operation.runs.total):
+        if any_job(chosen) and any_job(operation.runs.total):
             listed.append(replace(operation, runs=operation.runs * chosen))
 
 
-def _share(
+def _add_group_traffic(
     jobs: Jobs,
     k: Constants,
     operations: StateOperations,
@@ -49,56 +52,56 @@ def _share(
     head: Params,
     calls: Column,
 ) -> None:
-    """Add the gathers and reductions of one group's `params`. The `head` stays gathered between passes."""
-    layout, runtime, shared = jobs.layout, jobs.runtime, group.shards.size > 1
+    """Add the all-gathers and reductions of one group's `params`. The `head` stays gathered between
+    passes."""
+    layout, runtime = jobs.layout, jobs.runtime
     weights, gradients = state.total("gathered", params), state.total("wire", params)
-    route, eager = (
-        gather_route(jobs.machine, k, group.shards),
-        runtime.syncs_each_microbatch & (layout.pp == 1),
-    )
-    gathers, again, each = shared & (layout.zero > 0), regathers(jobs), reduces_every_microbatch(jobs) | eager
+    route = all_gather_route(jobs.machine, k, group.shards)
+
+    def collective(runs: Passes, kind: CollectiveKind, size: Column) -> Collective:
+        return Collective(runs, "dp", kind, size, route, calls)
+
+    has_peers = group.shards.size > 1
+    gathers = has_peers & (layout.zero > 0)
+    each_pass = regathers(jobs)
+    always_syncs = runtime.syncs_each_microbatch & (layout.pp == 1)
+    _add(operations, each_pass | always_syncs, collective(Passes(forward=gathers), "all_gather", weights))
+    freed = weights - state.total("gathered", head)
+    _add(operations, True, collective(Passes(backward=gathers & each_pass), "all_gather", freed))
+
+    reduces_each = reduces_every_microbatch(jobs) | always_syncs
     whole = layout.zero <= runtime.all_reduces_up_to
-    _schedule(
-        operations, again | eager, Collective(Passes(gathers), "dp", "all_gather", weights, route, calls)
+    _add(operations, reduces_each, collective(Passes(backward=has_peers & whole), "all_reduce", gradients))
+    _add(
+        operations, reduces_each, collective(Passes(backward=has_peers & ~whole), "reduce_scatter", gradients)
     )
-    rest = weights - state.total("gathered", head)
-    _schedule(
-        operations, True, Collective(Passes(backward=gathers & again), "dp", "all_gather", rest, route, calls)
-    )
-    _schedule(
-        operations,
-        each,
-        Collective(Passes(backward=shared & whole), "dp", "all_reduce", gradients, route, calls),
-    )
-    _schedule(
-        operations,
-        each,
-        Collective(Passes(backward=shared & ~whole), "dp", "reduce_scatter", gradients, route, calls),
-    )
-    if some(replicated := group.replicas.size > 1):
-        shard, across = gradients / group.shards.size, gather_route(jobs.machine, k, group.replicas)
-        _schedule(
-            operations, eager, Collective(Passes(weight=replicated), "dp", "all_reduce", shard, across, calls)
+    if any_job(replicated := group.replicas.size > 1):
+        shard = collective(Passes(weight=replicated), "all_reduce", gradients / group.shards.size)
+        _add(
+            operations, always_syncs, replace(shard, route=all_gather_route(jobs.machine, k, group.replicas))
         )
-    if some(refetches := gathers & runtime.fsdp2 & (layout.pp > 1)):
-        ends, runs = state.total("gathered", Params(ends=params.ends)), Passes(refetches)
-        operations.refetch.append(Collective(runs, "dp", "all_gather", weights - ends, route, calls))
-        operations.refetch_ends.append(Collective(runs, "dp", "all_gather", ends, route, 0.0))
-    if some(copies := shared & again & runtime.fsdp2):  # into and out of its buffers, on the computing stream
+
+    if any_job(refetches := gathers & runtime.fsdp2 & (layout.pp > 1)):
+        ends = state.total("gathered", Params(ends=params.ends))
+        operations.refetch.append(collective(Passes(refetches), "all_gather", weights - ends))
+        operations.refetch_ends.append(replace(collective(Passes(refetches), "all_gather", ends), calls=0.0))
+    # FSDP2 copies weights into and out of its buffers on the computing stream, so nothing hides that.
+    if any_job(copies := has_peers & each_pass & runtime.fsdp2):
         operations.each_microbatch.append(MemoryPass(Passes(copies), weights * k["gather_copy_passes"]))
-    if some(jobs.recipe.has("optimizer", "muon")):
+    if any_job(jobs.recipe.has("optimizer", "muon")):
         matrices = params.layers + params.experts
-        operations.update.extend(
-            muon_collectives(jobs, k, group.shards, matrices, state.kinds[0].wire * shared)
-        )
+        wire_bytes = state.kinds[0].wire * has_peers
+        operations.update.extend(muon_collectives(jobs, k, group.shards, matrices, wire_bytes))
 
 
 def refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
     """How often the average chunk is gathered again, where a rank has more chunks than torch keeps.
 
-    The rank walks up its chunks and down again in each round of microbatches, and keeps three at each turn.
+    In each round of microbatches a rank runs its chunks first to last, and then last to first. Only the three
+    nearest to each change of direction are still gathered when they are needed again.
     """
-    layout, rounds = jobs.layout, np.maximum(np.floor(jobs.microbatches / jobs.layout.pp), 1)
+    layout = jobs.layout
+    rounds = np.maximum(np.floor(jobs.microbatches / jobs.layout.pp), 1)
     runs_ahead = (layout.schedule == INTERLEAVED) & (2 * rank < layout.pp)
     gathers = (
         GATHERED_CHUNKS + 2 * rounds * (layout.vpp - GATHERED_CHUNKS) + 2 * (rounds > 1) * (1 + runs_ahead)
@@ -107,41 +110,41 @@ def refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
 
 
 def ends_refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
-    """The same for the chunk that has the embedding, on rank 0, or else the head. Each is far from one
-    turn."""
-    layout, rounds = jobs.layout, np.maximum(np.floor(jobs.microbatches / jobs.layout.pp), 1)
+    """The same for the chunk with the embedding on rank 0, and for the chunk with the head on other ranks."""
+    layout = jobs.layout
+    rounds = np.maximum(np.floor(jobs.microbatches / jobs.layout.pp), 1)
     settles = (layout.schedule != INTERLEAVED) & (layout.vpp == GATHERED_CHUNKS + 1)
     first = np.minimum(rounds + (rounds > 1), np.where(settles, 2, np.inf))
     return (layout.vpp > GATHERED_CHUNKS) * np.where(rank == 0, first, rounds - 1)
 
 
-def _across_the_model(
-    jobs: Jobs, k: Constants, held: Footprint, state: State, stage: Stage, operations: StateOperations
+def _add_shared_weight_traffic(
+    jobs: Jobs, k: Constants, footprint: Footprint, state: State, stage: Stage, operations: StateOperations
 ) -> None:
     """Gradients of the weights that several tensor-parallel ranks, or both ends of a pipeline, hold."""
     model, layout, trained = jobs.model, jobs.layout, jobs.trains_weights
-    if some(split := (layout.tp > 1) & trained):
-        counts, each = part_counts(jobs, stage.layers, stage.leading), reduces_every_microbatch(jobs)
+    if any_job(split := (layout.tp > 1) & trained):
+        counts = part_counts(jobs, stage.layers, stage.leading)
+        each = reduces_every_microbatch(jobs)
         # With sp, every replicated weight sees different tokens on each rank. Without, only q/k norms do.
         whole = sum(count * part.whole_params for part, count in zip(model.parts, counts, strict=True))
         norms = counts[0] * (model.mixer.normed > 0) * 2 * model.mixing.qk_dim
-        params = np.where(layout.sp, whole + stage.predicts * model.output_params, norms)
+        params = np.where(layout.sp, whole + stage.has_head * model.output_params, norms)
         is_summed = (layout.pp > 1) | (np.logical_not(each) & (jobs.microbatches > 1))
         size = params * np.where(is_summed, state.kinds[0].wire, jobs.machine.element_bytes)
-        _schedule(
-            operations, each, Collective(Passes(weight=split), "dp", "all_reduce", size, tp_route(jobs, k))
-        )
-    if some(tied := model.tied & (stage.embeds ^ stage.predicts) & trained):
-        table = state.total("wire", held.table) / np.where(
+        _add(operations, each, Collective(Passes(weight=split), "dp", "all_reduce", size, tp_route(jobs, k)))
+    if any_job(tied := model.tied & (stage.has_embedding ^ stage.has_head) & trained):
+        embedding = state.total("wire", footprint.embedding) / np.where(
             jobs.runtime.fsdp2, state.ordinary.shards.size, 1.0
         )
         route = send_route(jobs.machine, k, layout.dp * layout.cp * layout.tp, layout.pp)
-        operations.update.append(Collective(Passes(weight=tied), "pp", "send_recv", table, route))
+        operations.update.append(Collective(Passes(weight=tied), "pp", "send_recv", embedding, route))
 
 
-def _offload(jobs: Jobs, state: State, params: Params, operations: StateOperations) -> None:
-    weights, gradients = state.total("host_weights", params), state.total("host_gradients", params)
-    _schedule(operations, regathers(jobs), HostTransfer(Passes(1.0, regathers(jobs)), weights))
+def _add_offload_traffic(jobs: Jobs, state: State, params: Params, operations: StateOperations) -> None:
+    weights = state.total("host_weights", params)
+    gradients = state.total("host_gradients", params)
+    _add(operations, regathers(jobs), HostTransfer(Passes(1.0, regathers(jobs)), weights))
     operations.each_microbatch.append(HostTransfer(Passes(backward=1.0), gradients))
     # The host's update needs the gradients, and returns the weights. A compiler fetches the state instead.
     updated = state.total("updated", params) * jobs.machine.element_bytes * offloads(jobs, "optimizer")
@@ -161,7 +164,7 @@ def _update(jobs: Jobs, k: Constants, state: State, stage: Stage, params: Params
     )
     passes = np.where(jobs.runtime.whole_graph, k["whole_graph_update_passes"], k["update_passes"])
     yield MemoryPass(Passes(weight=on_chip), touched * passes)
-    if some(jobs.recipe.has("optimizer", "muon")):
+    if any_job(jobs.recipe.has("optimizer", "muon")):
         layout, (ordinary, experts, *_) = jobs.layout, state.kinds
         shares = ordinary.updated / layout.tp, experts.updated / (layout.ep * layout.etp)
         for part, count in zip(jobs.model.parts, part_counts(jobs, stage.layers, stage.leading), strict=True):
@@ -169,17 +172,21 @@ def _update(jobs: Jobs, k: Constants, state: State, stage: Stage, params: Params
 
 
 def state_operations(
-    jobs: Jobs, k: Constants, held: Footprint, state: State, stage: Stage
+    jobs: Jobs, k: Constants, footprint: Footprint, state: State, stage: Stage
 ) -> StateOperations:
-    operations, params = StateOperations(), held.params_of(jobs, stage)
-    head = held.outputs * stage.predicts
-    _share(jobs, k, operations, state, state.ordinary, replace(params, experts=0.0), head, stage.layers)
-    if some(jobs.model.top_k):
+    operations, params = StateOperations(), footprint.params_of(jobs, stage)
+    head = footprint.outputs * stage.has_head
+    _add_group_traffic(
+        jobs, k, operations, state, state.ordinary, replace(params, experts=0.0), head, stage.layers
+    )
+    if any_job(jobs.model.top_k):
         calls = stage.layers * (jobs.model.top_k > 0)
-        _share(jobs, k, operations, state, state.experts, Params(experts=params.experts), Params(), calls)
-    _across_the_model(jobs, k, held, state, stage, operations)
-    if some(offloads(jobs, "optimizer") | offloads(jobs, "weights")):
-        _offload(jobs, state, params, operations)
+        _add_group_traffic(
+            jobs, k, operations, state, state.experts, Params(experts=params.experts), Params(), calls
+        )
+    _add_shared_weight_traffic(jobs, k, footprint, state, stage, operations)
+    if any_job(offloads(jobs, "optimizer") | offloads(jobs, "weights")):
+        _add_offload_traffic(jobs, state, params, operations)
     runs = Passes(weight=jobs.machine.chips > 1)
     operations.update.append(Collective(runs, "dp", "all_reduce", _SCALARS, tp_route(jobs, k), calls=0.0))
     operations.update.extend(_update(jobs, k, state, stage, params))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from meshplan.cost.tree import Column
+from meshplan.cost.arrays import Column
 from meshplan.spec.model import PASSES, Model
 from meshplan.spec.module_names import BY_FAMILY
 from meshplan.spec.tensors import AttentionCore, Part, Routing, Tensor
@@ -130,11 +130,12 @@ def _matrices_by_target(part: Part) -> Iterator[tuple[str, Tensor, int]]:
 
 def _adapters(parts: Counter[Part], model: Model) -> tuple[Adapter, ...]:
     sums = {target: [0.0] * 7 for target in LAYER_TARGETS}
-    followers = {target for held in BY_FAMILY.get(model.family or "", {}).values() for target in held[1:]}
+    followers = {target for fused in BY_FAMILY.get(model.family or "", {}).values() for target in fused[1:]}
     for part, number in parts.items():
         for target, tensor, outputs in _matrices_by_target(part):
             inputs, plain = tensor.shape[-1], not tensor.experts
-            merged, stacked = plain and target in followers, model.gated and target in ("gate", "up")
+            merged = plain and target in followers
+            stacked = model.gated and target in ("gate", "up")
             added = (
                 *(plain, plain * inputs, plain * outputs, tensor.experts * (inputs + outputs)),
                 *(merged, merged * inputs, stacked * tensor.experts * outputs),
@@ -159,7 +160,8 @@ def _part_shape(parts: Counter[Part], model: Model) -> PartShape:
     counts: dict[Weight, float] = {}
     for t, weight in tensors:
         if t.role == "matmul":
-            rows, columns = float(t.shape[0]), t.flops / (2 * t.uses * t.shape[0])
+            rows = float(t.shape[0])
+            columns = t.flops / (2 * t.uses * t.shape[0])
             shape = Weight(rows, columns, t.split == "column", t.split == "row", t.experts > 0, float(t.uses))
             counts[shape] = counts.get(shape, 0.0) + weight
     extra = sum(part.extra_saved * number for part, number in parts.items()) / total
@@ -217,7 +219,7 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
     sparse = Counter({part: number for part, number in forwards.items() if part.routing})
     routing = next((part.routing for part in sparse), None) or Routing(1, 0, 0)
     first_sparse = next((i for i, block in enumerate(blocks) if block.feed_forward in sparse), 0)
-    table = model.vocab * model.hidden
+    embedding = model.vocab * model.hidden
     return Dimensions(
         layers=float(model.layers),
         leading_dense=float(
@@ -238,8 +240,8 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
         experts=float(routing.experts),
         top_k=float(routing.top_k),
         routed_width=float(routing.width),
-        input_params=float(sum(tensor.params for tensor in model.input_tensors) - table),
-        output_params=float(sum(t.params for t in (*model.output_tensors, *model.mtp_tensors)) - table),
+        input_params=float(sum(tensor.params for tensor in model.input_tensors) - embedding),
+        output_params=float(sum(t.params for t in (*model.output_tensors, *model.mtp_tensors)) - embedding),
         matmul_flops=model.flops_per_token(seq_len) / PASSES
         - sum(n * b.mixing_flops(seq_len) for b, n in model.block_counts),
         flops_per_token=float(model.flops_per_token(seq_len)),

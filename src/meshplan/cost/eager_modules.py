@@ -5,13 +5,13 @@ Nothing here is fitted. Each term is a tensor that `meshplan rehearse --with-tra
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job, maximum
 from meshplan.cost.context_parallel import cp_saved_bytes
 from meshplan.cost.dimensions import LAYER_TARGETS, PartShape
 from meshplan.cost.experts import routed_elements, routed_tokens
 from meshplan.cost.lora import OUTPUT_TARGETS, adapters_of, is_quantised, stacks_experts
 from meshplan.cost.optimizers import has_master
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, most, some
 from meshplan.spec.runtime import NAIVE
 
 _INPUT_TARGETS = tuple(name for name in LAYER_TARGETS if name not in OUTPUT_TARGETS)
@@ -30,7 +30,7 @@ def runs_in_fp32(jobs: Jobs) -> Column:
     return _under_autocast(jobs) & (jobs.trains_weights | jobs.recipe.has("lora_base", "fp32"))
 
 
-def stream_bytes(jobs: Jobs) -> Column:
+def residual_element_bytes(jobs: Jobs) -> Column:
     """Bytes of one element of the residual stream."""
     return np.where(runs_in_fp32(jobs), 4.0, jobs.machine.element_bytes)
 
@@ -50,7 +50,7 @@ def _norm_bytes(jobs: Jobs, size: Column) -> Column:
 def _saved_inputs(jobs: Jobs, part: PartShape, targets: tuple[str, ...], matrices: Column) -> Column:
     """How many times the input of these matmuls is kept."""
     readers = matrices * jobs.trains_weights
-    if some(jobs.recipe.lora_rank):
+    if any_job(jobs.recipe.lora_rank):
         readers = readers + adapters_of(jobs, part, targets).count
     return np.where(_copies_inputs(jobs), readers, np.minimum(readers, 1))
 
@@ -73,12 +73,12 @@ def saved_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     """What a part keeps for its backward pass, without recomputation."""
     model, size, split = jobs.model, jobs.machine.element_bytes, jobs.tokens / jobs.layout.tp
     is_mixer, has_matrices = part is model.mixer, part.split_params > 0
-    norms = _norm_bytes(jobs, stream_bytes(jobs)) * (part.norms - part.wide_qk_norms)
+    norms = _norm_bytes(jobs, residual_element_bytes(jobs)) * (part.norms - part.wide_qk_norms)
     inputs = _saved_inputs(
         jobs, part, _INPUT_TARGETS, (3.0 if is_mixer else 1.0 + model.gated) * has_matrices
     )
     saved = jobs.tokens * (model.hidden * (norms + inputs * size) + 2 * part.latent * size)
-    if some(jobs.recipe.lora_rank):
+    if any_job(jobs.recipe.lora_rank):
         saved = saved + jobs.tokens * jobs.recipe.lora_rank * adapters_of(jobs, part).count * size
     last = _saved_inputs(jobs, part, OUTPUT_TARGETS, 1.0 * has_matrices)
     if is_mixer:
@@ -91,7 +91,9 @@ def saved_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     activations = last + (model.gated & ~jobs.recipe.fused_kernels)
     saved = saved + split * (part.projected + part.activated * activations) * size
     return (
-        saved + _expert_bytes(jobs, k, part) * (part.routed_params > 0) if some(part.routed_params) else saved
+        saved + _expert_bytes(jobs, k, part) * (part.routed_params > 0)
+        if any_job(part.routed_params)
+        else saved
     )
 
 
@@ -109,18 +111,22 @@ def backward_workspace(jobs: Jobs, k: Constants) -> Column:
     inner = jobs.tokens / jobs.layout.tp * np.maximum(model.dense.activated, model.sparse.activated) * widths
     in_norm = residual * _NORM_BACKWARD_BYTES * (eager & model.gated & (model.dense.norms > 1))
     routed: Column = 0.0
-    if some(model.top_k):
+    if any_job(model.top_k):
         merges = stacks_experts(jobs) & recipe.has("lora_targets", "up", "down")
         activated = routed_tokens(jobs, k) / jobs.layout.etp * model.sparse.routed_activated
-        routed = most(2 * routed_elements(jobs, k), 2 * activated, merges * model.sparse.routed_params / 3)
-    return most((inner + 3 * residual * casts) * size, in_norm, routed * size) + residual * stream_bytes(jobs)
+        routed = maximum(2 * routed_elements(jobs, k), 2 * activated, merges * model.sparse.routed_params / 3)
+    return maximum(
+        (inner + 3 * residual * casts) * size, in_norm, routed * size
+    ) + residual * residual_element_bytes(jobs)
 
 
 def head_gradient_bytes(jobs: Jobs) -> Column:
     """What a chunked loss holds of the head's gradient: an fp32 sum, and its copy in the weights' type."""
-    table = jobs.model.vocab * jobs.model.hidden / jobs.layout.tp * jobs.trains_weights
+    embedding = jobs.model.vocab * jobs.model.hidden / jobs.layout.tp * jobs.trains_weights
     return (
-        table * jobs.recipe.has("loss", "chunked") * (4.0 + jobs.machine.element_bytes * ~runs_in_fp32(jobs))
+        embedding
+        * jobs.recipe.has("loss", "chunked")
+        * (4.0 + jobs.machine.element_bytes * ~runs_in_fp32(jobs))
     )
 
 
@@ -128,12 +134,12 @@ def loss_bytes(jobs: Jobs, whole_loss: Column) -> Column:
     """At the fullest point between the last layer and its backward pass. `whole_loss` is for whole logits."""
     model, size, chunked = jobs.model, jobs.machine.element_bytes, jobs.recipe.has("loss", "chunked")
     residual, tile = jobs.tokens * model.hidden, jobs.runtime.loss_tile
-    # A tile is worked on in place. Liger's chunks have about as many logits as the stream has elements.
+    # A tile is worked on in place. Liger's chunks have about as many logits as the residual has elements.
     logits = np.where(tile > 0, np.minimum(jobs.tokens, _TILE_TOKENS) * tile / _TILE_TOKENS, residual) * size
     in_chunks = logits + residual * (4.0 + 2 * size) + head_gradient_bytes(jobs)
     whole = (
         whole_loss + (model.caps_logits * jobs.tokens * model.vocab + residual * jobs.trains_weights) * size
     )
     in_norm = residual * _NORM_BACKWARD_BYTES * (~jobs.recipe.fused_kernels & model.gated)
-    saved = residual * _norm_bytes(jobs, stream_bytes(jobs))
+    saved = residual * _norm_bytes(jobs, residual_element_bytes(jobs))
     return saved + np.maximum(np.where(chunked, in_chunks, whole), in_norm)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.eager_modules import head_gradient_bytes, runs_in_fp32
 from meshplan.cost.operations import (
     BACKWARD,
@@ -20,12 +21,11 @@ from meshplan.cost.optimizers import moment_bytes
 from meshplan.cost.rank import Rank
 from meshplan.cost.sharding import regathers
 from meshplan.cost.sharding_memory import COPIES
-from meshplan.cost.tree import Column, some
 from meshplan.spec.columns import FULL
 
 # Elements, by default: deepspeed/runtime/zero/config.py.
 _BUCKET, _LIVE_PARAMETERS, _SUB_GROUP = 5e8, 1e9, 1e9
-_TABLE_GRADIENT, _BUCKETS = "the embedding's gradient", "communication buckets"
+_EMBEDDING_GRADIENT, _BUCKETS = "the embedding's gradient", "communication buckets"
 
 
 def _unsharded(rank: Rank, applies: Column) -> Iterator[Buffer]:
@@ -33,22 +33,27 @@ def _unsharded(rank: Rank, applies: Column) -> Iterator[Buffer]:
     yield Buffer(_BUCKETS, (applies & (jobs.layout.dp > 1)) * rank.whole("gradients"))  # DDP's
     # The Trainer has bitsandbytes keep the embedding's moments in fp32.
     widened = applies & jobs.recipe.has("optimizer_state", "8bit") & jobs.recipe.has("optimizer", "adamw")
-    extra = (8.0 - moment_bytes(jobs, in_layers=False)) * rank.table("updated")
+    extra = (8.0 - moment_bytes(jobs, in_layers=False)) * rank.embedding("updated")
     yield Buffer("optimizer state", widened * extra, kind="optimizer")
     # A tied head's gradient waits for the embedding's, and their sum is a third tensor.
-    table, tied = applies * rank.table("gradients"), jobs.model.tied
-    yield Buffer(_TABLE_GRADIENT, tied * table, (TOP_LAYER, BOTTOM_LAYER))
+    embedding = applies * rank.embedding("gradients")
+    tied = jobs.model.tied
+    yield Buffer(_EMBEDDING_GRADIENT, tied * embedding, (TOP_LAYER, BOTTOM_LAYER))
     yield Buffer(
-        _TABLE_GRADIENT, tied * table + (1 + tied) * (table - applies * rank.table("fresh")), (EMBEDDING,)
+        _EMBEDDING_GRADIENT,
+        tied * embedding + (1 + tied) * (embedding - applies * rank.embedding("fresh")),
+        (EMBEDDING,),
     )
-    if some(dropped := applies & fp32 & (jobs.layout.recompute == FULL)):
+    if any_job(dropped := applies & fp32 & (jobs.layout.recompute == FULL)):
         # Autocast's copies of the weights go when the forward pass ends, unless autograd has saved them.
         copies = dropped * rank.whole("copies")
-        yield Buffer(COPIES, -np.minimum(copies, head_gradient_bytes(jobs) + rank.held.logit_bytes), (LOSS,))
+        yield Buffer(
+            COPIES, -np.minimum(copies, head_gradient_bytes(jobs) + rank.footprint.logit_bytes), (LOSS,)
+        )
         yield Buffer(COPIES, -copies, BACKWARD[1:])
     # The embedding is only looked up, so autocast makes no copy of it.
     yield Buffer(
-        COPIES, -1.0 * (applies & fp32 & np.logical_not(jobs.model.tied)) * rank.table("copies"), EARLY
+        COPIES, -1.0 * (applies & fp32 & np.logical_not(jobs.model.tied)) * rank.embedding("copies"), EARLY
     )
 
 
@@ -61,7 +66,7 @@ def _under_deepspeed(rank: Rank, applies: Column) -> Iterator[Buffer]:
         _BUCKETS, 2 * bucket * ((zero == 1) | (zero == 2)), (HEAD, TOP_LAYER, BOTTOM_LAYER, EMBEDDING)
     )
     # Weights that the backward pass will soon need again stay gathered.
-    live = np.minimum(rank.whole("gathered"), _LIVE_PARAMETERS * size) - rank.table("gathered")
+    live = np.minimum(rank.whole("gathered"), _LIVE_PARAMETERS * size) - rank.embedding("gathered")
     yield Buffer(COPIES, (applies & (zero == 3)) * np.maximum(live, 0.0), (LOSS, HEAD))
     updated = np.maximum(rank.whole("updated"), 1.0)
     later = np.maximum(1 - _SUB_GROUP / updated, 0.0) * rank.whole("update_workspace")
@@ -77,18 +82,18 @@ def _prefetched(rank: Rank) -> Buffer:
 
 def _under_fsdp1(rank: Rank, applies: Column) -> Iterator[Buffer]:
     """To learn when a frozen layer is done, a hook holds its input and that input's gradient."""
-    held = 2 * rank.stage.layers * rank.held.boundary_bytes
-    yield Buffer("frozen layers' inputs", applies * held, (BOTTOM_LAYER,), "activations")
+    inputs = 2 * rank.stage.layers * rank.footprint.boundary_bytes
+    yield Buffer("frozen layers' inputs", applies * inputs, (BOTTOM_LAYER,), "activations")
 
 
 def eager_state_buffers(rank: Rank) -> Iterator[Buffer]:
     eager, recipe = rank.jobs.runtime.eager_modules, rank.jobs.recipe
-    if not some(eager):
+    if not any_job(eager):
         return
-    if some(unsharded := eager & ~recipe.has("sharded_by", "fsdp", "deepspeed")):
+    if any_job(unsharded := eager & ~recipe.has("sharded_by", "fsdp", "deepspeed")):
         yield from _unsharded(rank, unsharded)
     yield _prefetched(rank)
-    if some(hooked := rank.jobs.runtime.holds_frozen_inputs & ~rank.jobs.trains_weights):
+    if any_job(hooked := rank.jobs.runtime.holds_frozen_inputs & ~rank.jobs.trains_weights):
         yield from _under_fsdp1(rank, hooked)
-    if some(deepspeed := eager & recipe.has("sharded_by", "deepspeed")):
+    if any_job(deepspeed := eager & recipe.has("sharded_by", "deepspeed")):
         yield from _under_deepspeed(rank, deepspeed)

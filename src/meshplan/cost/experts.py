@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from meshplan.cost.collectives import exchange_route, exposed, forwarding_route, gather_route, span_of
+from meshplan.cost.arrays import Column, any_job
+from meshplan.cost.collectives import all_gather_route, all_to_all_route, exposed, forwarding_route, span_of
 from meshplan.cost.operations import Collective, Launches, MemoryPass, Operation, Passes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tensor_parallel import tp_route
-from meshplan.cost.tree import Column, some
 
 _DEEPEP_NODE = 8  # DeepEP uses NVLink among this many ranks, even in a larger NVLink domain
 
@@ -38,7 +38,8 @@ def routed_elements(jobs: Jobs, k: Constants) -> Column:
 
 def gathered_token_bytes(jobs: Jobs) -> Column:
     """The allgather dispatcher gives every rank the tokens of its whole group."""
-    layout, gathers = jobs.layout, jobs.recipe.has("dispatcher", "allgather")
+    layout = jobs.layout
+    gathers = jobs.recipe.has("dispatcher", "allgather")
     own = jobs.tokens / layout.tp * jobs.model.routed_width * jobs.machine.element_bytes
     return gathers * own * layout.ep * layout.etp
 
@@ -48,50 +49,52 @@ def _redoes_output(jobs: Jobs) -> Column:
     return np.logical_not(jobs.runtime.stops_recompute_early) | (jobs.model.sparse.split_params > 0)
 
 
-def _dispatch(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
+def _dispatch(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:
     """Tokens go to their experts and come back, in 16 bits whatever the precision."""
     machine, layout, recipe = jobs.machine, jobs.layout, jobs.recipe
     received = routed_elements(jobs, k) * machine.element_bytes
-    there_and_back, spread = Passes(2.0, 2.0, redone=2 * redone.moe), layout.ep > 1
-    gathers, scatters = (
-        Passes(1.0, 1.0, redone=redone.moe + redone.alternate),
-        Passes(1.0, 1.0, redone=redone.moe * _redoes_output(jobs)),
-    )
-    if some(plain := recipe.has("dispatcher", "alltoall")):
+    there_and_back = Passes(2.0, 2.0, recomputed=2 * recomputed.moe)
+    spread = layout.ep > 1
+    gathers = Passes(1.0, 1.0, recomputed=recomputed.moe + recomputed.alternate)
+    scatters = Passes(1.0, 1.0, recomputed=recomputed.moe * _redoes_output(jobs))
+    if any_job(plain := recipe.has("dispatcher", "alltoall")):
         # Under expert tensor parallelism, torch pools the tokens first; others pool the copies afterwards.
         sent = np.where(jobs.runtime.fsdp2, received, received / layout.etp)
-        route = exchange_route(machine, k, span_of(machine, layout.ep, layout.etp))
+        route = all_to_all_route(machine, k, span_of(machine, layout.ep, layout.etp))
         yield Collective(there_and_back * (plain & spread), "ep", "all_to_all", sent, route)
-        if some(pools := plain & (layout.etp > 1)):
+        if any_job(pools := plain & (layout.etp > 1)):
             pooled = np.where(jobs.runtime.fsdp2, jobs.residual_bytes / layout.tp * layout.etp, received)
-            route = gather_route(machine, k, span_of(machine, layout.etp, 1))
+            route = all_gather_route(machine, k, span_of(machine, layout.etp, 1))
             yield Collective(gathers * pools, "ep", "all_gather", pooled, route)
             yield Collective(scatters * pools, "ep", "reduce_scatter", pooled, route)
     group = layout.ep * layout.etp
-    if some(fused := recipe.has("dispatcher", "deepep", "hybridep") & (group > 1)):
+    if any_job(fused := recipe.has("dispatcher", "deepep", "hybridep") & (group > 1)):
         node = np.where(
             recipe.has("dispatcher", "deepep"), np.minimum(machine.domain, _DEEPEP_NODE), machine.domain
         )
         span = span_of(replace(machine, domain=node), group, 1)
         route = forwarding_route(machine, k, span, jobs.model.top_k * layout.etp)
         yield Collective(there_and_back * fused, "ep", "all_to_all", received, route)
-    if some(to_all := recipe.has("dispatcher", "allgather") & (group > 1)):
-        size, route = gathered_token_bytes(jobs), gather_route(machine, k, span_of(machine, group, 1))
+    if any_job(to_all := recipe.has("dispatcher", "allgather") & (group > 1)):
+        size = gathered_token_bytes(jobs)
+        route = all_gather_route(machine, k, span_of(machine, group, 1))
         yield Collective(gathers * to_all, "ep", "all_gather", size, route)
         yield Collective(scatters * to_all, "ep", "reduce_scatter", size, route)
 
 
-def _routing(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
+def _routing(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:
     """Scoring tokens, sorting them by expert and back, and launching the experts."""
     recipe, runtime, size = jobs.recipe, jobs.runtime, jobs.machine.element_bytes
-    stock, again = np.where(runtime.fuses_routing, 1.0, k["stock_routing"]), redone.moe + redone.alternate
+    stock = np.where(runtime.fuses_routing, 1.0, k["stock_routing"])
+    again = recomputed.moe + recomputed.alternate
     # The fused dispatchers sort as they send, where the others sort before and after.
     sorts = np.where(
         recipe.has("dispatcher", "deepep", "hybridep"), k["fused_permute_passes"], k["permute_passes"]
     )
     moved = routed_elements(jobs, k) * size * sorts * stock + gathered_token_bytes(jobs)
-    yield MemoryPass(Passes(1.0, 1.5, redone=again), moved)
-    runs, experts = Passes(1 / 3, 2 / 3, redone=again / 3), jobs.model.experts / jobs.layout.ep
+    yield MemoryPass(Passes(1.0, 1.5, recomputed=again), moved)
+    runs = Passes(1 / 3, 2 / 3, recomputed=again / 3)
+    experts = jobs.model.experts / jobs.layout.ep
     each = np.where(
         recipe.has("expert_kernels", "looped"),
         k["looped_kernels"],
@@ -101,14 +104,15 @@ def _routing(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation
     yield Launches(runs, k["moe_kernels"] * stock / 2 + each * experts, dynamic=True)
 
 
-def expert_operations(jobs: Jobs, k: Constants, redone: Recomputed) -> Iterator[Operation]:
-    yield from _dispatch(jobs, k, redone)
-    yield from _routing(jobs, k, redone)
+def expert_operations(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:
+    yield from _dispatch(jobs, k, recomputed)
+    yield from _routing(jobs, k, recomputed)
     # Even without sp, each tp rank routes only its share of the tokens, and then gathers the results.
-    if some(shares := (jobs.layout.tp > 1) & ~jobs.layout.sp):
-        route, again = tp_route(jobs, k), (redone.moe + redone.alternate) * _redoes_output(jobs)
+    if any_job(shares := (jobs.layout.tp > 1) & ~jobs.layout.sp):
+        route = tp_route(jobs, k)
+        again = (recomputed.moe + recomputed.alternate) * _redoes_output(jobs)
         yield Collective(
-            Passes(1.0, 1.0, redone=again) * shares, "tp", "all_gather", jobs.residual_bytes, route
+            Passes(1.0, 1.0, recomputed=again) * shares, "tp", "all_gather", jobs.residual_bytes, route
         )
         weights = jobs.tokens * jobs.model.top_k * jobs.machine.element_bytes
         yield Collective(Passes(backward=shares), "tp", "all_gather", weights, route)
@@ -119,8 +123,9 @@ def exposed_ep(jobs: Jobs, k: Constants, traffic: Passes, work: Column) -> Passe
 
     That leaves out the step's first forward pass and last backward pass, which have no partner.
     """
-    if not some(jobs.recipe.ep_overlap):
+    if not any_job(jobs.recipe.ep_overlap):
         return traffic
-    share, total = jobs.recipe.ep_overlap * k["ep_overlap"] * (1 - 1 / jobs.microbatches), traffic.total
+    share = jobs.recipe.ep_overlap * k["ep_overlap"] * (1 - 1 / jobs.microbatches)
+    total = traffic.total
     left: Passes = traffic * (exposed(total, work, share) / np.maximum(total, 1e-30))
     return left

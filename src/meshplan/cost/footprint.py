@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job, plus, times
 from meshplan.cost.dimensions import PartShape
 from meshplan.cost.layer import part_counts
 from meshplan.cost.lora import adapter_params, dequantised_bytes, head_adapter_params
 from meshplan.cost.loss import loss_bytes
 from meshplan.cost.offload import LAYERS_IN_TRANSIT, offloaded_share
-from meshplan.cost.recompute import recomputed
+from meshplan.cost.recompute import recomputed_shares
 from meshplan.cost.saved_activations import backward_workspace, deferred_bytes, saved_bytes
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, plus, some, times
 
 
 @dataclass(frozen=True)
@@ -46,22 +46,24 @@ class Layer:
 class Footprint:
     leading: Layer  # a dense layer before the first with experts
     body: Layer  # the average of the rest
-    inputs: Params
-    outputs: Params
-    table: Params  # those of either that are the embedding or the head
+    inputs: Params  # before the first layer
+    outputs: Params  # after the last
+    embedding: Params  # the vocabulary × hidden matrix alone, of which `inputs` and `outputs` each have one
     offloaded_bytes: Column  # what a layer saves on the host
     working_bytes: Column  # of the layer that is in its backward pass
     deferred_bytes: Column  # gradients of a layer's matmul outputs, kept while its weight gradients wait
     loss_bytes: Column
     logit_bytes: Column
-    boundary_bytes: Column  # what a chip holds of the residual stream
+    boundary_bytes: Column  # a layer's input: what a chip holds of the residual stream
 
     def params_of(self, jobs: Jobs, stage: Stage) -> Params:
-        tied = stage.embeds & stage.predicts & jobs.model.tied
+        tied = stage.has_embedding & stage.has_head & jobs.model.tied
         layers: Params = (
             self.body.params * (stage.layers - stage.leading) + self.leading.params * stage.leading
         )
-        ends: Params = self.inputs * stage.embeds + self.outputs * stage.predicts + self.table * (-1.0 * tied)
+        ends: Params = (
+            self.inputs * stage.has_embedding + self.outputs * stage.has_head + self.embedding * (-1.0 * tied)
+        )
         return layers + ends
 
 
@@ -75,7 +77,7 @@ def _params(jobs: Jobs, part: PartShape) -> Params:
         params = params + head * np.maximum(1 - mixing.kv_heads / layout.tp, 0)
     experts = times(part.routed_params, 1 / (layout.ep * layout.etp))
     return Params(
-        params, experts, adapters=adapter_params(jobs, part) if some(jobs.recipe.lora_rank) else 0.0
+        params, experts, adapters=adapter_params(jobs, part) if any_job(jobs.recipe.lora_rank) else 0.0
     )
 
 
@@ -89,33 +91,36 @@ def layer_params(jobs: Jobs) -> tuple[Params, Params]:
     return leading, body
 
 
-def footprint(jobs: Jobs, k: Constants) -> Footprint:
-    model, redone, offloaded = jobs.model, recomputed(jobs), offloaded_share(jobs)
+def footprint_of(jobs: Jobs, k: Constants) -> Footprint:
+    model, recomputed, offloaded = jobs.model, recomputed_shares(jobs), offloaded_share(jobs)
     boundary = jobs.residual_tokens * model.hidden * jobs.machine.element_bytes
     saved = [
-        saved_bytes(jobs, k, part, redone) if some(part.per_layer) else (0.0, 0.0) for part in model.parts
+        saved_bytes(jobs, k, part, recomputed) if any_job(part.per_layer) else (0.0, 0.0)
+        for part in model.parts
     ]
 
     def layer_bytes(lead: float) -> tuple[Column, Column]:
         counted = list(zip(part_counts(jobs, 1.0, lead), saved, strict=True))
         everything, kept = (sum(times(count, each[at]) for count, each in counted) for at in (0, 1))
-        return everything, np.maximum(kept + redone.layers * boundary, boundary)
+        return everything, np.maximum(kept + recomputed.layers * boundary, boundary)
 
     (everything, kept), (leading, body) = layer_bytes(0.0), layer_params(jobs)
     on_chip = 1 - offloaded
     working = (
         everything - kept + backward_workspace(jobs, k, everything) + LAYERS_IN_TRANSIT * offloaded * kept
     )
-    table = model.vocab * model.hidden / jobs.layout.tp
+    embedding = model.vocab * model.hidden / jobs.layout.tp
     loss, logits = loss_bytes(jobs, k)
     normed = np.where(jobs.runtime.keeps_gathered_input, jobs.residual_bytes, boundary)
-    lora = some(jobs.recipe.lora_rank)
+    lora = any_job(jobs.recipe.lora_rank)
     return Footprint(
-        leading=Layer(leading, (layer_bytes(1.0)[1] if some(model.leading_dense) else kept) * on_chip),
+        leading=Layer(leading, (layer_bytes(1.0)[1] if any_job(model.leading_dense) else kept) * on_chip),
         body=Layer(body, kept * on_chip),
-        inputs=Params(ends=table + model.input_params),
-        outputs=Params(ends=table + model.output_params, adapters=head_adapter_params(jobs) if lora else 0.0),
-        table=Params(ends=table),
+        inputs=Params(ends=embedding + model.input_params),
+        outputs=Params(
+            ends=embedding + model.output_params, adapters=head_adapter_params(jobs) if lora else 0.0
+        ),
+        embedding=Params(ends=embedding),
         offloaded_bytes=times(kept, offloaded),
         working_bytes=working + dequantised_bytes(jobs) if lora else working,
         deferred_bytes=sum(times(deferred_bytes(jobs, k, part), part.per_layer) for part in model.parts),

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.operations import Gemm
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, some
 
 TILE = 128
 TILE_AREA = 2 * TILE * TILE  # outputs that one core computes at a time
@@ -43,7 +43,7 @@ class GemmTimer:
         self.jobs, self.k, self.per_byte = jobs, k, 1 / memory_rate(jobs, k)
         self.plain_rate = matmul_rate(jobs, k, quantised=False)
         self.low_rate = (
-            matmul_rate(jobs, k, quantised=True) if some(jobs.machine.quantised) else self.plain_rate
+            matmul_rate(jobs, k, quantised=True) if any_job(jobs.machine.quantised) else self.plain_rate
         )
         self.idle_outputs = k["idle_wave_share"] * jobs.machine.cores * TILE_AREA
         on_gpu = np.where(
@@ -57,7 +57,7 @@ class GemmTimer:
         rows, columns, depth = (padded(side, TILE) for side in (gemm.rows, gemm.columns, gemm.depth))
         rate: Column = np.where(gemm.quantised, self.low_rate, self.plain_rate)
         per_flop, ramp = 2 / rate, k["matmul_ramp"]
-        if some(grouped := gemm.groups > 1):
+        if any_job(grouped := gemm.groups > 1):
             efficiency = self.grouped_efficiency * np.where(gemm.ragged, k["ragged_efficiency"], 1.0)
             per_flop = per_flop / np.where(grouped, efficiency, 1.0)
             ramp = ramp + grouped * k["grouped_ramp"]

@@ -1,44 +1,56 @@
 """The host's time to launch kernels, and the CUDA graphs that spare it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from meshplan.cost.operations import Launches
+from meshplan.cost.arrays import Column, plus, times
+from meshplan.cost.operations import Launches, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, plus
+
+
+def _wait(jobs: Jobs, k: Constants, static: Column, dynamic: Column, busy: Column, host: Column) -> Column:
+    """For one pass, which launches so many kernels of fixed and of changing shape, at `host` seconds each."""
+    recipe, casts = jobs.recipe, np.where(jobs.machine.quantised, k["fp8_kernels"], 1.0)
+    # With a capacity factor every shape is fixed, so the host need not read the token counts.
+    dropless = times(dynamic, recipe.capacity_factor == 0)
+    kernels = plus(static, dynamic)
+    ungraphed = np.where(recipe.has("cuda_graphs", "partial"), k["ungraphed_share"], 1.0)
+    queued = (host * casts) * plus((kernels - dropless) * ungraphed, dropless)
+    stalled = times(dropless, host * casts * k["stalled_share"])  # the chip idles while the host reads them
+    graphed = recipe.has("cuda_graphs", "partial", "full")
+    gaps = kernels * (k["kernel_gaps"] * casts * np.where(graphed, k["graphed_gaps"], 1.0))
+    ready = busy + plus(gaps, stalled)
+    # The slower of the chip and the host sets the pace. The fourth-power mean is a maximum with a soft
+    # corner.
+    ready_squared, queued_squared = ready * ready, queued * queued
+    return np.sqrt(np.sqrt(ready_squared * ready_squared + queued_squared * queued_squared)) - busy
 
 
 def launch_seconds(
-    jobs: Jobs, k: Constants, launches: Sequence[tuple[Column, Launches]], busy: Column
-) -> Column:
+    jobs: Jobs, k: Constants, launches: Sequence[tuple[Column, Launches]], busy: Passes
+) -> Passes:
     """The gaps between kernels, and the time for which the chip waits for the host that feeds it.
 
     `launches` come with how many of each there are, and `busy` is the chip's own time for the same work.
+    The host can run only a little ahead of the chip, so a slack backward pass does not help the forward pass.
     """
     recipe, runtime = jobs.recipe, jobs.runtime
-    static: Column = 0.0
-    dynamic: Column = 0.0
-    for count, each in launches:
-        kernels = each.runs.total * (count * each.kernels)
-        static, dynamic = (
-            (static, plus(dynamic, kernels)) if each.dynamic else (plus(static, kernels), dynamic)
+    static, dynamic = (
+        sum(
+            (each.runs * (count * each.kernels) for count, each in launches if each.dynamic == kind), Passes()
         )
-    # With a capacity factor every shape is fixed, so the host need not read the token counts.
-    dropless = dynamic * (recipe.capacity_factor == 0)
-    static, casts = static + dynamic - dropless, np.where(jobs.machine.quantised, k["fp8_kernels"], 1.0)
+        for kind in (False, True)
+    )
     eager_dtensor = runtime.fsdp2 & np.logical_not(recipe.fused_kernels) & (jobs.layout.tp > 1)
     replayed = recipe.has("cuda_graphs", "full") | runtime.whole_graph
-    host = k["host_time"] * casts * np.where(eager_dtensor, k["dtensor_host"], 1.0) * np.logical_not(replayed)
-    queued = host * (
-        static * np.where(recipe.has("cuda_graphs", "partial"), k["ungraphed_share"], 1.0) + dropless
-    )
-    stalled = host * dropless * k["stalled_share"]  # the chip idles while the host reads token counts
-    graphed = recipe.has("cuda_graphs", "partial", "full")
-    gaps = (static + dropless) * (k["kernel_gaps"] * casts * np.where(graphed, k["graphed_gaps"], 1.0))
-    ready = busy + gaps + stalled
-    ready, queued = ready * ready, queued * queued
-    return np.sqrt(np.sqrt(ready * ready + queued * queued)) - busy  # the slower of the two sets the pace
+    host = k["host_time"] * np.where(eager_dtensor, k["dtensor_host"], 1.0) * np.logical_not(replayed)
+    forward = _wait(jobs, k, static.forward, dynamic.forward, busy.forward, host)
+    later = busy.total - busy.forward
+    backward = _wait(jobs, k, static.total - static.forward, dynamic.total - dynamic.forward, later, host)
+    waiting: Passes = busy * (backward / later)
+    return replace(waiting, forward=forward)
 
 
 def graph_pool_bytes(jobs: Jobs, k: Constants, activations: Column) -> Column:

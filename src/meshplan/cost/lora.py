@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, maximum
 from meshplan.cost.dimensions import LAYER_TARGETS, Adapter, PartShape
 from meshplan.cost.operations import Gemm, Launches, MemoryPass, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, most
 
 # Bytes per frozen weight. NF4 has a byte of scale for 64 weights (Dettmers et al. 2023, arXiv 2305.14314).
 _BASE_BYTES = {"16bit": 2.0, "8bit": 1.0, "4bit": 0.5 + 0.127 / 8, "fp32": 4.0}
@@ -71,7 +71,7 @@ def is_quantised(jobs: Jobs) -> Column:
 def dequantised_bytes(jobs: Jobs) -> Column:
     """A quantised weight is expanded for each matmul, one at a time. Gate and up are separate matrices."""
     model = jobs.model
-    widest = most(model.dense.activated, model.sparse.activated, model.mixer.activated)
+    widest = maximum(model.dense.activated, model.sparse.activated, model.mixer.activated)
     return is_quantised(jobs) * widest * model.hidden / jobs.layout.tp * jobs.machine.element_bytes
 
 
@@ -81,22 +81,22 @@ def _active_width(jobs: Jobs, adapters: Adapter) -> Column:
 
 
 def lora_operations(
-    jobs: Jobs, k: Constants, part: PartShape, params: Column, redone: Column
+    jobs: Jobs, k: Constants, part: PartShape, params: Column, recomputed: Column
 ) -> Iterator[Operation]:
     """For a part with `params` frozen weights. An adapter's two thin matmuls are memory-bound."""
     adapters, size, rank = adapters_of(jobs, part), jobs.machine.element_bytes, jobs.recipe.lora_rank
     width = _active_width(jobs, adapters) / jobs.layout.tp
     # Their FLOPs go at the rate of a deep matmul. What their thin shape costs is in the memory passes.
-    yield Gemm(Passes(1.0, 1.0, 1.0, redone) * (rank / _DEEP), jobs.tokens, width, _DEEP)
+    yield Gemm(Passes(1.0, 1.0, 1.0, recomputed) * (rank / _DEEP), jobs.tokens, width, _DEEP)
     passes = np.where(jobs.recipe.fused_kernels, k["fused_lora_passes"], k["lora_passes"])
-    yield MemoryPass(Passes(1.0, 1.5, redone=redone), jobs.tokens * width * size * passes)
-    yield Launches(Passes(1 / 3, 2 / 3, redone=redone / 3), adapters.count * k["lora_kernels"])
+    yield MemoryPass(Passes(1.0, 1.5, recomputed=recomputed), jobs.tokens * width * size * passes)
+    yield Launches(Passes(1 / 3, 2 / 3, recomputed=recomputed / 3), adapters.count * k["lora_kernels"])
     expanded = is_quantised(jobs) * params * (frozen_bytes(jobs)[0] + size) * k["dequantise_passes"]
-    yield MemoryPass(Passes(1.0, 1.0, redone=redone), expanded)
-    yield Launches(Passes(0.5, 0.5, redone=redone / 2), is_quantised(jobs) * k["dequantise_kernels"])
+    yield MemoryPass(Passes(1.0, 1.0, recomputed=recomputed), expanded)
+    yield Launches(Passes(0.5, 0.5, recomputed=recomputed / 2), is_quantised(jobs) * k["dequantise_kernels"])
 
 
-def needed_flops_saved(jobs: Jobs) -> Column:
+def flops_saved(jobs: Jobs) -> Column:
     """FLOPs per token that LoRA spares: the frozen weights' gradients, less the adapters' own passes."""
     model = jobs.model
     widths = sum(part.per_layer * _active_width(jobs, adapters_of(jobs, part)) for part in model.parts)

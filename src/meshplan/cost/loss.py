@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshplan.cost import eager_modules
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.dimensions import Weight
 from meshplan.cost.matmuls import matmul_operations
 from meshplan.cost.operations import Collective, MemoryPass, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tensor_parallel import entering, tp_route
-from meshplan.cost.tree import Column, some
+from meshplan.cost.tensor_parallel import column_parallel_collectives, tp_route
 
 
 def _chunks(jobs: Jobs) -> Column:
@@ -27,16 +27,16 @@ def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
     model, recipe, heads = jobs.model, jobs.recipe, 1 + jobs.model.mtp_layers
     # A chunk's matmul is smaller, and adds to the head's gradient each time.
     head = Weight(model.vocab, model.hidden, column=True, uses=1 / _chunks(jobs), count=heads * _chunks(jobs))
-    yield from matmul_operations(jobs, k, head, redone=0.0, quantised=False)
+    yield from matmul_operations(jobs, k, head, recomputed=0.0, quantised=False)
     per_logit = np.where(
         recipe.has("loss", "plain") & np.logical_not(jobs.runtime.whole_graph),
         k["plain_loss_traffic"],
         k["loss_traffic"],
     )
     yield MemoryPass(Passes(0.5, 0.5), heads * _logits(jobs) * per_logit)
-    if some(split := jobs.layout.tp > 1):
+    if any_job(split := jobs.layout.tp > 1):
         route = tp_route(jobs, k)
-        yield from entering(jobs, route, heads)
+        yield from column_parallel_collectives(jobs, route, heads)
         # A split loss shares each token's largest logit, its sum and its target's logit, in fp32.
         yield Collective(
             Passes(heads * (split & recipe.loss_parallel)), "tp", "all_reduce", 12 * jobs.tokens, route
@@ -48,15 +48,17 @@ def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
 def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     """Bytes at the loss's peak, and bytes of the logits alone."""
     recipe, in_place = jobs.recipe, jobs.runtime.loss_in_place
-    logits, is_split = _logits(jobs) / _chunks(jobs), recipe.loss_parallel & (jobs.layout.tp > 1)
+    logits = _logits(jobs) / _chunks(jobs)
+    is_split = recipe.loss_parallel & (jobs.layout.tp > 1)
     fused = np.where(
         in_place, k["in_place_logit_bytes"], k["fused_logit_bytes"] + jobs.runtime.spare_logit_bytes
     )
     # In place, one fp32 copy joins the 16-bit logits. Torch's own loss has three copies, and four when split.
     copied = np.where(in_place, 6.0, 12.0 + 4.0 * (is_split & recipe.has("loss", "plain")))
     each = np.where(recipe.has("loss", "fused") | jobs.runtime.whole_graph, fused, copied)
-    peak, alone = logits * each * (1 + jobs.model.mtp_layers / 2), logits * jobs.machine.element_bytes
-    if some(eager := jobs.runtime.eager_modules):
+    peak = logits * each * (1 + jobs.model.mtp_layers / 2)
+    alone = logits * jobs.machine.element_bytes
+    if any_job(eager := jobs.runtime.eager_modules):
         # The footprint adds the input and the output of the last norm, which these figures already have.
         peak = np.where(eager, eager_modules.loss_bytes(jobs, peak) - 2 * jobs.residual_bytes, peak)
         alone = np.where(eager & recipe.has("loss", "chunked"), 0.0, alone)

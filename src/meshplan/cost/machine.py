@@ -5,10 +5,12 @@ from math import inf
 
 from meshplan.catalog.hardware import LARGEST_HOST, chip_of, hardware_named, hardware_names, rated_power_w
 from meshplan.catalog.tpu_slices import devices_per_chip
-from meshplan.cost.tree import Column
+from meshplan.cost.arrays import Column
 from meshplan.errors import InputError
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.hardware import Hardware
+from meshplan.spec.job import Workload
+from meshplan.spec.model import Model
 from meshplan.spec.precision import NUMBER_FORMATS
 
 _PCIE_4 = 32e9
@@ -67,7 +69,8 @@ def peak_of(chip: Hardware, precision: str) -> float:
 
 def _density(chip: Hardware) -> float:
     """A catalogue chip keeps its rated figures here, so that overriding its speed does not throttle it."""
-    rated, h100 = hardware_named(chip.name) if chip.name in hardware_names() else chip, hardware_named("h100")
+    rated = hardware_named(chip.name) if chip.name in hardware_names() else chip
+    h100 = hardware_named("h100")
     if chip.vendor == "other" and not rated.tdp_w:
         return 1e-3  # nothing says that an unknown kind of chip throttles
     if not (peak := rated.peak_flops("fp16")) or not (rated.tdp_w and h100.tdp_w):
@@ -119,3 +122,11 @@ def machine_of(cluster: Cluster, chip: Hardware, precision: str) -> Machine:
         axes=float(axes),
         wraps=torus and domain >= (chip.torus_wraps_at or 1) ** axes,
     )
+
+
+def least_step_seconds(model: Model, cluster: Cluster, workload: Workload, *, is_lora: bool) -> float:
+    """The step's FLOPs at the chips' peak speed, which no layout can beat."""
+    flops = model.flops_per_token(workload.document_len or workload.seq_len) * workload.tokens
+    if is_lora:
+        flops *= 2 / 3  # frozen weights need no gradient
+    return flops / (cluster.chips * peak_of(chip_of(cluster), workload.precision))

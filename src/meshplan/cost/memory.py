@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job, maximum, plus
 from meshplan.cost.eager_state import eager_state_buffers
 from meshplan.cost.footprint import Footprint
 from meshplan.cost.launches import graph_pool_bytes
@@ -28,7 +29,6 @@ from meshplan.cost.sharding import State, reduces_by_layer, state_of
 from meshplan.cost.sharding_memory import COPIES, GRADIENTS, passing_state, unit_buffers
 from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, most, plus, some
 from meshplan.cost.whole_graph_memory import whole_graph_buffers
 
 
@@ -41,24 +41,28 @@ def _state(rank: Rank) -> Iterator[Buffer]:
     yield Buffer("quantised or flattened weights", rank.whole("fixed_copies"))
     yield Buffer("the optimizer's temporaries", rank.whole("update_workspace"), (UPDATE,))
     yield Buffer("communication buckets", runtime.bucket_bytes * (jobs.layout.zero > 0), BACKWARD)
-    if some(runtime.loads_on_device):
+    if any_job(runtime.loads_on_device):
         unsharded = rank.whole("gathered") * (runtime.loads_on_device & (rank.state.ordinary.shards.size > 1))
         yield Buffer("the whole model, before it is sharded", unsharded, (LOADING,))
 
 
 def _microbatch(rank: Rank) -> Iterator[Buffer]:
-    held, predicts, fused = rank.held, rank.stage.predicts, rank.jobs.runtime.fuses_accumulation
+    footprint = rank.footprint
+    has_head = rank.stage.has_head
+    fused = rank.jobs.runtime.fuses_accumulation
     yield Buffer(ACTIVATIONS, rank.saved, EARLY, "activations")
-    yield Buffer(ACTIVATIONS, held.body.saved_bytes * (rank.stage.layers > 0), (BOTTOM_LAYER,), "activations")
+    yield Buffer(
+        ACTIVATIONS, footprint.body.saved_bytes * (rank.stage.layers > 0), (BOTTOM_LAYER,), "activations"
+    )
     yield Buffer("a layer's backward pass", rank.layer_workspace, (TOP_LAYER, BOTTOM_LAYER))
-    yield Buffer("logits", predicts * held.loss_bytes, (LOSS,))
+    yield Buffer("logits", has_head * footprint.loss_bytes, (LOSS,))
     # FSDP reduces the head's gradient only once the logits are gone.
-    yield Buffer("logits", predicts * held.logit_bytes * ~reduces_by_layer(rank.jobs), (HEAD,))
-    yield Buffer("the head's gradient", predicts * rank.table("fresh"), (HEAD,))
-    if some(fused):  # it hands autograd a stand-in gradient for each shape of weight, and keeps them
-        shapes = rank.state.total("fresh", replace(held.body.params, experts=0.0))
+    yield Buffer("logits", has_head * footprint.logit_bytes * ~reduces_by_layer(rank.jobs), (HEAD,))
+    yield Buffer("the head's gradient", has_head * rank.embedding("fresh"), (HEAD,))
+    if any_job(fused):  # it hands autograd a stand-in gradient for each shape of weight, and keeps them
+        shapes = rank.state.total("fresh", replace(footprint.body.params, experts=0.0))
         yield Buffer("stand-in gradients", fused * shapes)
-        yield Buffer("stand-in gradients", (fused & predicts) * rank.table("fresh"), (LOSS,))
+        yield Buffer("stand-in gradients", (fused & has_head) * rank.embedding("fresh"), (LOSS,))
     yield Buffer("CUDA graphs", graph_pool_bytes(rank.jobs, rank.k, rank.saved), EARLY)
 
 
@@ -69,13 +73,13 @@ def buffers_of(rank: Rank) -> list[Buffer]:
     return [
         buffer if np.all(applies) else replace(buffer, bytes=applies * buffer.bytes)
         for applies, techniques in ((np.logical_not(compiled), op_by_op), (compiled, (whole_graph_buffers,)))
-        if some(applies)
+        if any_job(applies)
         for technique in techniques
         for buffer in technique(rank)
     ]
 
 
-def moment_bytes(buffers: list[Buffer]) -> list[Column]:
+def bytes_by_moment(buffers: list[Buffer]) -> list[Column]:
     """For each moment, the sum of the buffers that are alive then."""
     by_lifetime: dict[tuple[int, ...], Column] = defaultdict(float)
     for buffer in buffers:
@@ -88,36 +92,36 @@ def moment_bytes(buffers: list[Buffer]) -> list[Column]:
 
 
 def peak_bytes(rank: Rank) -> Column:
-    return most(*moment_bytes(buffers_of(rank)))
+    return maximum(*bytes_by_moment(buffers_of(rank)))
 
 
 def host_bytes(rank: Rank) -> Column:
     """What the chip has offloaded."""
     state = plus(plus(rank.whole("host_weights"), rank.whole("host_gradients")), rank.whole("host_optimizer"))
     return (
-        state + rank.layers_in_flight * rank.held.offloaded_bytes
-        if some(rank.held.offloaded_bytes)
+        state + rank.layers_in_flight * rank.footprint.offloaded_bytes
+        if any_job(rank.footprint.offloaded_bytes)
         else state
     )
 
 
-def least_bytes(jobs: Jobs, held: Footprint, state: State) -> Column:
+def least_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
     """A lower bound on the peak under any schedule. The fullest stage holds at least the average."""
     model, pp = jobs.model, jobs.layout.pp
-    params = held.body.params * ((model.layers - model.leading_dense) / pp) + held.leading.params * (
-        model.leading_dense / pp
-    )
+    params = footprint.body.params * (
+        (model.layers - model.leading_dense) / pp
+    ) + footprint.leading.params * (model.leading_dense / pp)
     standing = (
         state.total("weights", params)
         + state.total("optimizer", params)
         + state.total("fixed_copies", params)
     )
     gradients = state.total("gradients", params)
-    saved = np.minimum(held.body.saved_bytes, held.leading.saved_bytes) * model.layers / pp
+    saved = np.minimum(footprint.body.saved_bytes, footprint.leading.saved_bytes) * model.layers / pp
     # Rank r has at least min(m, pp - r) of m microbatches in flight: on average, over min(m, pp) / 2.
     in_flight = np.maximum(np.minimum(jobs.microbatches, pp) / 2, 1)
     comes_late = jobs.runtime.frees_gradients & (jobs.microbatches < 2 * pp)
-    active = saved * in_flight + (pp == 1) * np.maximum(held.working_bytes, held.loss_bytes)
+    active = saved * in_flight + (pp == 1) * np.maximum(footprint.working_bytes, footprint.loss_bytes)
     passing = np.where(comes_late, np.maximum(gradients * (pp == 1), active), gradients + active)
     return standing + np.where(jobs.runtime.whole_graph, 0.0, passing)  # a compiler saves other tensors
 
@@ -141,27 +145,27 @@ def needed(jobs: Jobs, k: Constants, allocated: Column) -> Column:
     return allocated * (1 + np.where(jobs.runtime.whole_graph, 0.0, k["fragmentation"])) * k["measured_need"]
 
 
-def _pooled(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
+def _pooled(jobs: Jobs, k: Constants, footprint: Footprint, allocated: Column) -> Column:
     """FSDP2 makes gradients on a stream of their own, where they cannot reuse what activations have freed.
 
     So even a step of one microbatch takes the room of both at once, as a step of two would.
     """
-    if not some(apart := jobs.runtime.fsdp2 & reduces_by_layer(jobs) & (jobs.microbatches == 1)):
+    if not any_job(apart := jobs.runtime.fsdp2 & reduces_by_layer(jobs) & (jobs.microbatches == 1)):
         return allocated
     twice = replace(
         jobs,
         global_batch=2 * jobs.global_batch,
         recipe=replace(jobs.recipe, reduce_each_microbatch=np.array(True)),
     )
-    peak = peak_bytes(Rank(twice, k, held, state_of(twice), stage_of(twice, 0)))
+    peak = peak_bytes(Rank(twice, k, footprint, state_of(twice), stage_of(twice, 0)))
     return np.where(apart, np.maximum(peak, allocated), allocated)
 
 
-def reserved(jobs: Jobs, k: Constants, held: Footprint, allocated: Column) -> Column:
+def reserved(jobs: Jobs, k: Constants, footprint: Footprint, allocated: Column) -> Column:
     """Live tensors and the allocator's cache. Each CUDA stream has its own pool, so sharding caches most."""
-    runtime, least, layer = jobs.runtime, needed(jobs, k, allocated), held.body.params
-    moved = (held.table.ends + layer.layers + layer.experts) * reduces_by_layer(jobs)
+    runtime, least, layer = jobs.runtime, needed(jobs, k, allocated), footprint.body.params
+    moved = (footprint.embedding.ends + layer.layers + layer.experts) * reduces_by_layer(jobs)
     share = np.where(runtime.fuses_accumulation, k["static_cache"], k["dynamic_cache"])
-    pooled = _pooled(jobs, k, held, allocated)
+    pooled = _pooled(jobs, k, footprint, allocated)
     cached = np.where(runtime.whole_graph, 0.0, pooled * share + moved * k["stream_pool_bytes"])
     return np.maximum(np.minimum(needed(jobs, k, pooled) + cached, capacity_of(jobs, k)), least)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost.arrays import Column
 from meshplan.cost.collectives import exposed
 from meshplan.cost.operations import HostTransfer, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
 
 LAYERS_IN_TRANSIT = 2  # whose offloaded activations are on the chip: one in use, and one on its way
 

@@ -6,8 +6,10 @@ Each part of the model, and each technique, yields the operations that it adds. 
 from dataclasses import dataclass
 from typing import Literal
 
+from meshplan.cost.arrays import Column, plus, times
 from meshplan.cost.collectives import Route
-from meshplan.cost.tree import Column, plus, times
+
+CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,23 +19,23 @@ class Passes:
     forward: Column = 0.0
     backward: Column = 0.0  # the gradient of the input
     weight: Column = 0.0  # the gradient of the weights
-    redone: Column = 0.0  # recomputation
+    recomputed: Column = 0.0  # the forward pass again, under activation checkpointing
 
     @property
     def total(self) -> Column:
-        return plus(plus(self.forward, self.backward), plus(self.weight, self.redone))
+        return plus(plus(self.forward, self.backward), plus(self.weight, self.recomputed))
 
     def __add__(self, other: "Passes") -> "Passes":
         return Passes(
             plus(self.forward, other.forward),
             plus(self.backward, other.backward),
             plus(self.weight, other.weight),
-            plus(self.redone, other.redone),
+            plus(self.recomputed, other.recomputed),
         )
 
     def __mul__(self, factor: Column) -> "Passes":
         return Passes(
-            *(times(each, factor) for each in (self.forward, self.backward, self.weight, self.redone))
+            *(times(each, factor) for each in (self.forward, self.backward, self.weight, self.recomputed))
         )
 
 
@@ -78,7 +80,7 @@ class Collective:
 
     runs: Passes
     axis: Literal["tp", "cp", "ep", "dp", "pp"]
-    kind: Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
+    kind: CollectiveKind
     bytes: Column
     route: Route
     calls: Column = 1.0  # that the bytes are divided among
@@ -103,7 +105,9 @@ class Launches:
 
 Operation = Gemm | Attention | MemoryPass | Collective | HostTransfer | Launches
 
-# The moments of a step at which memory can peak. Several have one name for the user.
+# The moments of a step at which memory can peak, in order: loading the model; the loss; the backward pass of
+# the head, of the last layer, of the first layer and of the embedding; the last gradient reduction; the
+# update.
 LOADING, LOSS, HEAD, TOP_LAYER, BOTTOM_LAYER, EMBEDDING, REDUCTION, UPDATE = range(8)
 MOMENT_NAMES = ("loading", "loss", *["start of backward"] * 2, *["end of backward"] * 3, "optimizer step")
 EARLY = (LOSS, HEAD, TOP_LAYER)

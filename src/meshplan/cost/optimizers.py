@@ -4,21 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshplan.cost.collectives import Span, exchange_route, gather_route
+from meshplan.cost.arrays import Column
+from meshplan.cost.collectives import Span, all_gather_route, all_to_all_route
 from meshplan.cost.dimensions import PartShape
 from meshplan.cost.operations import Collective, Gemm, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
 
 # Tensors of a weight's size. Adafactor's row and column sums are too small to count.
-_MOMENTS = {"adamw": 2.0, "muon": 1.0, "lion": 1.0, "adafactor": 0.0, "sgd": 0.0}
+_MOMENT_COUNTS = {"adamw": 2.0, "muon": 1.0, "lion": 1.0, "adafactor": 0.0, "sgd": 0.0}
 _MOMENT_BYTES = {"fp32": 4.0, "bf16": 2.0, "8bit": 1.0 + 4 / 256}  # 8 bits have an fp32 scale for each block
 _NEWTON_SCHULZ_STEPS = 5  # Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks"
 
 
 def moment_bytes(jobs: Jobs, *, in_layers: bool) -> Column:
     """Muon is for the layers' matrices, and leaves the embedding and the head to AdamW."""
-    counts = _MOMENTS | {"sgd": 1.0 * jobs.runtime.sgd_has_momentum} | ({} if in_layers else {"muon": 2.0})
+    counts = (
+        _MOMENT_COUNTS | {"sgd": 1.0 * jobs.runtime.sgd_has_momentum} | ({} if in_layers else {"muon": 2.0})
+    )
     return jobs.recipe.pick("optimizer", counts) * jobs.recipe.pick("optimizer_state", _MOMENT_BYTES)
 
 
@@ -50,7 +52,8 @@ def muon_matmuls(jobs: Jobs, part: PartShape, share: Column, routed_share: Colum
     A Newton-Schulz step on X forms A = X Xᵀ, then A², then a mix of those two times X.
     """
     for weight in part.weights:
-        short, long = np.minimum(weight.outputs, weight.inputs), np.maximum(weight.outputs, weight.inputs)
+        short = np.minimum(weight.outputs, weight.inputs)
+        long = np.maximum(weight.outputs, weight.inputs)
         matrices = weight.count * np.where(weight.routed, routed_share * jobs.model.experts, share)
         runs = Passes(
             weight=_NEWTON_SCHULZ_STEPS
@@ -68,20 +71,18 @@ def muon_collectives(
     jobs: Jobs, k: Constants, shards: Span, params: Column, wire_bytes: Column
 ) -> Iterator[Operation]:
     """Muon needs whole matrices, which sharded gradients are not."""
-    machine, muon = (
-        jobs.machine,
-        jobs.recipe.has("optimizer", "muon") & (jobs.layout.zero > 0) & (wire_bytes > 0),
-    )
+    machine = jobs.machine
+    muon = jobs.recipe.has("optimizer", "muon") & (jobs.layout.zero > 0) & (wire_bytes > 0)
     # Sharded weights trade their slices there and back. Otherwise each rank owns whole layers, and gathers.
     sliced = jobs.runtime.weights_are_master | (jobs.layout.zero > 1)
     own = params / shards.size * machine.element_bytes
     yield Collective(
-        Passes(weight=2.0 * (muon & sliced)), "dp", "all_to_all", own, exchange_route(machine, k, shards)
+        Passes(weight=2.0 * (muon & sliced)), "dp", "all_to_all", own, all_to_all_route(machine, k, shards)
     )
     yield Collective(
         Passes(weight=muon & ~sliced),
         "dp",
         "all_gather",
         params * wire_bytes,
-        gather_route(machine, k, shards),
+        all_gather_route(machine, k, shards),
     )

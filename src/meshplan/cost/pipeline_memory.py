@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.operations import BOTTOM_LAYER, EARLY, EMBEDDING, HEAD, LOSS, REDUCTION, TOP_LAYER, Buffer
 from meshplan.cost.rank import Rank
 from meshplan.cost.sharding_memory import COPIES, GRADIENTS, REDUCING
-from meshplan.cost.tree import Column, some
 from meshplan.spec.columns import INTERLEAVED, ZBV, ZERO_BUBBLE
 
 ACTIVATIONS = "saved activations"
-_LINKS, _DEFERRED = "pipeline send and receive buffers", "gradients that wait for a deferred pass"
+_LINKS = "pipeline send and receive buffers"
+_DEFERRED = "gradients that wait for a deferred pass"
 
 
-def is_starved(rank: Rank) -> Column:
+def has_few_microbatches(rank: Rank) -> Column:
     """Under two microbatches a stage: torch's chunks then go backward in turn, each reduced as it ends."""
     layout = rank.jobs.layout
     return rank.jobs.runtime.fsdp2 & (layout.pp > 1) & (rank.jobs.microbatches < 2 * layout.pp)
@@ -28,8 +29,8 @@ def _last_chunk(rank: Rank) -> Column:
 
 def _link_buffers(rank: Rank, used: Column) -> Iterator[Buffer]:
     """Receive buffers exist for every microbatch. Schedules of several chunks also keep all they send."""
-    layout, stage, each = rank.jobs.layout, rank.stage, rank.held.boundary_bytes
-    links = 2 * layout.vpp - stage.embeds - stage.predicts * 1
+    layout, stage, each = rank.jobs.layout, rank.stage, rank.footprint.boundary_bytes
+    links = 2 * layout.vpp - stage.has_embedding - stage.has_head * 1
     turns = 2 * ((layout.schedule >= ZBV) & (stage.rank == layout.pp - 1))
     looped = layout.schedule >= INTERLEAVED
     buffers = used * each * (links + looped * (links - turns)) * rank.jobs.microbatches
@@ -37,7 +38,7 @@ def _link_buffers(rank: Rank, used: Column) -> Iterator[Buffer]:
     # For a chunk in flight, its input is among the saved activations, and its gradient is yet to be sent.
     counted = np.minimum(np.minimum(looped * 2 * rank.chunks * each, rank.saved), buffers)
     yield Buffer(_LINKS, -counted, EARLY)
-    yield Buffer(_LINKS, -counted * ~is_starved(rank), (EMBEDDING,))
+    yield Buffer(_LINKS, -counted * ~has_few_microbatches(rank), (EMBEDDING,))
 
 
 def _deferred(rank: Rank, used: Column) -> Iterator[Buffer]:
@@ -45,37 +46,37 @@ def _deferred(rank: Rank, used: Column) -> Iterator[Buffer]:
 
     That gradient then stays beside the fp32 sum until the chunk's next backward pass.
     """
-    held, stage, layout, count = rank.held, rank.stage, rank.jobs.layout, rank.jobs.microbatches
-    if not some(splits := used & ((layout.schedule == ZERO_BUBBLE) | (layout.schedule == ZBV))):
+    footprint, stage, layout, count = rank.footprint, rank.stage, rank.jobs.layout, rank.jobs.microbatches
+    if not any_job(splits := used & ((layout.schedule == ZERO_BUBBLE) | (layout.schedule == ZBV))):
         return
     put_off = (layout.schedule == ZERO_BUBBLE) * np.minimum(stage.rank, count - 1)
-    chunk = held.deferred_bytes * np.where(
-        stage.predicts, np.floor(stage.layers / layout.vpp), stage.layers / layout.vpp
+    chunk = footprint.deferred_bytes * np.where(
+        stage.has_head, np.floor(stage.layers / layout.vpp), stage.layers / layout.vpp
     )
-    begun = np.where(is_starved(rank), _last_chunk(rank), stage.layers - stage.embeds * stage.first_chunk)
-    unsummed = (begun * rank.layer("fresh") + stage.predicts * rank.table("fresh")) * (count > 2)
+    begun = np.where(
+        has_few_microbatches(rank), _last_chunk(rank), stage.layers - stage.has_embedding * stage.first_chunk
+    )
+    unsummed = (begun * rank.layer("fresh") + stage.has_head * rank.embedding("fresh")) * (count > 2)
     waiting = splits * (put_off * chunk + unsummed)
     yield Buffer(_DEFERRED, waiting, EARLY)
-    yield Buffer(_DEFERRED, waiting * ~is_starved(rank), (EMBEDDING,))
-    in_layer = held.working_bytes + chunk / 2 + 3 * stage.predicts * held.logit_bytes
+    yield Buffer(_DEFERRED, waiting * ~has_few_microbatches(rank), (EMBEDDING,))
+    in_layer = footprint.working_bytes + chunk / 2 + 3 * stage.has_head * footprint.logit_bytes
     more = splits * (stage.layers > 0) * (in_layer - rank.layer_workspace)
     yield Buffer("a layer's backward pass", more, (TOP_LAYER,))
-    yield Buffer("a layer's backward pass", more * is_starved(rank), (BOTTOM_LAYER,))
-    yield Buffer("the head's gradient", splits * -(stage.predicts * rank.table("fresh")), (HEAD,))
+    yield Buffer("a layer's backward pass", more * has_few_microbatches(rank), (BOTTOM_LAYER,))
+    yield Buffer("the head's gradient", splits * -(stage.has_head * rank.embedding("fresh")), (HEAD,))
 
 
 def _in_turn(rank: Rank, reducing: Column) -> Iterator[Buffer]:
     """In a starved pipeline: the gradients that are not yet made, and what the later chunks have freed."""
-    if not some(starved := is_starved(rank)):
+    if not any_job(few := has_few_microbatches(rank)):
         return
-    held, stage, layout, count = rank.held, rank.stage, rank.jobs.layout, rank.jobs.microbatches
-    saved, gradients, alone, last = (
-        held.body.saved_bytes,
-        rank.whole("gradients"),
-        layout.vpp == 1,
-        _last_chunk(rank),
-    )
-    made = last * rank.layer("gradients") + (stage.predicts | (alone & stage.embeds)) * rank.table(
+    footprint, stage, layout, count = rank.footprint, rank.stage, rank.jobs.layout, rank.jobs.microbatches
+    saved = footprint.body.saved_bytes
+    gradients = rank.whole("gradients")
+    alone = layout.vpp == 1
+    last = _last_chunk(rank)
+    made = last * rank.layer("gradients") + (stage.has_head | (alone & stage.has_embedding)) * rank.embedding(
         "gradients"
     )
     # If all forward passes come first, the first microbatch frees activations as it makes those gradients.
@@ -84,45 +85,54 @@ def _in_turn(rank: Rank, reducing: Column) -> Iterator[Buffer]:
         - (rank.chunks >= layout.vpp * count) * last * saved
         + (count == 1) * (reducing - rank.layer_workspace)
     )
-    yield Buffer(GRADIENTS, starved * (np.clip(made, 0, gradients) - gradients), EARLY, "gradients")
+    yield Buffer(GRADIENTS, few * (np.clip(made, 0, gradients) - gradients), EARLY, "gradients")
     # In a V, the later chunk is not done when the earlier begins.
     behind = (layout.schedule >= ZBV) * np.maximum(count - (layout.pp - stage.rank), 0)
     left = ((count - 1) * stage.first_chunk + np.maximum(behind - 1, 0) * last) * saved
-    yield Buffer(ACTIVATIONS, starved * np.maximum(left - saved, -saved), (BOTTOM_LAYER,), "activations")
+    yield Buffer(ACTIVATIONS, few * np.maximum(left - saved, -saved), (BOTTOM_LAYER,), "activations")
     yield Buffer(
-        ACTIVATIONS, starved * np.maximum(left - stage.first_chunk * saved, 0), (EMBEDDING,), "activations"
+        ACTIVATIONS, few * np.maximum(left - stage.first_chunk * saved, 0), (EMBEDDING,), "activations"
     )
-    later, head = stage.layers - stage.first_chunk, stage.predicts & ~alone
-    whole, shard = (later * rank.layer(what) + head * rank.table(what) for what in ("gradients", "weights"))
-    tables = 1.0 * stage.embeds + stage.predicts - head
-    gathered = stage.first_chunk * rank.layer("gathered") + tables * rank.table("gathered")
+    later, head = stage.layers - stage.first_chunk, stage.has_head & ~alone
+    whole, shard = (
+        later * rank.layer(what) + head * rank.embedding(what) for what in ("gradients", "weights")
+    )
+    embeddings = 1.0 * stage.has_embedding + stage.has_head - head
+    gathered = stage.first_chunk * rank.layer("gathered") + embeddings * rank.embedding("gathered")
     for done, moments in ((behind == 0, (BOTTOM_LAYER, EMBEDDING)), (True, (REDUCTION,))):
-        yield Buffer(GRADIENTS, (starved & done) * np.minimum(shard - whole, 0), moments, "gradients")
-        yield Buffer(COPIES, (starved & done) * np.minimum(gathered - rank.whole("copies"), 0), moments)
+        yield Buffer(GRADIENTS, (few & done) * np.minimum(shard - whole, 0), moments, "gradients")
+        yield Buffer(COPIES, (few & done) * np.minimum(gathered - rank.whole("copies"), 0), moments)
 
 
 def pipeline_buffers(rank: Rank) -> Iterator[Buffer]:
     jobs, stage = rank.jobs, rank.stage
-    if not some(piped := jobs.layout.pp > 1):
+    if not any_job(piped := jobs.layout.pp > 1):
         return
     # The first stage's embedding goes backward in a full pipeline, once its chunk has freed one microbatch.
-    others = np.maximum(rank.saved - stage.first_chunk * rank.held.body.saved_bytes, 0)
+    others = np.maximum(rank.saved - stage.first_chunk * rank.footprint.body.saved_bytes, 0)
     yield Buffer(
-        ACTIVATIONS, (piped & stage.embeds & ~is_starved(rank)) * others, (EMBEDDING,), "activations"
+        ACTIVATIONS,
+        (piped & stage.has_embedding & ~has_few_microbatches(rank)) * others,
+        (EMBEDDING,),
+        "activations",
     )
-    yield Buffer("the embedding's gradient", (piped & stage.embeds) * rank.table("fresh"), (EMBEDDING,))
-    if not some(used := piped & jobs.runtime.fsdp2):
+    yield Buffer(
+        "the embedding's gradient", (piped & stage.has_embedding) * rank.embedding("fresh"), (EMBEDDING,)
+    )
+    if not any_job(used := piped & jobs.runtime.fsdp2):
         return
-    extra = {unit: unit("reducing") - unit("fresh") for unit in (rank.table, rank.layer)}
+    extra = {unit: unit("reducing") - unit("fresh") for unit in (rank.embedding, rank.layer)}
     reducing = np.maximum(
-        (stage.embeds | stage.predicts) * extra[rank.table], (stage.layers > 0) * extra[rank.layer]
+        (stage.has_embedding | stage.has_head) * extra[rank.embedding], (stage.layers > 0) * extra[rank.layer]
     )
     yield Buffer(REDUCING, used * reducing, (REDUCTION,))
     # The first stage reduces its embedding last, when the gradients of its later chunks are shards already.
-    later = (used & stage.embeds & ~stage.predicts & ~is_starved(rank)) * (stage.layers - stage.first_chunk)
+    later = (used & stage.has_embedding & ~stage.has_head & ~has_few_microbatches(rank)) * (
+        stage.layers - stage.first_chunk
+    )
     shrunk = np.minimum(rank.layer("weights") - rank.layer("gradients"), 0)
     yield Buffer(GRADIENTS, later * shrunk, (REDUCTION,), "gradients")
-    yield Buffer("logits", (used & stage.predicts) * rank.held.logit_bytes, (LOSS, HEAD, TOP_LAYER))
+    yield Buffer("logits", (used & stage.has_head) * rank.footprint.logit_bytes, (LOSS, HEAD, TOP_LAYER))
     yield from _link_buffers(rank, used)
     yield from _deferred(rank, used)
     yield from _in_turn(rank, reducing)

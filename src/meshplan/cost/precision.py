@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost.arrays import Column
 from meshplan.cost.operations import MemoryPass, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
 
 
 def cast_operations(
-    jobs: Jobs, k: Constants, elements: Column, params: Column, redone: Column
+    jobs: Jobs, k: Constants, elements: Column, params: Column, recomputed: Column
 ) -> Iterator[Operation]:
     """For a part whose matmuls touch `elements` activations and `params` weights."""
     machine, runtime = jobs.machine, jobs.runtime
@@ -20,7 +20,7 @@ def cast_operations(
         passes * np.where(machine.four_bit, k["fp4_casts"], 1.0) * machine.quantised * machine.element_bytes
     )
     uncached = np.logical_not(jobs.recipe.fp8_weights | runtime.caches_quantised_weights)
-    yield MemoryPass(Passes(1.0, 1.5, redone=redone), (elements + params * uncached) * passes)
+    yield MemoryPass(Passes(1.0, 1.5, recomputed=recomputed), (elements + params * uncached) * passes)
 
 
 def working_weight_bytes(jobs: Jobs) -> Column:

@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from meshplan.cost.footprint import Footprint, footprint
+from meshplan.cost.arrays import Column, any_job, maximum
+from meshplan.cost.footprint import Footprint, footprint_of
 from meshplan.cost.layer import embedding_operations, part_operations
 from meshplan.cost.loss import head_operations
 from meshplan.cost.memory import capacity_of, host_bytes, needed, peak_bytes
@@ -16,7 +17,6 @@ from meshplan.cost.stages import fullest_candidates, slowest_candidates
 from meshplan.cost.step import MicrobatchTimes, StateTimes, Step, state_times, step_time
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.timing import Work, work_of
-from meshplan.cost.tree import Column, most, some
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Price:
     k: Constants
 
     @cached_property
-    def held(self) -> Footprint:
-        return footprint(self.jobs, self.k)
+    def footprint(self) -> Footprint:
+        return footprint_of(self.jobs, self.k)
 
     @cached_property
     def state(self) -> State:
@@ -40,8 +40,8 @@ class Price:
         jobs, k = self.jobs, self.k
         parts = zip(jobs.model.parts, part_operations(jobs, k), strict=True)
         layer = [(part.per_layer, operation) for part, operations in parts for operation in operations]
-        if some(jobs.recipe.has("offload", "activations")):
-            layer += [(1.0, operation) for operation in activation_transfers(self.held.offloaded_bytes)]
+        if any_job(jobs.recipe.has("offload", "activations")):
+            layer += [(1.0, operation) for operation in activation_transfers(self.footprint.offloaded_bytes)]
         fetching = np.where(jobs.runtime.whole_graph, 0.0, k["microbatch_time"])
         head = work_of(jobs, k, ((1.0, operation) for operation in head_operations(jobs, k)), fetching)
         return (
@@ -56,7 +56,7 @@ class Price:
 
     @cached_property
     def state_times(self) -> StateTimes:
-        return state_times(self.jobs, self.k, self.held, self.state)
+        return state_times(self.jobs, self.k, self.footprint, self.state)
 
     @cached_property
     def step(self) -> Step:
@@ -65,13 +65,14 @@ class Price:
     @cached_property
     def ranks(self) -> list[Rank]:
         return [
-            Rank(self.jobs, self.k, self.held, self.state, stage) for stage in fullest_candidates(self.jobs)
+            Rank(self.jobs, self.k, self.footprint, self.state, stage)
+            for stage in fullest_candidates(self.jobs)
         ]
 
     @cached_property
     def allocated(self) -> Column:
         """Peak bytes of live tensors, on the fullest chip."""
-        return most(*map(peak_bytes, self.ranks))
+        return maximum(*map(peak_bytes, self.ranks))
 
     @property
     def fullness(self) -> Column:
@@ -84,7 +85,7 @@ class Price:
     @property
     def host_bytes(self) -> Column:
         """The most that one chip offloads."""
-        return most(*map(host_bytes, self.ranks))
+        return maximum(*map(host_bytes, self.ranks))
 
     def knowing(self, **figures: object) -> "Price":
         """Fill cached properties with figures that are already known from a larger table."""
@@ -100,8 +101,10 @@ class Price:
             cause: getattr(step, cause)
             for cause in ("pp", "bubble", "dp", "offload", "optimizer", "stragglers")
         }
-        for work, name in zip(self.work, ("layers", "predicts", "embeds"), strict=True):
-            count = np.choose(slowest, [getattr(stage, name) for stage in stages]) * step.work / most(*totals)
+        for work, name in zip(self.work, ("layers", "has_head", "has_embedding"), strict=True):
+            count = (
+                np.choose(slowest, [getattr(stage, name) for stage in stages]) * step.work / maximum(*totals)
+            )
             for cause, each in work.by_cause().items():
                 seconds[cause] = seconds.get(cause, 0.0) + count * each
         return {cause: value * self.k["measured_time"] for cause, value in seconds.items()}

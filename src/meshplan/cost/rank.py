@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from meshplan.cost.bubble import chunks_in_flight
+from meshplan.cost.arrays import Column, any_job
+from meshplan.cost.bubble import chunks_in_flight, round_size
 from meshplan.cost.footprint import Footprint, Params
 from meshplan.cost.sharding import State, regathers
 from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, some
 from meshplan.spec.columns import ZBV
 
 FIRST_GRADIENTS = 0.27  # of a layer's weights: its last matmul's, which exist while its activations still do
@@ -20,30 +20,30 @@ FIRST_GRADIENTS = 0.27  # of a layer's weights: its last matmul's, which exist w
 class Rank:
     jobs: Jobs
     k: Constants
-    held: Footprint
+    footprint: Footprint
     state: State
     stage: Stage
 
     @cached_property
     def params(self) -> Params:
-        return self.held.params_of(self.jobs, self.stage)
+        return self.footprint.params_of(self.jobs, self.stage)
 
     def whole(self, what: str) -> Column:
         """A field of `Storage`, over all that the chip holds."""
         return self.state.total(what, self.params)
 
     def layer(self, what: str) -> Column:
-        return self.state.total(what, self.held.body.params)
+        return self.state.total(what, self.footprint.body.params)
 
-    def table(self, what: str) -> Column:
-        """The same over the embedding, or the head."""
-        return self.state.total(what, self.held.table)
+    def embedding(self, what: str) -> Column:
+        """The same over the embedding matrix, which is also the size of the output head."""
+        return self.state.total(what, self.footprint.embedding)
 
     @cached_property
     def chunks(self) -> Column:
-        """The most chunk-microbatches that it has in flight."""
+        """The most forward passes of a chunk whose activations it holds at once."""
         layout = self.jobs.layout
-        if not some(layout.pp > 1):
+        if not any_job(layout.pp > 1):
             return 1
         chunks = chunks_in_flight(
             layout.schedule, layout.pp, layout.vpp, self.jobs.microbatches, self.stage.rank
@@ -56,16 +56,16 @@ class Rank:
 
     @cached_property
     def layers_in_flight(self) -> Column:
-        """A rank's first chunk waits longest for its backward pass, which matters where chunks are uneven."""
+        """The same, counted in layers. Chunks can be uneven, and a rank's first is in flight the longest."""
         layout, stage, count, chunks = self.jobs.layout, self.stage, self.jobs.microbatches, self.chunks
         # With ep_overlap, one layer of the next microbatch is in flight too.
         paired = self.jobs.recipe.ep_overlap & (layout.pp == 1) & (count > 1)
-        if not some(layout.pp > 1):
+        if not any_job(layout.pp > 1):
             return stage.layers + paired
         others = (stage.layers - stage.first_chunk) / np.maximum(layout.vpp - 1, 1)
-        group = np.ceil(count / np.maximum(np.floor(count / layout.pp), 1))
-        laps_ahead = (stage.first_chunk > others) & np.logical_not(stage.predicts)
-        firsts = np.where(laps_ahead, np.minimum(np.minimum(2 * group, chunks - 1), count), group)
+        group = np.ceil(round_size(layout.pp, count))
+        first_is_larger = (stage.first_chunk > others) & np.logical_not(stage.has_head)
+        firsts = np.where(first_is_larger, np.minimum(np.minimum(2 * group, chunks - 1), count), group)
         firsts = np.where(layout.schedule >= ZBV, np.maximum(chunks - stage.rank - 1, chunks / 2), firsts)
         interleaved = firsts * stage.first_chunk + (chunks - firsts) * others
         return (
@@ -75,18 +75,20 @@ class Rank:
     @cached_property
     def saved(self) -> Column:
         """Bytes of activations that those layers have saved on the chip."""
-        held, saved = self.held, self.layers_in_flight * self.held.body.saved_bytes
-        if not some(self.stage.leading):
+        footprint = self.footprint
+        saved = self.layers_in_flight * self.footprint.body.saved_bytes
+        if not any_job(self.stage.leading):
             return saved
         leading = self.chunks * (self.stage.leading / self.jobs.layout.vpp)
-        return saved + leading * (held.leading.saved_bytes - held.body.saved_bytes)
+        return saved + leading * (footprint.leading.saved_bytes - footprint.body.saved_bytes)
 
     @cached_property
     def layer_workspace(self) -> Column:
         """The peak of a layer's backward pass: at its start, at its end, or as the next is gathered."""
-        held, fresh = self.held, self.layer("fresh") * np.logical_not(self.jobs.runtime.fuses_accumulation)
+        footprint = self.footprint
+        fresh = self.layer("fresh") * np.logical_not(self.jobs.runtime.fuses_accumulation)
         late = np.maximum(
-            fresh - held.body.saved_bytes,
+            fresh - footprint.body.saved_bytes,
             self.layer("gathered") * (regathers(self.jobs) & self.jobs.runtime.fsdp2),
         )
-        return (self.stage.layers > 0) * np.maximum(held.working_bytes + FIRST_GRADIENTS * fresh, late)
+        return (self.stage.layers > 0) * np.maximum(footprint.working_bytes + FIRST_GRADIENTS * fresh, late)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from meshplan.cost.arrays import Column
 from meshplan.cost.dimensions import PartShape, Weight
 from meshplan.cost.table import Jobs
-from meshplan.cost.tree import Column
 from meshplan.spec.columns import FULL, SELECTIVE
 
 
@@ -45,7 +45,7 @@ class Recomputed:
         return self.whole(jobs, part) * np.logical_not(is_last) + alternate * every_other
 
 
-def recomputed(jobs: Jobs) -> Recomputed:
+def recomputed_shares(jobs: Jobs) -> Recomputed:
     recipe, layout = jobs.recipe, jobs.layout
     share = np.minimum(recipe.recompute_layers * layout.pp / jobs.model.layers, 1.0)
     layers = (layout.recompute == FULL) * np.where(recipe.recompute_layers > 0, share, 1.0)

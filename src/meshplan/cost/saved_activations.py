@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from meshplan.cost import eager_modules
+from meshplan.cost.arrays import Column, any_job, plus
 from meshplan.cost.context_parallel import cp_saved_bytes
 from meshplan.cost.dimensions import LAYER_TARGETS, PartShape
 from meshplan.cost.experts import gathered_token_bytes, routed_elements, routed_tokens
@@ -13,7 +14,6 @@ from meshplan.cost.lora import OUTPUT_TARGETS, adapters_of
 from meshplan.cost.precision import saved_operand_bytes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, plus, some
 from meshplan.spec.columns import FULL
 from meshplan.spec.runtime import NAIVE
 
@@ -41,8 +41,9 @@ class _Elements:
 
     @classmethod
     def of(cls, jobs: Jobs, k: Constants, part: PartShape) -> Self:
-        split, routed = jobs.tokens / jobs.layout.tp, some(part.routed_params)
-        residual, whole = jobs.residual_tokens * jobs.model.hidden, jobs.tokens * jobs.model.hidden
+        split, routed = jobs.tokens / jobs.layout.tp, any_job(part.routed_params)
+        residual = jobs.residual_tokens * jobs.model.hidden
+        whole = jobs.tokens * jobs.model.hidden
         routed_split = routed_tokens(jobs, k) / jobs.layout.etp if routed else 0.0
         return cls(
             part=part,
@@ -61,7 +62,7 @@ class _Elements:
 
 def _input_copies(jobs: Jobs, part: PartShape, targets: tuple[str, ...]) -> Column:
     """A matmul's input is saved only for a weight gradient: that of the weight itself, or of its adapters."""
-    if not some(jobs.recipe.lora_rank):
+    if not any_job(jobs.recipe.lora_rank):
         return 1.0
     adapters = adapters_of(jobs, part, targets).count
     return np.where(
@@ -71,15 +72,15 @@ def _input_copies(jobs: Jobs, part: PartShape, targets: tuple[str, ...]) -> Colu
     )
 
 
-def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, redone: Recomputed) -> Saved:
+def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, recomputed: Recomputed) -> Saved:
     part, runtime, size, operand = t.part, jobs.runtime, jobs.machine.element_bytes, saved_operand_bytes(jobs)
     # Eager mode also keeps what lies between its kernels: the gate's activation, and fp32 inside norms.
     eager = np.logical_not(jobs.recipe.fused_kernels) & jobs.model.gated
     in_norms = k["eager_norm_bytes"] * (eager & np.logical_not(runtime.fuses_norms))
     normed = t.normed * operand * _input_copies(jobs, part, _INPUT_TARGETS)
     saved: Saved = [
-        (t.residual * part.norms * size + 2 * jobs.residual_tokens * part.latent * size, redone.layers),
-        (normed + t.residual * part.norms * in_norms, redone.norms),
+        (t.residual * part.norms * size + 2 * jobs.residual_tokens * part.latent * size, recomputed.layers),
+        (normed + t.residual * part.norms * in_norms, recomputed.norms),
     ]
     if t.is_mixer:
         mixing = jobs.model.mixing
@@ -87,24 +88,25 @@ def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, redone: Recomputed) -
         projected = t.projected * np.where(jobs.recipe.fp8_attention, 1.0, size)
         return [
             *saved,
-            (projected, np.where(part.latent > 0, redone.mla_up, redone.layers)),
-            (t.split * part.normed * size * eager, redone.norms),
-            (scores * (runtime.attention_kernel == NAIVE) + cp_saved_bytes(jobs), redone.attention),
+            (projected, np.where(part.latent > 0, recomputed.mla_up, recomputed.layers)),
+            (t.split * part.normed * size * eager, recomputed.norms),
+            (scores * (runtime.attention_kernel == NAIVE) + cp_saved_bytes(jobs), recomputed.attention),
             # The output projection needs attention's output, unless a compiler redoes attention for it too.
-            (t.activated * size, np.where(runtime.whole_graph, redone.attention, redone.layers)),
+            (t.activated * size, np.where(runtime.whole_graph, recomputed.attention, recomputed.layers)),
         ]
-    whole, activated = (
-        redone.whole(jobs, part),
-        operand * _input_copies(jobs, part, OUTPUT_TARGETS) + size * eager,
-    )
-    saved += [(t.projected * size, whole), (t.activated * activated, np.maximum(redone.activation, whole))]
-    if some(part.routed_params):
+    whole = recomputed.whole(jobs, part)
+    activated = operand * _input_copies(jobs, part, OUTPUT_TARGETS) + size * eager
+    saved += [
+        (t.projected * size, whole),
+        (t.activated * activated, np.maximum(recomputed.activation, whole)),
+    ]
+    if any_job(part.routed_params):
         inputs = operand * jobs.trains_weights
         outputs = np.where(runtime.combines_experts_in_fp32, 4.0, size)
         outputs = outputs * np.logical_not(runtime.scales_inside_experts)
         saved += [
             (t.dispatched * (inputs + outputs) + t.routed_projected * size, whole),
-            (t.routed_activated * (inputs + size * eager), redone.expert_activation),
+            (t.routed_activated * (inputs + size * eager), recomputed.expert_activation),
         ]
     return saved
 
@@ -130,30 +132,36 @@ def _every_other_matmul(jobs: Jobs, t: _Elements) -> Column:
     return first + last + 2 * t.dispatched * (layout.ep > 1) + returned
 
 
-def saved_bytes(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) -> tuple[Column, Column]:
+def saved_bytes(jobs: Jobs, k: Constants, part: PartShape, recomputed: Recomputed) -> tuple[Column, Column]:
     """Without recomputation, and with the job's. The second leaves out the input of a recomputed layer."""
-    if not some(eager := jobs.runtime.eager_modules):
-        return _saved_by_kernels(jobs, k, part, redone)
+    if not any_job(eager := jobs.runtime.eager_modules):
+        return _saved_by_kernels(jobs, k, part, recomputed)
     everything = eager_modules.saved_bytes(jobs, k, part)
     # A recomputed layer's input is counted elsewhere in 16 bits.
-    wider = jobs.tokens * jobs.model.hidden * (eager_modules.stream_bytes(jobs) - jobs.machine.element_bytes)
-    kept = everything * (1 - redone.layers) + redone.layers * wider * (part is jobs.model.mixer)
+    wider = (
+        jobs.tokens
+        * jobs.model.hidden
+        * (eager_modules.residual_element_bytes(jobs) - jobs.machine.element_bytes)
+    )
+    kept = everything * (1 - recomputed.layers) + recomputed.layers * wider * (part is jobs.model.mixer)
     counted = everything * k["measured_activations"], kept * k["measured_activations"]
     if np.all(eager):
         return counted
-    others = _saved_by_kernels(jobs, k, part, redone)
+    others = _saved_by_kernels(jobs, k, part, recomputed)
     return np.where(eager, counted[0], others[0]), np.where(eager, counted[1], others[1])
 
 
-def _saved_by_kernels(jobs: Jobs, k: Constants, part: PartShape, redone: Recomputed) -> tuple[Column, Column]:
+def _saved_by_kernels(
+    jobs: Jobs, k: Constants, part: PartShape, recomputed: Recomputed
+) -> tuple[Column, Column]:
     elements = _Elements.of(jobs, k, part)
     everything: Column = 0.0
     kept: Column = 0.0
-    for size, share in _saved_tensors(jobs, k, elements, redone):
+    for size, share in _saved_tensors(jobs, k, elements, recomputed):
         everything, kept = plus(everything, size), plus(kept, size * (1 - share))
-    if some(redone.alternate):
+    if any_job(recomputed.alternate):
         outputs = _every_other_matmul(jobs, elements) * jobs.machine.element_bytes
-        kept = np.where(redone.alternate > 0, np.minimum(outputs, everything), kept)
+        kept = np.where(recomputed.alternate > 0, np.minimum(outputs, everything), kept)
     return everything * k["measured_activations"], kept * k["measured_activations"]
 
 
@@ -166,8 +174,9 @@ def deferred_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
 
 def backward_workspace(jobs: Jobs, k: Constants, layer_bytes: Column) -> Column:
     """The most that gradients of activations add to the `layer_bytes` that a layer has saved."""
-    model, workspace = jobs.model, layer_bytes * k["backward_workspace"] + jobs.residual_bytes
-    if some(stepwise := jobs.runtime.frees_gradients & np.logical_not(jobs.recipe.fused_kernels)):
+    model = jobs.model
+    workspace = layer_bytes * k["backward_workspace"] + jobs.residual_bytes
+    if any_job(stepwise := jobs.runtime.frees_gradients & np.logical_not(jobs.recipe.fused_kernels)):
         # Where each operator runs alone, the tensors can be counted.
         t = _Elements.of(jobs, k, model.sparse)
         inner = t.split * np.maximum(model.dense.activated, model.sparse.activated)
@@ -175,10 +184,10 @@ def backward_workspace(jobs: Jobs, k: Constants, layer_bytes: Column) -> Column:
         routed = np.maximum(combining, 2 * t.routed_activated - t.dispatched)
         largest = np.maximum(inner + np.maximum(inner, t.whole * jobs.layout.sp * (inner > 0)), routed)
         workspace = np.where(stepwise, (t.residual + largest) * jobs.machine.element_bytes, workspace)
-    if some(eager := jobs.runtime.eager_modules):
+    if any_job(eager := jobs.runtime.eager_modules):
         # An unfused norm saves a copy of its input, so a recomputed layer's own input is there besides.
         apart = (jobs.layout.recompute == FULL) & ~jobs.recipe.fused_kernels
         workspace = np.where(
             eager, eager_modules.backward_workspace(jobs, k) + apart * jobs.residual_bytes, workspace
         )
-    return workspace + 2 * gathered_token_bytes(jobs) if some(model.top_k) else workspace
+    return workspace + 2 * gathered_token_bytes(jobs) if any_job(model.top_k) else workspace

@@ -1,8 +1,8 @@
 """The order in which one pipeline rank does its work, under each schedule.
 
 A pass is F (forward), B (backward to the input alone), W (the weight gradient that B left) or BW (both at
-once). F& is a forward that is run as one piece with the backward after it. A lap is one of the rank's own
-chunks, counted in the order of the forward pass.
+once). F& is a forward that is run as one piece with the backward after it. A local chunk is one of the
+rank's own chunks, numbered in the order of the forward pass.
 """
 
 from collections import Counter
@@ -10,10 +10,10 @@ from itertools import groupby, islice
 
 from meshplan.spec.job import Schedule
 
-Pass = tuple[str, int]  # kind, lap
-Work = tuple[str, int, int]  # kind, lap, microbatch
+Pass = tuple[str, int]  # kind, local chunk
+Work = tuple[str, int, int]  # kind, local chunk, microbatch
 
-_OLDEST = -1  # in place of a lap: whichever weight gradient has waited longest
+_OLDEST = -1  # in place of a chunk: whichever weight gradient has waited longest
 _W = ("W", _OLDEST)
 
 
@@ -27,9 +27,9 @@ def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: i
     else:
         passes = _looped(schedule, pp, vpp, microbatches, rank)
     pieces: list[list[Work]] = [[]]
-    for kind, lap, microbatch in _numbered(passes):
+    for kind, local_chunk, microbatch in _numbered(passes):
         if microbatch < microbatches:
-            pieces[-1].append((kind.removesuffix("&"), lap, microbatch))
+            pieces[-1].append((kind.removesuffix("&"), local_chunk, microbatch))
         if kind != "F&" and pieces[-1]:
             pieces.append([])
     return pieces[:-1]
@@ -40,17 +40,17 @@ def _numbered(passes: list[Pass]) -> list[Work]:
     done: Counter[Pass] = Counter()
     deferred: list[Work] = []
     order = []
-    for kind, lap in passes:
+    for kind, local_chunk in passes:
         if kind == "W":
             order.append(
-                deferred.pop(next(i for i, work in enumerate(deferred) if lap in (work[1], _OLDEST)))
+                deferred.pop(next(i for i, work in enumerate(deferred) if local_chunk in (work[1], _OLDEST)))
             )
             continue
-        microbatch = done[kind[0], lap]
-        done[kind[0], lap] += 1
-        order.append((kind, lap, microbatch))
+        microbatch = done[kind[0], local_chunk]
+        done[kind[0], local_chunk] += 1
+        order.append((kind, local_chunk, microbatch))
         if kind == "B":
-            deferred.append(("W", lap, microbatch))
+            deferred.append(("W", local_chunk, microbatch))
     return order
 
 
@@ -60,21 +60,23 @@ def _looped(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int)
     rounds = max(microbatches // pp, 1)
     size, spare = divmod(microbatches, rounds)
     groups = [size + (index < spare) for index in range(rounds)]
-    laps = [lap for group in groups for lap in range(vpp) for _ in range(group)]
+    local_chunks = [local_chunk for group in groups for local_chunk in range(vpp) for _ in range(group)]
     lead = (pp - 1 - rank) * (2 if schedule == "interleaved" and vpp > 1 else 1)
-    warm_up = len(laps) if schedule == "gpipe" else min((vpp - 1) * groups[0] + lead, len(laps))
+    warm_up = (
+        len(local_chunks) if schedule == "gpipe" else min((vpp - 1) * groups[0] + lead, len(local_chunks))
+    )
     split = schedule == "zero-bubble"
-    passes = [("F", lap) for lap in laps[:warm_up]]
-    for index, lap in enumerate(laps):
-        if warm_up + index < len(laps):
-            passes.append(("F", laps[warm_up + index]))
-        passes.append(("B" if split else "BW", vpp - 1 - lap))
+    passes = [("F", local_chunk) for local_chunk in local_chunks[:warm_up]]
+    for index, local_chunk in enumerate(local_chunks):
+        if warm_up + index < len(local_chunks):
+            passes.append(("F", local_chunks[warm_up + index]))
+        passes.append(("B" if split else "BW", vpp - 1 - local_chunk))
         if split and index >= rank:
             passes.append(_W)
-    return passes + [_W] * (min(rank, len(laps)) if split else 0)
+    return passes + [_W] * (min(rank, len(local_chunks)) if split else 0)
 
 
-def _phrase(words: str, times: int) -> list[Pass]:
+def _repeated(words: str, times: int) -> list[Pass]:
     """Words such as F0, B1 and W as passes, repeated."""
     return [_W if word == "W" else (word[:-1], int(word[-1])) for word in words.split()] * times
 
@@ -83,14 +85,14 @@ def _zbv(pp: int, microbatches: int, rank: int) -> list[Pass]:
     """Qi et al., Zero Bubble Pipeline Parallelism, section 6, in the order that PyTorch runs."""
     below = pp - rank
     return (
-        _phrase("F0", 2 * below - 1)
-        + _phrase("F1 F0", rank)
-        + _phrase("F1 B1 W1", below)
-        + _phrase("F0 B0 W0 F1 B1 W1", microbatches - pp)
-        + _phrase("B0 B1", rank)
-        + _phrase("B0 W0", below)
-        + _phrase("W1", rank)
-        + _phrase("W0", rank)
+        _repeated("F0", 2 * below - 1)
+        + _repeated("F1 F0", rank)
+        + _repeated("F1 B1 W1", below)
+        + _repeated("F0 B0 W0 F1 B1 W1", microbatches - pp)
+        + _repeated("B0 B1", rank)
+        + _repeated("B0 W0", below)
+        + _repeated("W1", rank)
+        + _repeated("W0", rank)
     )
 
 
@@ -98,16 +100,16 @@ def _dualpipe(pp: int, microbatches: int, rank: int) -> list[Pass]:
     """DualPipeV: one half of DeepSeek's two-way pipeline, folded into a V."""
     above, below = rank + 1, pp - rank - 1
     return (
-        _phrase("F0", 2 * below)
-        + _phrase("F0 F1", above)
-        + _phrase("B1 W F1", below)
-        + _phrase("F&0 BW1 F&1 BW0" if below else "F0 BW1 F&1 BW0", 1)
-        + _phrase("F&0 BW1 F&1 BW0", microbatches - 2 * pp + rank)
-        + _phrase("BW1 F&1 BW0", below)
-        + _phrase("BW1 BW0", above)[:above]
-        + _phrase("B1 B0", above)[above:]
-        + _phrase("W B0", below)
-        + _phrase("W", above)
+        _repeated("F0", 2 * below)
+        + _repeated("F0 F1", above)
+        + _repeated("B1 W F1", below)
+        + _repeated("F&0 BW1 F&1 BW0" if below else "F0 BW1 F&1 BW0", 1)
+        + _repeated("F&0 BW1 F&1 BW0", microbatches - 2 * pp + rank)
+        + _repeated("BW1 F&1 BW0", below)
+        + _repeated("BW1 BW0", above)[:above]
+        + _repeated("B1 B0", above)[above:]
+        + _repeated("W B0", below)
+        + _repeated("W", above)
     )
 
 
@@ -116,15 +118,18 @@ def refetches(
 ) -> list[int]:
     """How often torch gathers each of a rank's chunks again. It keeps only the next few that it will need."""
     order = rank_order(schedule, pp, vpp, microbatches, rank)
-    laps = [lap for lap, _ in groupby(lap for piece in order for _, lap, _ in piece)]
+    local_chunks = [
+        local_chunk
+        for local_chunk, _ in groupby(local_chunk for piece in order for _, local_chunk, _ in piece)
+    ]
     counts, kept = [-1] * vpp, set[int]()
-    for start in range(len(laps)):
+    for start in range(len(local_chunks)):
         needed: set[int] = set()
-        for lap in islice(laps, start, None):
-            needed.add(lap)
+        for local_chunk in islice(local_chunks, start, None):
+            needed.add(local_chunk)
             if len(needed) == kept_chunks:
                 break
-        for lap in needed - kept:
-            counts[lap] += 1
+        for local_chunk in needed - kept:
+            counts[local_chunk] += 1
         kept = needed
     return counts

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job, plus, times
 from meshplan.cost.collectives import Span, span_of
 from meshplan.cost.footprint import Params
 from meshplan.cost.lora import frozen_bytes
@@ -11,7 +12,6 @@ from meshplan.cost.offload import offloads
 from meshplan.cost.optimizers import has_master, master_bytes, moment_bytes, update_workspace_bytes
 from meshplan.cost.precision import cached_weight_bytes, working_weight_bytes
 from meshplan.cost.table import Jobs
-from meshplan.cost.tree import Column, plus, some, times
 
 GATHERED_CHUNKS = 3  # that torch's pipeline schedules keep at once
 _GRADIENT_BYTES = {"fp32": 4.0, "bf16": 2.0}
@@ -114,7 +114,8 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
         * trained
     )
     whole = (adds_up & np.logical_not(torch_pipeline) & trained) * np.where(piped, kept, wire)
-    weights, updated = stored * np.where(sharded, share, 1.0), np.where(zero >= 1, share, 1.0) * trained
+    weights = stored * np.where(sharded, share, 1.0)
+    updated = np.where(zero >= 1, share, 1.0) * trained
     optimizer = (moment_bytes(jobs, in_layers=in_layers) + master_bytes(jobs)) * updated
     away_weights, away_optimizer = offloads(jobs, "weights"), offloads(jobs, "optimizer")
     away_gradients = np.logical_not(runtime.whole_graph) & away_optimizer & (away_weights | (zero >= 2))
@@ -127,7 +128,7 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
         copies=copies,
         fixed_copies=cached + runtime.flat_buffer_bytes * ((zero > 0) & (share < 1) & trained),
         host_weights=times(weights, away_weights),
-        host_gradients=times(shard, away_gradients) if some(away_optimizer) else 0.0,
+        host_gradients=times(shard, away_gradients) if any_job(away_optimizer) else 0.0,
         host_optimizer=times(optimizer, away_optimizer),
         gathered=working * (sharded | away_weights | trained),
         fresh=size * trained,
@@ -139,7 +140,7 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
 
 
 def state_of(jobs: Jobs) -> State:
-    layout, trained, has_experts = jobs.layout, jobs.trains_weights, some(jobs.model.top_k)
+    layout, trained, has_experts = jobs.layout, jobs.trains_weights, any_job(jobs.model.top_k)
     ordinary, (frozen_layer, frozen_end) = _group(jobs, layout.tp), frozen_bytes(jobs)
     experts = _group(jobs, layout.ep * layout.etp) if has_experts else ordinary
     kinds = (
@@ -147,7 +148,7 @@ def state_of(jobs: Jobs) -> State:
         _storage(jobs, experts, trained, frozen_layer, in_layers=True) if has_experts else Storage(),
         _storage(jobs, ordinary, trained, frozen_end, in_layers=False),
         _storage(jobs, ordinary, np.True_, 0.0, in_layers=False)
-        if some(jobs.recipe.lora_rank)
+        if any_job(jobs.recipe.lora_rank)
         else Storage(),
     )
     return State(kinds, ordinary, experts)

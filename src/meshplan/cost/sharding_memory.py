@@ -8,17 +8,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.operations import BOTTOM_LAYER, EMBEDDING, HEAD, LOSS, REDUCTION, TOP_LAYER, Buffer
 from meshplan.cost.rank import Rank
 from meshplan.cost.sharding import reduces_by_layer, regathers
-from meshplan.cost.tree import Column, some
 
 GRADIENTS, COPIES = "gradients", "gathered or cast weights"
 REDUCING = "gradients being reduced"
 
 
 def _units(rank: Rank) -> tuple[Column, Column]:
-    """Whether the head and the embedding are units of their own, and how many tables the last unit has."""
+    """Whether the head and the embedding are units of their own, and how many of the two the last unit
+    has."""
     jobs = rank.jobs
     apart = np.logical_not(jobs.model.tied | jobs.runtime.keeps_embedding_gathered)
     return apart, np.where(apart | jobs.model.tied, 1, 2)
@@ -33,53 +34,56 @@ def _is_single(rank: Rank) -> Column:
 
 def passing_state(rank: Rank) -> Iterator[Buffer]:
     """What a step of one microbatch has not yet made, or has already freed, as negative bytes."""
-    if not some(single := _is_single(rank)):
+    if not any_job(single := _is_single(rank)):
         return
-    apart, tables = _units(rank)
-    gradients, head = single * rank.whole("gradients"), single * apart * rank.table("gradients")
-    last_unit = single * tables * rank.table("gradients")
+    apart, embeddings = _units(rank)
+    gradients = single * rank.whole("gradients")
+    head = single * apart * rank.embedding("gradients")
+    last_unit = single * embeddings * rank.embedding("gradients")
     yield Buffer(GRADIENTS, -gradients, (LOSS, HEAD), "gradients")
     yield Buffer(GRADIENTS, head - gradients, (TOP_LAYER,), "gradients")
     yield Buffer(GRADIENTS, -last_unit - single * rank.layer("gradients"), (BOTTOM_LAYER,), "gradients")
     yield Buffer(GRADIENTS, -last_unit, (EMBEDDING, REDUCTION), "gradients")
-    copies, table = single * rank.whole("copies"), single * rank.table("copies")
-    yield Buffer(COPIES, -table * apart, (HEAD, TOP_LAYER))
-    yield Buffer(COPIES, tables * table + single * rank.layer("copies") - copies, (BOTTOM_LAYER,))
-    yield Buffer(COPIES, tables * table - copies, (EMBEDDING,))
+    copies, embedding = single * rank.whole("copies"), single * rank.embedding("copies")
+    yield Buffer(COPIES, -embedding * apart, (HEAD, TOP_LAYER))
+    yield Buffer(COPIES, embeddings * embedding + single * rank.layer("copies") - copies, (BOTTOM_LAYER,))
+    yield Buffer(COPIES, embeddings * embedding - copies, (EMBEDDING,))
     yield Buffer(COPIES, -copies, (REDUCTION,))
 
 
 def unit_buffers(rank: Rank) -> Iterator[Buffer]:
-    jobs, saved = rank.jobs, rank.held.body.saved_bytes
+    jobs, saved = rank.jobs, rank.footprint.body.saved_bytes
     by_unit = (jobs.layout.pp == 1) & np.logical_not(jobs.runtime.whole_graph)
-    gathers, reduces = by_unit & regathers(jobs), by_unit & (jobs.runtime.fsdp2 | reduces_by_layer(jobs))
-    apart, tables = _units(rank)
-    layer, table = gathers * rank.layer("gathered"), gathers * tables * rank.table("gathered")
-    if some(gathers):
-        yield Buffer(COPIES, table, (LOSS, EMBEDDING))
+    gathers = by_unit & regathers(jobs)
+    reduces = by_unit & (jobs.runtime.fsdp2 | reduces_by_layer(jobs))
+    apart, embeddings = _units(rank)
+    layer = gathers * rank.layer("gathered")
+    embedding = gathers * embeddings * rank.embedding("gathered")
+    if any_job(gathers):
+        yield Buffer(COPIES, embedding, (LOSS, EMBEDDING))
         yield Buffer(COPIES, apart * layer, (HEAD,))
-        yield Buffer(COPIES, 2 * layer + np.logical_not(apart) * table, (TOP_LAYER,))
-        yield Buffer(COPIES, layer + np.where(apart, table, layer + table), (BOTTOM_LAYER,))
-    if some(reduces):
-        flat, done = (
-            reduces * rank.layer("wire"),
-            _is_single(rank) * (rank.layer("gradients") - rank.layer("copies")),
-        )
+        yield Buffer(COPIES, 2 * layer + np.logical_not(apart) * embedding, (TOP_LAYER,))
+        yield Buffer(COPIES, layer + np.where(apart, embedding, layer + embedding), (BOTTOM_LAYER,))
+    if any_job(reduces):
+        flat = reduces * rank.layer("wire")
+        done = _is_single(rank) * (rank.layer("gradients") - rank.layer("copies"))
         # A layer's reduction takes its buffers while the next layer is gathered but not yet at work.
         reduced = reduces * (rank.layer("reducing") - layer - rank.layer_workspace)
         # Where they share a unit, the head's gradient waits until the embedding's is made.
-        waiting = (reduces & np.logical_not(apart)) * rank.table("fresh")
+        waiting = (reduces & np.logical_not(apart)) * rank.embedding("fresh")
         below_head = np.maximum(
-            (reduces & apart) * rank.table("wire"), reduces * (np.maximum(flat + done, reduced) - saved)
+            (reduces & apart) * rank.embedding("wire"), reduces * (np.maximum(flat + done, reduced) - saved)
         )
-        yield Buffer(REDUCING, (reduces & apart) * (rank.table("reducing") - rank.table("fresh")), (HEAD,))
+        yield Buffer(
+            REDUCING, (reduces & apart) * (rank.embedding("reducing") - rank.embedding("fresh")), (HEAD,)
+        )
         # A chunked loss adds up the head's gradient, and reduces it, before any activation is freed.
         in_chunks = reduces & jobs.recipe.has("loss", "chunked") & np.logical_not(jobs.runtime.eager_modules)
-        yield Buffer("the head's gradient", in_chunks * rank.table("wire"), (LOSS, HEAD))
+        yield Buffer("the head's gradient", in_chunks * rank.embedding("wire"), (LOSS, HEAD))
         yield Buffer(REDUCING, below_head + waiting, (TOP_LAYER,))
         yield Buffer(REDUCING, reduces * np.maximum(flat, reduced - done) + waiting, (BOTTOM_LAYER,))
         yield Buffer(REDUCING, flat, (EMBEDDING,))
-        yield Buffer(REDUCING, reduces * tables * rank.table("reducing"), (REDUCTION,))
-    # A tied table's two gradients, and their sum, exist at once. A unit of two tables has one of each.
-    dense = np.where(reduces, tables + 2 * jobs.model.tied, 1 + jobs.model.tied)
-    yield Buffer("the embedding's gradient", by_unit * dense * rank.table("fresh"), (EMBEDDING,))
+        yield Buffer(REDUCING, reduces * embeddings * rank.embedding("reducing"), (REDUCTION,))
+    # A tied embedding's two gradients, and their sum, exist at once. Untied, each matrix has one gradient.
+    dense = np.where(reduces, embeddings + 2 * jobs.model.tied, 1 + jobs.model.tied)
+    yield Buffer("the embedding's gradient", by_unit * dense * rank.embedding("fresh"), (EMBEDDING,))

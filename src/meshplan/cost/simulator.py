@@ -80,7 +80,10 @@ def _run(
         rank = awake.popleft()
         lane, queue = lanes[rank], waiting[rank]
         while queue:
-            piece = [(_KINDS[work], chunk_at[rank, lap], microbatch) for work, lap, microbatch in queue[0]]
+            piece = [
+                (_KINDS[work], chunk_at[rank, local_chunk], microbatch)
+                for work, local_chunk, microbatch in queue[0]
+            ]
             inputs = [key for key in piece if key[0] != "W" and key[:2] not in (("F", 0), ("B", last))]
             if any(key not in arrivals for key in inputs):
                 break

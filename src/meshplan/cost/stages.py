@@ -1,22 +1,24 @@
-"""What a pipeline rank holds: `spec.stages` over arrays."""
+"""Which layers each pipeline rank holds. This is the rule of `spec/stages.py`, written over arrays."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.table import Jobs
-from meshplan.cost.tree import Column, some
-from meshplan.spec.columns import DUALPIPE, ZBV, ZERO_BUBBLE
+from meshplan.spec.columns import DUALPIPE, INTERLEAVED, ZBV, ZERO_BUBBLE
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One rank of the pipeline. It holds `vpp` chunks, each a run of consecutive layers."""
+
     rank: Column
     layers: Column  # multi-token prediction included
     leading: Column  # those of them that are leading dense layers
     first_chunk: Column  # layers in its first chunk
-    embeds: Column
-    predicts: Column
+    has_embedding: Column
+    has_head: Column
 
 
 def _slots(jobs: Jobs) -> tuple[Column, Column]:
@@ -35,13 +37,14 @@ def stage_of(jobs: Jobs, rank: Column) -> Stage:
     extra = np.where(
         v_shaped, 1.0 * (rank < spare) + (2 * pp - 1 - rank < spare), np.ceil((spare - rank) / pp)
     )
-    embeds, predicts = rank == 0, rank == np.where(v_shaped, 0, pp - 1)
-    given_up = embeds * layout.first_stage_less
-    layers = each * vpp + extra - given_up + predicts * (model.mtp_layers - layout.last_stage_less)
+    has_embedding = rank == 0
+    has_head = rank == np.where(v_shaped, 0, pp - 1)
+    given_up = has_embedding * layout.first_stage_less
+    layers = each * vpp + extra - given_up + has_head * (model.mtp_layers - layout.last_stage_less)
     first_chunk = each + (rank < spare) - given_up
     start = np.maximum(rank * each + np.minimum(rank, spare) - layout.first_stage_less, 0) * (rank > 0)
     leading = np.clip(model.leading_dense - start, 0, np.minimum(first_chunk, layers))
-    return Stage(rank, layers, leading, first_chunk, embeds, predicts)
+    return Stage(rank, layers, leading, first_chunk, has_embedding, has_head)
 
 
 def typical_stage(jobs: Jobs) -> Stage:
@@ -56,7 +59,7 @@ def typical_stage(jobs: Jobs) -> Stage:
 def slowest_candidates(jobs: Jobs) -> list[Stage]:
     """The slowest rank is one of these: spare layers go to the early ranks, and the head to the last."""
     last = jobs.layout.pp - 1
-    ranks = [0 * last, *[last] * some(last), *[np.minimum(last, 1)] * some(last > 1)]
+    ranks = [0 * last, *[last] * any_job(last), *[np.minimum(last, 1)] * any_job(last > 1)]
     return [stage_of(jobs, rank) for rank in ranks]
 
 
@@ -65,12 +68,15 @@ def fullest_candidates(jobs: Jobs) -> list[Stage]:
     model, layout, ranks = jobs.model, jobs.layout, []
     last, (each, spare) = layout.pp - 1, _slots(jobs)
     # The first rank that has experts in every layer.
-    if some(leads := (model.leading_dense > 0) & (last > 1)):
+    if any_job(leads := (model.leading_dense > 0) & (last > 1)):
         ahead = model.leading_dense + layout.first_stage_less
         clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
         ranks.append(np.clip(clear, 0, last) * leads)
     # These hold more the later the rank: put-off weight gradients, and torch's pipelines of few microbatches.
     grows = (layout.schedule >= ZERO_BUBBLE) | (jobs.runtime.fsdp2 & (jobs.microbatches < 2 * layout.pp))
-    if some(defers := grows & (last > 1)):
+    if any_job(defers := grows & (last > 1)):
         ranks += [np.maximum(spare % layout.pp - 1, 0) * defers, (last - 1) * defers]
+    # Under few microbatches, interleaved ranks up to this one run all their forward passes first.
+    if any_job(capped := grows & (layout.schedule == INTERLEAVED) & (last > 1)):
+        ranks.append(np.clip(last - np.floor((jobs.microbatches - 1) / 2), 0, last) * capped)
     return slowest_candidates(jobs) + [stage_of(jobs, rank) for rank in ranks]

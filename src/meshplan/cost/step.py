@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job, maximum
 from meshplan.cost.bubble import idle_time
 from meshplan.cost.collectives import exposed, send_route
 from meshplan.cost.data_parallel import StateOperations, ends_refetch_count, refetch_count, state_operations
@@ -14,7 +15,6 @@ from meshplan.cost.sharding import State
 from meshplan.cost.stages import Stage, slowest_candidates, typical_stage
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.timing import raw_seconds
-from meshplan.cost.tree import Column, most, some
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class MicrobatchTimes:
     def on(self, stage: Stage) -> Column:
         return (
             stage.layers * self.layer.total
-            + stage.predicts * self.head.total
-            + stage.embeds * self.embedding.total
+            + stage.has_head * self.head.total
+            + stage.has_embedding * self.embedding.total
         )
 
 
@@ -45,7 +45,10 @@ class Step:
 
 @dataclass(frozen=True)
 class StateTimes:
-    """Seconds of the operations on weights and gradients, by cause. No schedule changes them."""
+    """Seconds of the operations on weights and gradients, before any overlap. No schedule changes them.
+
+    `each_` figures are paid for every microbatch, and `once_` figures once a step.
+    """
 
     each_dp: Passes
     once_dp: Passes
@@ -53,9 +56,9 @@ class StateTimes:
     once_offload: Passes
     refetch_dp: Column
     refetch_ends_dp: Column
-    bare_dp: Column  # nothing hides these
-    bare_pp: Column
-    bare_offload: Column
+    exposed_dp: Column  # nothing can overlap these
+    exposed_pp: Column
+    exposed_offload: Column
     optimizer: Column
 
 
@@ -63,11 +66,11 @@ def _seconds(jobs: Jobs, k: Constants, operations: list[Operation]) -> dict[str,
     return raw_seconds(jobs, k, ((1.0, operation) for operation in operations))
 
 
-def state_times(jobs: Jobs, k: Constants, held: Footprint, state: State) -> StateTimes:
+def state_times(jobs: Jobs, k: Constants, footprint: Footprint, state: State) -> StateTimes:
     stage = typical_stage(jobs)
-    operations: StateOperations = state_operations(jobs, k, held, state, stage)
+    operations: StateOperations = state_operations(jobs, k, footprint, state, stage)
     each, once, update, refetch, ends = (_seconds(jobs, k, listed) for listed in vars(operations).values())
-    on_host = host_update_seconds(jobs, k, state.total("updated", held.params_of(jobs, stage)))
+    on_host = host_update_seconds(jobs, k, state.total("updated", footprint.params_of(jobs, stage)))
     overhead = np.where(jobs.runtime.whole_graph, 0.0, k["step_overhead"])
     return StateTimes(
         each["dp"],
@@ -76,9 +79,9 @@ def state_times(jobs: Jobs, k: Constants, held: Footprint, state: State) -> Stat
         once["offload"],
         refetch_dp=refetch["dp"].total,
         refetch_ends_dp=ends["dp"].total,
-        bare_dp=update["dp"].total + each["memory_bound"].total * jobs.microbatches,
-        bare_pp=update["pp"].total,
-        bare_offload=update["offload"].total,
+        exposed_dp=update["dp"].total + each["memory_bound"].total * jobs.microbatches,
+        exposed_pp=update["pp"].total,
+        exposed_offload=update["offload"].total,
         optimizer=update["memory_bound"].total + update["matmul"].total + on_host + overhead,
     )
 
@@ -107,7 +110,9 @@ def _whole_model(jobs: Jobs, times: MicrobatchTimes) -> Column:
 
 def least_stage_time(jobs: Jobs, times: MicrobatchTimes) -> Column:
     """The slowest stage's time, under the best of all ways to deal whole layers to the stages."""
-    layers, pp, layer = jobs.model.layers + jobs.model.mtp_layers, jobs.layout.pp, times.layer.total
+    layers = jobs.model.layers + jobs.model.mtp_layers
+    pp = jobs.layout.pp
+    layer = times.layer.total
     head = times.head.total / layer
     without_head = np.ceil((layers + np.ceil(head)) / pp)
     with_head = np.maximum(np.ceil((layers - (pp - 1) * np.floor(head)) / pp), 0) + head
@@ -117,11 +122,12 @@ def least_stage_time(jobs: Jobs, times: MicrobatchTimes) -> Column:
 def _pipeline(jobs: Jobs, k: Constants, times: MicrobatchTimes, slowest: Column) -> tuple[Column, Column]:
     """Seconds spent sending, and seconds spent idle."""
     layout, layer = jobs.layout, times.layer
-    if not some(layout.pp > 1):
+    if not any_job(layout.pp > 1):
         return 0.0, 0.0
     # The slowest stage never waits once it is fed, so filling and draining go at the others' pace.
     others = np.maximum(_whole_model(jobs, times) - slowest, 0) / np.maximum(layout.pp - 1, 1)
-    forward, weight = others * (layer.forward / layer.total), others * (layer.weight / layer.total)
+    forward = others * (layer.forward / layer.total)
+    weight = others * (layer.weight / layer.total)
     microbatches, hop = jobs.microbatches, hop_time(jobs, k)
     idle = idle_time(
         layout.schedule, layout.pp, layout.vpp, microbatches, forward, others - forward - weight, weight, hop
@@ -132,7 +138,8 @@ def _pipeline(jobs: Jobs, k: Constants, times: MicrobatchTimes, slowest: Column)
 
 def _dp_overlap(jobs: Jobs, k: Constants) -> Column:
     """Buckets hide behind the layers that follow, so the first and the last cannot."""
-    runtime, layers = jobs.runtime, np.ceil(jobs.model.layers / jobs.layout.pp)
+    runtime = jobs.runtime
+    layers = np.ceil(jobs.model.layers / jobs.layout.pp)
     overlaps = runtime.overlaps_dp & (runtime.overlaps_sharded_dp | (jobs.layout.zero == 0))
     share = np.where(runtime.whole_graph, k["whole_graph_dp_overlap"], k["dp_overlap"])
     return share * overlaps * layers / (layers + 0.5)
@@ -147,23 +154,27 @@ def _exposed_over_step(
     times: MicrobatchTimes,
     slowest: Column,
 ) -> Column:
-    """Each transfer hides in what the ones before it have left of a microbatch's forward or backward pass."""
+    """Seconds of traffic in a step that computation does not hide.
+
+    A microbatch's forward and backward passes are two windows, and each transfer uses up some of one.
+    """
     layout, count = jobs.layout, jobs.microbatches
-    share_forward, total = times.layer.forward / times.layer.total, 0.0
-    rooms = {"forward": 0.0, "backward": 0.0}
+    share_forward = times.layer.forward / times.layer.total
+    total = 0.0
+    windows = {"forward": 0.0, "backward": 0.0}
     # What runs once has more room: an interleaved rank finishes with its later chunks a whole round early.
     head_start = slowest * (layout.pp - 1) * (1 - 1 / layout.vpp)
     for traffic, repeats, more in ((each, count, slowest), (once, 1.0, head_start)):
-        rooms["forward"] = rooms["forward"] + more * share_forward
-        rooms["backward"] = rooms["backward"] + more * (1 - share_forward)
-        for seconds, room, hides in (
+        windows["forward"] = windows["forward"] + more * share_forward
+        windows["backward"] = windows["backward"] + more * (1 - share_forward)
+        for seconds, window, hides in (
             (traffic.forward, "forward", share),
             (traffic.backward, "backward", share),
             (traffic.weight, "backward", share * k["replica_overlap"]),
         ):
-            if some(seconds):
-                left = exposed(seconds, rooms[room], hides)
-                rooms[room], total = rooms[room] - (seconds - left), total + left * repeats
+            if any_job(seconds):
+                left = exposed(seconds, windows[window], hides)
+                windows[window], total = windows[window] - (seconds - left), total + left * repeats
     return total
 
 
@@ -172,26 +183,26 @@ def _jitter(jobs: Jobs, k: Constants) -> Column:
     return np.where(jobs.machine.torus, k["tpu_jitter"], k["gpu_jitter"]) * np.log2(jobs.machine.chips)
 
 
-def step_time(jobs: Jobs, k: Constants, times: MicrobatchTimes, moved: StateTimes) -> Step:
-    slowest = most(least_stage_time(jobs, times), *map(times.on, slowest_candidates(jobs)))
+def step_time(jobs: Jobs, k: Constants, times: MicrobatchTimes, state: StateTimes) -> Step:
+    slowest = maximum(least_stage_time(jobs, times), *map(times.on, slowest_candidates(jobs)))
     work = slowest * jobs.microbatches
     sending, bubble = _pipeline(jobs, k, times, slowest)
-    dp = _exposed_over_step(jobs, k, moved.each_dp, moved.once_dp, _dp_overlap(jobs, k), times, slowest)
-    if some(moved.refetch_dp):
-        again = moved.refetch_dp * refetch_count(jobs) + moved.refetch_ends_dp * ends_refetch_count(jobs)
+    dp = _exposed_over_step(jobs, k, state.each_dp, state.once_dp, _dp_overlap(jobs, k), times, slowest)
+    if any_job(state.refetch_dp):
+        again = state.refetch_dp * refetch_count(jobs) + state.refetch_ends_dp * ends_refetch_count(jobs)
         dp = dp + exposed(again, work, _dp_overlap(jobs, k))
     # Copies to the host also run while the chip waits for the network.
     waiting = slowest + dp / jobs.microbatches
     offload = _exposed_over_step(
-        jobs, k, moved.each_offload, moved.once_offload, k["offload_overlap"], times, waiting
+        jobs, k, state.each_offload, state.once_offload, k["offload_overlap"], times, waiting
     )
     parts = (
         work,
-        sending + moved.bare_pp,
+        sending + state.exposed_pp,
         bubble,
-        dp + moved.bare_dp,
-        offload + moved.bare_offload,
-        moved.optimizer,
+        dp + state.exposed_dp,
+        offload + state.exposed_offload,
+        state.optimizer,
     )
     stragglers = work * _jitter(jobs, k)
     return Step(*parts, stragglers, (sum(parts) + stragglers) * k["measured_time"])
@@ -201,10 +212,10 @@ def least_step_time(
     jobs: Jobs,
     k: Constants,
     times: MicrobatchTimes,
-    moved: StateTimes | None = None,
+    state: StateTimes | None = None,
     bubble_share: Column = 0.0,
 ) -> Column:
-    """A bound that no schedule beats, and without `moved` no sharding either.
+    """A bound that no schedule beats, and without `state` no sharding either.
 
     `bubble_share` is the least that any schedule idles, against the other stages' time for a microbatch.
     """
@@ -212,10 +223,10 @@ def least_step_time(
     stage = slowest * (1 + _jitter(jobs, k))
     # A slower stage would shorten the bubble, but by less than it adds to each microbatch.
     least = stage * count + bubble_share * (_whole_model(jobs, times) - slowest)
-    if moved is not None:
-        each, once = moved.each_dp.total * count, moved.once_dp.total
-        copied = moved.each_offload.total * count + moved.once_offload.total
+    if state is not None:
+        each, once = state.each_dp.total * count, state.once_dp.total
+        copied = state.each_offload.total * count + state.once_offload.total
         unhidden = (each + once) * (1 - _dp_overlap(jobs, k)) + copied * (1 - k["offload_overlap"])
         least = np.maximum(least + unhidden, (each + once) * (jobs.layout.pp == 1))
-        least = least + moved.bare_dp + moved.bare_offload + moved.optimizer
+        least = least + state.exposed_dp + state.exposed_offload + state.optimizer
     return least * k["measured_time"]

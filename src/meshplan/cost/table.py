@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from meshplan.cost.arrays import Column
 from meshplan.cost.dimensions import Dimensions
 from meshplan.cost.machine import Machine
-from meshplan.cost.tree import Column
 from meshplan.spec.columns import Layouts, Recipes
 from meshplan.spec.runtime import Runtime
 
@@ -17,6 +17,8 @@ Constants = Mapping[str, Column]  # those of catalog/data/constants.json, by nam
 
 @dataclass(frozen=True)
 class Jobs:
+    """Each field holds numbers, or arrays with a value for each job, and all of them broadcast together."""
+
     model: Dimensions
     machine: Machine
     runtime: Runtime

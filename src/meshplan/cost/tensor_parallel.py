@@ -4,44 +4,54 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshplan.cost.collectives import Route, exposed, gather_route, span_of
+from meshplan.cost.arrays import Column
+from meshplan.cost.collectives import Route, all_gather_route, exposed, span_of
 from meshplan.cost.dimensions import PartShape
 from meshplan.cost.operations import Collective, Operation, Passes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column
 
 
 def tp_route(jobs: Jobs, k: Constants) -> Route:
-    return gather_route(jobs.machine, k, span_of(jobs.machine, jobs.layout.tp, 1))
+    return all_gather_route(jobs.machine, k, span_of(jobs.machine, jobs.layout.tp, 1))
 
 
-def entering(jobs: Jobs, route: Route, count: Column, redone: Column = 0.0) -> Iterator[Operation]:
+def column_parallel_collectives(
+    jobs: Jobs, route: Route, count: Column, recomputed: Column = 0.0
+) -> Iterator[Operation]:
     """Before column-split matmuls. With sequence parallelism their input is gathered."""
-    size, split = jobs.residual_bytes * count * (jobs.layout.tp > 1), jobs.layout.sp
+    size = jobs.residual_bytes * count * (jobs.layout.tp > 1)
+    split = jobs.layout.sp
     # The weight gradient needs the whole input too, so a trainer that saved only its share gathers it again.
     again = np.logical_not(jobs.runtime.keeps_gathered_input) & jobs.trains_weights
-    yield Collective(Passes(1.0, again, redone=redone) * split, "tp", "all_gather", size, route, count)
+    yield Collective(
+        Passes(1.0, again, recomputed=recomputed) * split, "tp", "all_gather", size, route, count
+    )
     yield Collective(Passes(backward=split), "tp", "reduce_scatter", size, route, count)
     yield Collective(Passes(backward=~split), "tp", "all_reduce", size, route, count)
 
 
-def leaving(
-    jobs: Jobs, route: Route, count: Column, redone: Column = 0.0, unscattered_redone: Column = 0.0
+def row_parallel_collectives(
+    jobs: Jobs, route: Route, count: Column, recomputed: Column = 0.0, recomputed_without_sp: Column = 0.0
 ) -> Iterator[Operation]:
     """After a row-split matmul, whose partial results are summed."""
-    size, split = jobs.residual_bytes * count * (jobs.layout.tp > 1), jobs.layout.sp
-    yield Collective(Passes(1.0, redone=redone) * split, "tp", "reduce_scatter", size, route, count)
+    size = jobs.residual_bytes * count * (jobs.layout.tp > 1)
+    split = jobs.layout.sp
+    yield Collective(Passes(1.0, recomputed=recomputed) * split, "tp", "reduce_scatter", size, route, count)
     yield Collective(Passes(backward=split), "tp", "all_gather", size, route, count)
-    yield Collective(Passes(1.0, redone=unscattered_redone) * ~split, "tp", "all_reduce", size, route, count)
+    yield Collective(
+        Passes(1.0, recomputed=recomputed_without_sp) * ~split, "tp", "all_reduce", size, route, count
+    )
 
 
-def tp_operations(jobs: Jobs, route: Route, part: PartShape, redone: Recomputed) -> Iterator[Operation]:
-    whole, is_split = redone.whole(jobs, part), 1.0 * (part.split_params > 0)
+def tp_operations(jobs: Jobs, route: Route, part: PartShape, recomputed: Recomputed) -> Iterator[Operation]:
+    whole, is_split = recomputed.whole(jobs, part), 1.0 * (part.split_params > 0)
     sums = 1.0 if part is jobs.model.mixer else np.logical_not(jobs.runtime.stops_recompute_early)
-    yield from entering(jobs, route, is_split, whole + redone.alternate)
+    yield from column_parallel_collectives(jobs, route, is_split, whole + recomputed.alternate)
     # A policy that keeps every other matmul also keeps what was scattered.
-    yield from leaving(jobs, route, is_split, whole * sums, (whole + redone.alternate) * sums)
+    yield from row_parallel_collectives(
+        jobs, route, is_split, whole * sums, (whole + recomputed.alternate) * sums
+    )
 
 
 def exposed_tp(jobs: Jobs, k: Constants, traffic: Passes, matmuls: Passes) -> Passes:
@@ -54,5 +64,5 @@ def exposed_tp(jobs: Jobs, k: Constants, traffic: Passes, matmuls: Passes) -> Pa
     return Passes(
         forward,
         exposed(traffic.backward, matmuls.backward + matmuls.weight, backward_share),
-        redone=traffic.redone * (forward / np.maximum(traffic.forward, 1e-30)),
+        recomputed=traffic.recomputed * (forward / np.maximum(traffic.forward, 1e-30)),
     )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from meshplan.cost.arrays import Column
 from meshplan.cost.attention import attention_seconds
 from meshplan.cost.context_parallel import exposed_cp
 from meshplan.cost.experts import exposed_ep
@@ -22,7 +23,6 @@ from meshplan.cost.operations import (
 )
 from meshplan.cost.table import Constants, Jobs
 from meshplan.cost.tensor_parallel import exposed_tp
-from meshplan.cost.tree import Column
 
 Counted = Iterable[tuple[Column, Operation]]  # operations, each with how many there are of it
 _ARITHMETIC = ("matmul", "attention", "memory_bound")
@@ -58,9 +58,9 @@ class Work:
 
     def by_cause(self) -> dict[str, Column]:
         """With recomputed arithmetic as a cause of its own."""
-        redone = {cause: self.causes[cause].redone for cause in _ARITHMETIC}
-        totals = {cause: each.total - redone.get(cause, 0.0) for cause, each in self.causes.items()}
-        return totals | {"recompute": sum(redone.values())}
+        recomputed = {cause: self.causes[cause].recomputed for cause in _ARITHMETIC}
+        totals = {cause: each.total - recomputed.get(cause, 0.0) for cause, each in self.causes.items()}
+        return totals | {"recompute": sum(recomputed.values())}
 
 
 def work_of(jobs: Jobs, k: Constants, operations: Counted, fixed_s: Column = 0.0) -> Work:
@@ -82,6 +82,5 @@ def work_of(jobs: Jobs, k: Constants, operations: Counted, fixed_s: Column = 0.0
         busy += seconds["offload"]
     seconds["launch"] = Passes(fixed_s, fixed_s) * 0.5
     if launches := [(count, each) for count, each in operations if isinstance(each, Launches)]:
-        total = busy.total
-        seconds["launch"] += busy * (launch_seconds(jobs, k, launches, total) / total)
+        seconds["launch"] += launch_seconds(jobs, k, launches, busy)
     return Work(dict(seconds), busy + seconds["launch"])

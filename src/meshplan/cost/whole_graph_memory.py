@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.context_parallel import key_value_bytes
 from meshplan.cost.footprint import Params
 from meshplan.cost.offload import offloaded_share
@@ -24,11 +25,10 @@ from meshplan.cost.operations import (
 from meshplan.cost.optimizers import has_master
 from meshplan.cost.pipeline_memory import ACTIVATIONS
 from meshplan.cost.rank import Rank
-from meshplan.cost.recompute import recomputed
+from meshplan.cost.recompute import recomputed_shares
 from meshplan.cost.saved_activations import SCORE_BYTES
 from meshplan.cost.sharding_memory import COPIES, GRADIENTS
 from meshplan.cost.table import Jobs
-from meshplan.cost.tree import Column, some
 from meshplan.spec.runtime import NAIVE
 
 _LAYER_PASS = "a layer's backward pass"
@@ -72,14 +72,14 @@ def _has_midpoint(jobs: Jobs) -> Column:
 
 def _named_bytes(jobs: Jobs) -> Column:
     """What the average layer keeps beside its input. Only outputs of matmuls can be kept."""
-    model, redone, sparse = jobs.model, recomputed(jobs), jobs.model.sparse
+    model, recomputed, sparse = jobs.model, recomputed_shares(jobs), jobs.model.sparse
     # A feed-forward part that is redone starts from attention's output, where that is kept.
-    from_context = (1 - redone.attention) * np.where(sparse.per_layer > 0, redone.moe, redone.mlp)
+    from_context = (1 - recomputed.attention) * np.where(sparse.per_layer > 0, recomputed.moe, recomputed.mlp)
     attention = (
         model.hidden * _has_midpoint(jobs) * (1 - from_context)
-        + _attention_inputs(jobs) * (1 - redone.mla_up)
-        + model.mixer.latent * redone.mla_up * jobs.layout.tp
-        + _attention_output(jobs) * (1 - redone.attention)
+        + _attention_inputs(jobs) * (1 - recomputed.mla_up)
+        + model.mixer.latent * recomputed.mla_up * jobs.layout.tp
+        + _attention_output(jobs) * (1 - recomputed.attention)
     )
     # A feed-forward part's output is needed again only by a norm that follows it, or by a router's weights.
     dense = sum(
@@ -88,8 +88,8 @@ def _named_bytes(jobs: Jobs) -> Column:
     routed = (
         sparse.per_layer * _routed_share(jobs) * (sparse.routed_projected + model.top_k * model.routed_width)
     )
-    width = attention + dense * (1 - redone.mlp) + routed * (1 - redone.moe)
-    return (1 - redone.layers) * width * jobs.tokens / jobs.layout.tp * jobs.machine.element_bytes
+    width = attention + dense * (1 - recomputed.mlp) + routed * (1 - recomputed.moe)
+    return (1 - recomputed.layers) * width * jobs.tokens / jobs.layout.tp * jobs.machine.element_bytes
 
 
 def _working_bytes(jobs: Jobs) -> Column:
@@ -117,16 +117,17 @@ def _working_bytes(jobs: Jobs) -> Column:
 
 def _params(rank: Rank) -> tuple[Params, Params]:
     """Parameters of a chip's layers, and all that it holds. Every stage has the embedding and the head."""
-    model, held = rank.jobs.model, rank.held
-    body = held.body.params * (model.layers + model.mtp_layers - model.leading_dense)
-    layers = (body + held.leading.params * model.leading_dense) * (1 / rank.jobs.layout.pp)
-    return layers, layers + held.inputs + held.outputs + held.table * (-1.0 * model.tied)
+    model, footprint = rank.jobs.model, rank.footprint
+    body = footprint.body.params * (model.layers + model.mtp_layers - model.leading_dense)
+    layers = (body + footprint.leading.params * model.leading_dense) * (1 / rank.jobs.layout.pp)
+    return layers, layers + footprint.inputs + footprint.outputs + footprint.embedding * (-1.0 * model.tied)
 
 
 def _weights_and_gradients(rank: Rank) -> Iterator[Buffer]:
     jobs, state, size = rank.jobs, rank.state, rank.jobs.machine.element_bytes
     (layers, params), piped = _params(rank), jobs.layout.pp > 1
-    own, stored = state.total("updated", params), np.where(has_master(jobs), 4.0, size)
+    own = state.total("updated", params)
+    stored = np.where(has_master(jobs), 4.0, size)
     # Offloaded state returns whole, and not a layer at a time.
     yield Buffer("weights", state.total("host_weights", params), kind="weights")
     yield Buffer("optimizer state", state.total("host_optimizer", params), (UPDATE,), "optimizer")
@@ -136,7 +137,7 @@ def _weights_and_gradients(rank: Rank) -> Iterator[Buffer]:
     made = np.where(jobs.recipe.has("gradients", "bf16") & (jobs.microbatches == 1), size, stored)
     yield Buffer(GRADIENTS, made * own, (TOP_LAYER, UPDATE), "gradients")
     yield Buffer(GRADIENTS, accumulates * stored * own, EARLY, "gradients")
-    if some(gathers_once := piped & ~jobs.recipe.reduce_each_microbatch):
+    if any_job(gathers_once := piped & ~jobs.recipe.reduce_each_microbatch):
         others = gathers_once * (sum(layers.counts) - state.total("updated", layers))
         yield Buffer(COPIES, others * size, EARLY)
         yield Buffer(GRADIENTS, others * stored, (TOP_LAYER,), "gradients")
@@ -157,11 +158,16 @@ def _gathers(jobs: Jobs) -> Column:
 def _logit_bytes(rank: Rank) -> Column:
     """A pipeline's stages share out the loss of all its microbatches."""
     jobs = rank.jobs
-    return rank.held.logit_bytes * np.where(jobs.layout.pp > 1, jobs.microbatches / jobs.layout.pp, 1.0)
+    return rank.footprint.logit_bytes * np.where(jobs.layout.pp > 1, jobs.microbatches / jobs.layout.pp, 1.0)
 
 
 def _forward(rank: Rank) -> Iterator[Buffer]:
-    jobs, model, layout, boundary = rank.jobs, rank.jobs.model, rank.jobs.layout, rank.held.boundary_bytes
+    jobs, model, layout, boundary = (
+        rank.jobs,
+        rank.jobs.model,
+        rank.jobs.layout,
+        rank.footprint.boundary_bytes,
+    )
     piped, together = layout.pp > 1, _together(jobs)
     each = _named_bytes(jobs) + boundary / np.where(piped, 1.0, together)
     # A pipeline saves in every turn of its loop, the idle ones too.
@@ -169,19 +175,20 @@ def _forward(rank: Rank) -> Iterator[Buffer]:
     layers = np.where(piped, turns * together, model.layers)
     on_chip = layers - offloaded_share(jobs) * (layers - together)
     yield Buffer(ACTIVATIONS, on_chip * each + piped * turns * boundary, EARLY, "activations")
-    yield Buffer(COPIES, _gathers(jobs) * rank.table("gathered"), (LOSS,))
+    yield Buffer(COPIES, _gathers(jobs) * rank.embedding("gathered"), (LOSS,))
     # The softmax is fused, so only 16-bit logits and their gradient exist.
     yield Buffer("logits", (2 + model.mtp_layers) * _logit_bytes(rank) + 2 * jobs.residual_bytes, (LOSS,))
 
 
 def _backward(rank: Rank, room: Column) -> Iterator[Buffer]:
     """Where these pass `room`, XLA drops the waiting logits and runs some of a turn's layers once more."""
-    jobs, layer, together = rank.jobs, rank.held.body.params, _together(rank.jobs)
+    jobs, layer, together = rank.jobs, rank.footprint.body.params, _together(rank.jobs)
     # Dense matrices are gathered one after another, but the experts' kernel takes all of theirs.
     at_once = replace(layer, layers=layer.layers * _GATHERED_AT_ONCE)
     in_turn = (jobs.layout.pp == 1) | jobs.recipe.reduce_each_microbatch
     gathered = _gathers(jobs) * in_turn * rank.state.total("gathered", at_once)
-    working, fewest = _working_bytes(jobs), np.minimum(together, _FEWEST_TOGETHER)
+    working = _working_bytes(jobs)
+    fewest = np.minimum(together, _FEWEST_TOGETHER)
     # The head's gradient is put off until the layers are done, unless tensor parallelism needs it reduced.
     logits = _logit_bytes(rank) * (jobs.recipe.has("loss", "plain") & (jobs.layout.tp == 1))
     spare = room - fewest * (working + gathered) - jobs.model.mtp_layers * gathered
@@ -195,7 +202,8 @@ def _backward(rank: Rank, room: Column) -> Iterator[Buffer]:
 
 def whole_graph_buffers(rank: Rank) -> Iterator[Buffer]:
     params = _params(rank)[1]
-    weights, optimizer = rank.state.total("weights", params), rank.state.total("optimizer", params)
+    weights = rank.state.total("weights", params)
+    optimizer = rank.state.total("optimizer", params)
     yield Buffer("weights", weights, (LOADING, *TRAINING), "weights")
     yield Buffer("optimizer state", optimizer, kind="optimizer")
     fixed = [*_weights_and_gradients(rank), *_forward(rank)]

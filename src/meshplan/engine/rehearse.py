@@ -22,7 +22,7 @@ from meshplan.engine.meter import Meter
 from meshplan.engine.support import REHEARSED, as_run, check_job
 from meshplan.engine.trainer import Trainer
 from meshplan.errors import InputError
-from meshplan.estimator.ledger import Ledger, ledger
+from meshplan.estimator.operation_counts import OperationCounts, count_operations
 from meshplan.spec.job import Job
 
 MAX_RANKS = 2**17
@@ -56,7 +56,7 @@ class Rehearsal(Tally):
     stage: int
     flops: float
     collective_bytes: dict[str, int]
-    estimate: Ledger  # for the stack that the engine resembles
+    estimate: OperationCounts  # for the stack that the engine resembles
 
     def beside_estimate(self) -> dict[str, tuple[float, float]]:
         """Each figure as rehearsed and as estimated. Collectives go by their kind."""
@@ -78,7 +78,7 @@ def rehearse(job: Job, stage: int = 0, on_layer: Callable[[], None] = lambda: No
     kinds = dict.fromkeys(each.kind for each in tally.collectives)
     moved = {kind: sum(each.bytes for each in tally.collectives if each.kind == kind) for kind in kinds}
     flops = tally.matmul_flops + tally.attention_flops
-    estimate = ledger(as_run(job), stage)
+    estimate = count_operations(as_run(job), stage)
     return Rehearsal(**vars(tally), stage=stage, flops=flops, collective_bytes=moved, estimate=estimate)
 
 

@@ -20,7 +20,7 @@ from meshplan.engine.probe import cluster_here
 from meshplan.engine.support import TRAINED, as_run, check_job
 from meshplan.engine.trainer import Trainer
 from meshplan.errors import InputError, NoAnswerError
-from meshplan.estimator.ledger import ledger
+from meshplan.estimator.operation_counts import count_operations
 from meshplan.formatting import GIB
 from meshplan.spec.job import Job, Measured, Source
 
@@ -106,7 +106,7 @@ def prepare(job: Job, world: World, settings: Settings) -> Prepared:
 
 def _check_memory(job: Job, world: World) -> None:
     """On GPUs the fullest rank must fit its own; on a CPU the ranks of this node share the host's memory."""
-    peaks = [ledger(job, stage).peak_bytes for stage in range(job.layout.pp)]
+    peaks = [count_operations(job, stage).peak_bytes for stage in range(job.layout.pp)]
     batch = 8 * job.workload.tokens
     if world.device_type == "cuda":
         needed, free, where = max(peaks), torch.cuda.get_device_properties(0).total_memory, "on a GPU"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshplan.cost.lora import needed_flops_saved
+from meshplan.cost.lora import flops_saved
 from meshplan.cost.price import Price
 from meshplan.estimator.memory import memories
 from meshplan.estimator.nearest import nearest_runs
@@ -32,7 +32,8 @@ def bottleneck_of(seconds: dict[str, float], step_s: float) -> str:
 
 
 def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> list[Estimate]:
-    table, k = table_of(jobs, tuning.figures), tuning.constants_for(work_traits_of(jobs))
+    table = table_of(jobs, tuning.figures)
+    k = tuning.constants_for(work_traits_of(jobs))
     priced = Price(table, k)
     step = priced.step.total
     causes = {
@@ -42,7 +43,7 @@ def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> 
     widths = half_widths(jobs, tuning.runs)
     tokens_per_s = table.seq_len * table.global_batch / step
     per_flop = tokens_per_s / (table.machine.chips * table.machine.peak_flops)
-    spared = needed_flops_saved(table)
+    spared = flops_saved(table)
     numbers = np.column_stack(
         [
             step,

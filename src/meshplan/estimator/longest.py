@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from meshplan.cost.arrays import take
 from meshplan.cost.price import Price
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import take
 from meshplan.spec.job import Job
 
 # Lengths are multiples of _STEP tokens for each cp rank, as kernels like them.
@@ -17,7 +17,8 @@ _TRIED = 8  # lengths in each round
 
 def longest_sequences(jobs: Sequence[Job], table: Jobs, k: Constants, own_fits: Sequence[bool]) -> list[int]:
     """0 where not even the shortest fits. The microbatch stays, and no model's own limit is applied."""
-    unit, own = _STEP * table.layout.cp, np.array([job.workload.seq_len for job in jobs])
+    unit = _STEP * table.layout.cp
+    own = np.array([job.workload.seq_len for job in jobs])
     # In units: the longest that is known to fit, and the shortest that is known not to.
     fitting = np.where(own_fits, own // unit, 0)
     failing = np.where(own_fits, _MOST_STEPS // table.layout.cp + 1, -(-own // unit))

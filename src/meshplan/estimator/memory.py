@@ -1,18 +1,19 @@
 """Memory reports: every stage by kind, what is alive at the peak, and the largest microbatch that fits."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, take
 from meshplan.cost.memory import (
     buffers_of,
+    bytes_by_moment,
     capacity_of,
     host_bytes,
-    moment_bytes,
     needed,
     reserved,
     runtime_bytes,
@@ -22,7 +23,6 @@ from meshplan.cost.price import Price
 from meshplan.cost.rank import Rank
 from meshplan.cost.stages import stage_of
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, take
 from meshplan.estimator.longest import longest_sequences
 from meshplan.estimator.result import Alive, Memory, StageMemory
 from meshplan.evidence.memory_odds import SAFE, Doubts, shipped_odds
@@ -49,11 +49,11 @@ class _Stages:
         owner = np.repeat(np.arange(len(self.sizes)), self.sizes)
         self.numbers = np.arange(len(owner)) - self.starts[owner]
         priced = Price(take(table, owner), k)
-        self.rank = Rank(priced.jobs, k, priced.held, priced.state, stage_of(priced.jobs, self.numbers))
+        self.rank = Rank(priced.jobs, k, priced.footprint, priced.state, stage_of(priced.jobs, self.numbers))
         buffers = buffers_of(self.rank)
-        totals = np.array([self.spread(total) for total in moment_bytes(buffers)])
+        totals = np.array([self.spread(total) for total in bytes_by_moment(buffers)])
         self.moment, self.allocated = totals.argmax(axis=0), totals.max(axis=0)
-        self.reserved = reserved(priced.jobs, k, priced.held, self.allocated)
+        self.reserved = reserved(priced.jobs, k, priced.footprint, self.allocated)
         self.by_name: dict[str, Column] = defaultdict(float)
         self.by_kind: dict[str, Column] = defaultdict(float)
         for buffer in buffers:
@@ -107,7 +107,8 @@ def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants, fits:
     owner = np.repeat(np.arange(len(jobs)), [len(each) for each in options])
     sizes = np.array([size for each in options for size in each])
     trials = take(table, owner)
-    own, trials = trials.layout.micro_batch, replace(trials, layout=replace(trials.layout, micro_batch=sizes))
+    own = trials.layout.micro_batch
+    trials = replace(trials, layout=replace(trials.layout, micro_batch=sizes))
     allowed = np.where(
         sizes == own, fits[owner], (Price(trials, k).fullness <= 1) & (fits[owner] | (sizes < own))
     )
@@ -124,42 +125,25 @@ def memories(jobs: Sequence[Job], priced: Price, sized: Sequence[Job]) -> list[M
     fullness = priced.fullness_at(allocated)
     host = stages.largest(host_bytes(stages.rank)) * table.machine.host_chips
     odds, doubts, need = shipped_odds(), Doubts.of(jobs, sized), needed(table, k, allocated)
-    figures = allocated, cached, capacity_of(table, k), cached + runtime_bytes(table, k), host, need
-    rows = zip(
-        (np.column_stack([*figures, *(need * factor for factor in odds.interval(doubts))]) / GIB).tolist(),
-        fullness.tolist(),
-        odds.fit_probability(doubts, fullness).tolist(),
-        _largest_micro_batches(jobs, table, k, fullness <= 1),
-        longest_sequences(jobs, table, k, (fullness <= 1).tolist()),
-        stages.reports(),
-        stages.peaks(),
-        strict=True,
-    )
-    return [
-        Memory(
-            used,
-            kept,
-            room,
-            verdict_of(full, chance),
-            largest,
-            reports,
-            device,
-            away,
-            moment,
-            alive,
-            needs,
-            (low, high),
-            chance,
-            longest,
-        )
-        for (
-            used,
-            kept,
-            room,
-            device,
-            away,
-            needs,
-            low,
-            high,
-        ), full, chance, largest, longest, reports, (moment, alive) in rows
-    ]
+    low, high = (need * factor for factor in odds.interval(doubts))
+    sizes = {
+        "allocated_gib": allocated,
+        "reserved_gib": cached,
+        "capacity_gib": capacity_of(table, k),
+        "device_gib": cached + runtime_bytes(table, k),
+        "host_gib": host,
+        "needed_gib": need,
+    }
+    chances, peaks = odds.fit_probability(doubts, fullness).tolist(), stages.peaks()
+    columns: dict[str, Iterable[Any]] = {
+        **{name: np.broadcast_to(size / GIB, len(jobs)).tolist() for name, size in sizes.items()},
+        "range_gib": zip((low / GIB).tolist(), (high / GIB).tolist(), strict=True),
+        "verdict": map(verdict_of, fullness.tolist(), chances),
+        "fit_probability": chances,
+        "max_micro_batch": _largest_micro_batches(jobs, table, k, fullness <= 1),
+        "max_seq_len": longest_sequences(jobs, table, k, (fullness <= 1).tolist()),
+        "stages": stages.reports(),
+        "peak_moment": (moment for moment, _ in peaks),
+        "alive": (alive for _, alive in peaks),
+    }
+    return [Memory(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]

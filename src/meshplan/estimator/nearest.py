@@ -25,13 +25,12 @@ def _timed() -> tuple[list[dict[str, Any]], list[Traits]]:
 def _nearby(index: int) -> NearbyRun:
     row = _timed()[0][index]
     cluster, workload, layout = row["cluster"], row["workload"], row["layout"]
-    degrees = " ".join(
-        f"{key}{layout[key]}" for key in ("dp", "tp", "cp", "pp", "ep") if layout.get(key, 1) > 1
-    )
+    degrees = [f"{key}{layout[key]}" for key in ("dp", "tp", "cp", "pp", "ep") if layout.get(key, 1) > 1]
+    trained = "LoRA of " if row.get("recipe", {}).get("lora") else ""
     description = (
-        f"{row['model']['name']} on {cluster['chips']:,} {cluster['hardware']}, {row['stack']['framework']} "
-        f"{degrees}, {workload['precision']}, {workload['global_batch']:,} × {workload['seq_len']:,} tokens "
-        f"({row['source']['key']})"
+        f"{trained}{row['model']['name']} on {cluster['chips']:,} {cluster['hardware']}, "
+        f"{' '.join([row['stack']['framework'], *degrees])}, {workload['precision']}, "
+        f"{workload['global_batch']:,} × {workload['seq_len']:,} tokens ({row['source']['key']})"
     )
     return NearbyRun(row["id"], description, row["source"]["url"], row["measured"]["step_time_s"])
 

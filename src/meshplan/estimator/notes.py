@@ -55,14 +55,12 @@ def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ..
         )
     if job.model.moe and job.recipe.routing is None and job.layout.ep > 1:
         notes.append(
-            "Routing is taken to be learned, so the fullest rank sets the pace. Benchmarks force "
-            "it to be balanced."
+            "Routing is taken to be learned, so all ranks wait for the one whose experts get the "
+            "most tokens. "
+            "Vendors' benchmarks force an even load (routing balanced), which is faster."
         )
-    if (
-        room := (chip_of(job.cluster).host_bytes or inf)
-        * min(host_size(job.cluster), job.cluster.chips)
-        / GIB
-    ) < memory.host_gib:
+    host_chips = min(host_size(job.cluster), job.cluster.chips)
+    if (room := (chip_of(job.cluster).host_bytes or inf) * host_chips / GIB) < memory.host_gib:
         notes.append(
             f"It offloads {memory.host_gib:,.0f} GiB to each host, and a usual {hardware} host "
             f"has {room:,.0f}."

@@ -15,7 +15,8 @@ from meshplan.trainers.table import table_of
 
 def pipeline_timeline(job: Job, profile: Profile | None = None) -> Timeline:
     """The simulator's run of the job's schedule, with each chunk's own layers and the head on the last."""
-    layout, tuning = job.layout, tuning_for(profile, job.cluster.hardware_name)
+    layout = job.layout
+    tuning = tuning_for(profile, job.cluster.hardware_name)
     priced = Price(table_of([job], tuning.figures), tuning.constants_for(work_traits_of([job])))
     times, scale, chunks = priced.times, priced.k["measured_time"], layout.pp * layout.vpp
     first, last = np.arange(chunks) == 0, np.arange(chunks) == chunks - 1
@@ -25,7 +26,7 @@ def pipeline_timeline(job: Job, profile: Profile | None = None) -> Timeline:
     ) * scale
     forward, backward, weight = (
         np.broadcast_to(seconds, chunks).tolist()
-        for seconds in (each.forward, each.backward + each.redone, each.weight)
+        for seconds in (each.forward, each.backward + each.recomputed, each.weight)
     )
     hop = float(np.sum(hop_time(priced.jobs, priced.k) * scale))
     schedule = layout.schedule if layout.pp > 1 else "1f1b"

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshplan.catalog.constants import Constant, constants, fitted_values
 from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, with_figures
-from meshplan.cost.machine import peak_of
+from meshplan.cost.machine import least_step_seconds
 from meshplan.errors import InputError
 from meshplan.evidence.likeness import likeness, work_traits_of
 from meshplan.evidence.links import link_factors
@@ -27,7 +27,8 @@ _UNSHARED = 0.1  # the part of a run's leftover error that a repeat of the run w
 _WILD = 1.0  # a larger error in the logarithm is likely a wrong unit, and must not move similar jobs
 _SLIP = 300  # times the estimate: no fault slows a run so much, but milliseconds read as seconds do
 # A cluster's own links stray much further from the usual than its chips do.
-_LINKS, _LINK_SPREAD = ("scale_up_efficiency", "scale_out_efficiency"), 0.5
+_LINKS = ("scale_up_efficiency", "scale_out_efficiency")
+_LINK_SPREAD = 0.5
 _ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
 
 
@@ -49,8 +50,7 @@ def check_possible(runs: Sequence[Job]) -> None:
     """Refuse a run that measured more than its chips can do, or whose time is in another unit."""
     for place, run in enumerate(runs, 1):
         name, measured, chip = _name(run, place), run.measured or Measured(), chip_of(run.cluster)
-        flops = run.model.flops_per_token(run.workload.seq_len) * run.workload.tokens
-        least_s = flops / (run.cluster.chips * peak_of(chip, run.workload.precision))
+        least_s = least_step_seconds(run.model, run.cluster, run.workload, is_lora=bool(run.recipe.lora))
         if measured.step_time_s and measured.step_time_s < least_s:
             raise InputError(
                 f"{name}: a step of {measured.step_time_s:g} s implies "
@@ -182,15 +182,11 @@ def run_fits(profile: Profile) -> list[RunFit]:
     fits: list[RunFit] = []
     timed = [run for run in profile.runs if run.measured and run.measured.step_time_s]
     for hardware in dict.fromkeys(run.cluster.hardware_name for run in timed):
-        runs, tuning = (
-            [run for run in timed if run.cluster.hardware_name == hardware],
-            tuned(profile, hardware),
-        )
+        runs = [run for run in timed if run.cluster.hardware_name == hardware]
+        tuning = tuned(profile, hardware)
         plain, measured = Observed.of(runs), Observed.of(runs, tuning.figures)
-        before, after = (
-            plain.time_errors(fitted_values()),
-            measured.time_errors(tuning.constants_for(work_traits_of(runs))),
-        )
+        before = plain.time_errors(fitted_values())
+        after = measured.time_errors(tuning.constants_for(work_traits_of(runs)))
         columns = (plain.time, plain.time * np.exp(before), plain.time * np.exp(after))
         fits += map(RunFit, [run.id for run in runs], *(column.tolist() for column in columns))
     return fits

@@ -1,7 +1,7 @@
 """The 80% interval of a step time, from the errors on projects that the fit had not seen."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
@@ -41,6 +41,20 @@ class Evidence:
         return 1 + _SCARCITY * (1 / (1 + hardware) + 1 / (1 + trainer))
 
 
+def kinds_of(job: Job) -> tuple[str, ...]:
+    """The kinds of run whose errors bear on this job. Its interval is the widest of theirs.
+
+    Fine-tuning is a kind of its own, as it is often bound by the host, and hosts differ.
+    """
+    if job.recipe.lora or job.stack.framework == "transformers":
+        return ("finetuning", "moe") if job.model.moe else ("finetuning",)
+    return ("moe",) if job.model.moe else ("dense",)
+
+
+def width_of(job: Job, widths: Mapping[str, float]) -> float:
+    return max(widths[kind] for kind in kinds_of(job))
+
+
 @cache
 def shipped_evidence() -> Evidence:
     return Evidence(**constants_file()["evidence"])
@@ -62,5 +76,5 @@ def _narrowing(jobs: Sequence[Job], runs: Sequence[Job]) -> Array:
 def half_widths(jobs: Sequence[Job], runs: Sequence[Job] = ()) -> Array:
     """Half of each 80% interval, in the logarithm of time. `runs` are the user's own, on the same chip."""
     widths, evidence = constants_file()["interval"], shipped_evidence()
-    plain = np.array([widths["moe" if job.model.moe else "dense"] * evidence.widening(job) for job in jobs])
+    plain = np.array([width_of(job, widths) * evidence.widening(job) for job in jobs])
     return plain * _narrowing(jobs, runs) if runs else plain

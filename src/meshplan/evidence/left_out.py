@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from meshplan.catalog.constants import constants, fitted_values
-from meshplan.cost.tree import take
+from meshplan.cost.arrays import take
 from meshplan.evidence.fit import left_out_constants
-from meshplan.evidence.interval import COVERAGE, Evidence
+from meshplan.evidence.interval import COVERAGE, Evidence, kinds_of, width_of
 from meshplan.evidence.memory_odds import Doubts, Odds
 from meshplan.evidence.observed import Observed, is_doubtful
 from meshplan.evidence.published import PRETRAINING, published_runs, rows_in
@@ -18,7 +18,9 @@ from meshplan.evidence.validate import predict
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 
-PRIORS, FINETUNING, DOUBTFUL = "pre-training, by the priors alone", "fine-tuning", "runs that are not fitted"
+PRIORS = "pre-training, by the priors alone"
+FINETUNING = "fine-tuning"
+DOUBTFUL = "runs that are not fitted"
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,8 @@ def _score(runs: Sequence[Job], made: Predictions, among: Array, basis: Basis) -
 def published_scores(made: Predictions, basis: Basis) -> Scores:
     """The scores of pre-training, with those of the other runs under `apart`."""
     runs = published_runs()
-    doubtful, pretraining = (
-        np.array(list(map(is_doubtful, runs))),
-        np.arange(len(runs)) < len(rows_in(PRETRAINING)),
-    )
+    doubtful = np.array(list(map(is_doubtful, runs)))
+    pretraining = np.arange(len(runs)) < len(rows_in(PRETRAINING))
     priors = Tuning(fitted_values() | {name: each.prior for name, each in constants().items()})
     apart = {
         FINETUNING: _score(runs, made, ~pretraining & ~doubtful, basis),
@@ -60,10 +60,8 @@ def in_sample() -> Scores:
 
 def _widths(errors: Array, observed: Observed, among: Array) -> dict[str, float]:
     """The half-widths that would have covered 80% of some runs' errors."""
-    rows = {
-        kind: chosen & among & np.isfinite(errors)
-        for kind, chosen in (("dense", ~observed.moe), ("moe", observed.moe))
-    }
+    kinds = np.array([kinds_of(run)[0] for run in observed.runs])
+    rows = {kind: (kinds == kind) & among & np.isfinite(errors) for kind in np.unique(kinds).tolist()}
     return {
         kind: weighted_quantile(np.abs(errors)[chosen], observed.projects[chosen], COVERAGE)
         for kind, chosen in rows.items()
@@ -83,10 +81,8 @@ def _odds(made: Predictions, observed: Observed, doubts: Doubts, among: Array) -
 def left_out(progress: Callable[[int, int], None] | None = None) -> LeftOut:
     runs = published_runs()
     observed, doubts, fits = Observed.of(runs), Doubts.of(runs), left_out_constants(runs, progress)
-    made, trusted = (
-        predict(runs, observed.projects, lambda project: Tuning(fits[project])),
-        ~np.array(list(map(is_doubtful, runs))),
-    )
+    made = predict(runs, observed.projects, lambda project: Tuning(fits[project]))
+    trusted = ~np.array(list(map(is_doubtful, runs)))
     widening = np.empty(len(runs))
     for project in fits:
         own = observed.projects == project
@@ -94,11 +90,9 @@ def left_out(progress: Callable[[int, int], None] | None = None) -> LeftOut:
         widening[own] = [evidence.widening(runs[row]) for row in np.flatnonzero(own).tolist()]
     for project in fits:
         own = observed.projects == project
-        widths, odds = (
-            _widths(made.time_error / widening, observed, trusted & ~own),
-            _odds(made, observed, doubts, trusted & ~own),
-        )
-        made.half_width[own] = (np.where(observed.moe, widths["moe"], widths["dense"]) * widening)[own]
+        widths = _widths(made.time_error / widening, observed, trusted & ~own)
+        odds = _odds(made, observed, doubts, trusted & ~own)
+        made.half_width[own] = [width_of(runs[row], widths) * widening[row] for row in np.flatnonzero(own)]
         made.fit_probability[own] = odds.fit_probability(doubts, made.fullness)[own]
         made.least_need[own], made.most_need[own] = (factor[own] for factor in odds.interval(doubts))
     interval = _widths(made.time_error / widening, observed, trusted)

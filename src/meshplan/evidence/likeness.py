@@ -1,6 +1,6 @@
 """How alike two jobs are, for finding near runs and for judging what a calibration says of a job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import log2
 from typing import Any
 
@@ -10,45 +10,55 @@ from meshplan.spec.cluster import Cluster
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job, Stack, Workload
 from meshplan.spec.model import Model
+from meshplan.spec.precision import NUMBER_FORMATS
+from meshplan.spec.recipe import Recipe
 
-# A job as its numbers and its labels. A distance of 1 is about one doubling of the model's width.
+# A job as its sizes and its labels. A distance of 1 is about one doubling of the model's width.
 Traits = tuple[list[float], tuple[str, ...]]
-_WEIGHTS = np.array([1.0, 0.5, 0.3, 0.2, 0.4, 0.25, 0.25, 0.2, 0.2, 0.1])
-_LABEL_WEIGHTS = (1.5, 1.0, 0.6, 1.5, 0.4)
-
-
+_DEGREES = {"tp": 0.25, "cp": 0.25, "pp": 0.2, "ep": 0.2, "micro_batch": 0.1}
+# The distance that a doubling of each size is worth, and that a difference in each label is.
+_SIZES = {"hidden": 1.0, "layers": 0.5, "experts": 0.3, "chips": 0.2, "seq_len": 0.4} | _DEGREES
+_LABELS = {"hardware": 1.5, "framework": 1.0, "quantised": 0.6, "moe": 1.5, "lora": 1.0, "recompute": 0.4}
 _REACH = 1.5  # the distance over which two jobs' errors stay alike
 
 
-def _traits(model: Any, cluster: Any, workload: Any, layout: Any, framework: str, experts: int) -> Traits:
-    sizes = [model["hidden"], model["layers"], experts, cluster["chips"], workload["seq_len"]]
-    sizes += [layout.get(degree, 1) for degree in ("tp", "cp", "pp", "ep", "micro_batch")]
-    hardware = cluster["hardware"] if isinstance(cluster["hardware"], str) else cluster["hardware"].name
-    labels = hardware, framework, str(workload["precision"] == "fp8"), str(experts > 1)
-    return [log2(size) for size in sizes], (*labels, layout.get("recompute", "none"))
+def _traits(keys: Mapping[str, Any]) -> Traits:
+    """`keys` are those of a job's model, cluster, workload, stack and recipe, and any of its layout's."""
+    moe, hardware = keys.get("moe"), keys["hardware"]
+    known: dict[str, Any] = dict.fromkeys(_DEGREES, 1) | {"recompute": "none", **keys}
+    known |= {
+        "experts": (moe["experts"] if isinstance(moe, dict) else moe.experts) if moe else 1,
+        "hardware": hardware if isinstance(hardware, str) else hardware.name,
+        "quantised": NUMBER_FORMATS[keys["precision"]].quantised,
+        "moe": bool(moe),
+        "lora": bool(keys.get("lora")),
+    }
+    return [log2(known[size]) for size in _SIZES], tuple(str(known[label]) for label in _LABELS)
 
 
 def traits_of_row(row: dict[str, Any]) -> Traits:
-    experts = row["model"].get("moe", {}).get("experts", 1)
-    parts = (row[part] for part in ("model", "cluster", "workload", "layout"))
-    return _traits(*parts, framework=row["stack"]["framework"], experts=experts)  # type: ignore[misc]
+    """Of a published run, straight from its JSON: parsing them all as jobs would slow every command."""
+    work = row["model"] | row["cluster"] | row["workload"] | row["stack"]
+    return _traits(work | row.get("recipe", {}) | row["layout"])
+
+
+def _work_keys(
+    model: Model, cluster: Cluster, workload: Workload, stack: Stack, recipe: Recipe
+) -> dict[str, Any]:
+    return vars(model) | vars(cluster) | vars(workload) | {"framework": stack.framework, "lora": recipe.lora}
 
 
 def traits_of(job: Job) -> Traits:
-    experts = job.model.moe.experts if job.model.moe else 1
-    return _traits(
-        vars(job.model), vars(job.cluster), vars(job.workload), vars(job.layout), job.stack.framework, experts
-    )
+    return _traits(_work_keys(job.model, job.cluster, job.workload, job.stack, job.recipe) | vars(job.layout))
 
 
-def work_traits(model: Model, cluster: Cluster, workload: Workload, stack: Stack) -> Traits:
+def work_traits(model: Model, cluster: Cluster, workload: Workload, stack: Stack, recipe: Recipe) -> Traits:
     """Without the layout, and so the same for all layouts of a search."""
-    experts = model.moe.experts if model.moe else 1
-    return _traits(vars(model), vars(cluster), vars(workload), {}, stack.framework, experts)
+    return _traits(_work_keys(model, cluster, workload, stack, recipe))
 
 
 def work_traits_of(jobs: Sequence[Job]) -> Iterator[Traits]:
-    return (work_traits(job.model, job.cluster, job.workload, job.stack) for job in jobs)
+    return (work_traits(job.model, job.cluster, job.workload, job.stack, job.recipe) for job in jobs)
 
 
 def likeness(these: Sequence[Traits], those: Sequence[Traits]) -> Array:
@@ -59,8 +69,8 @@ def likeness(these: Sequence[Traits], those: Sequence[Traits]) -> Array:
 def squared_distances(these: Sequence[Traits], those: Sequence[Traits]) -> Array:
     """A matrix with a row for each of `these`."""
     both = [*these, *those]
-    columns = [np.array([numbers for numbers, _ in both]) * _WEIGHTS]
-    for position, weight in enumerate(_LABEL_WEIGHTS):
+    columns = [np.array([numbers for numbers, _ in both]) * np.array(list(_SIZES.values()))]
+    for position, weight in enumerate(_LABELS.values()):
         _, codes = np.unique([labels[position] for _, labels in both], return_inverse=True)
         # Labels that `those` lack are all equally far from them, so they can share a column.
         known = np.unique(codes[len(these) :])

@@ -8,10 +8,10 @@ from statistics import geometric_mean
 from meshplan.catalog.hardware import LARGEST_HOST
 from meshplan.cost.collectives import (
     Span,
-    exchange_route,
-    gather_route,
-    inside_rate,
-    outside_rate,
+    all_gather_route,
+    all_to_all_route,
+    scale_out_rate,
+    scale_up_rate,
 )
 from meshplan.cost.machine import machine_of
 from meshplan.cost.table import Constants
@@ -94,22 +94,22 @@ def link_factors(links: Sequence[Link], chip: Hardware, k: Constants) -> dict[st
     precision = next(each for each in ("bf16", "fp16", "fp32") if chip.peak_flops(each))
     found: dict[str, list[float]] = defaultdict(list)
     for link in links:
-        machine, span = (
-            machine_of(Cluster(hardware=chip, chips=link.chips), chip, precision),
-            _span(link, chip),
-        )
+        machine = machine_of(Cluster(hardware=chip, chips=link.chips), chip, precision)
+        span = _span(link, chip)
         where = "inside" if span.domains == 1 else "outside"
-        route = (exchange_route if link.collective == "all_to_all" else gather_route)(machine, k, span)
+        route = (all_to_all_route if link.collective == "all_to_all" else all_gather_route)(machine, k, span)
         if link.collective == "all_to_all":
             found[f"{where}_exchange"].append(
                 link.bus_bandwidth * route.per_byte * span.size / (span.size - 1)
             )
             continue
         if where == "inside":
-            assumed, ceiling = inside_rate(machine, k, span), _RING_CEILING * specified_bandwidth(link, chip)
+            assumed = scale_up_rate(machine, k, span)
+            ceiling = _RING_CEILING * specified_bandwidth(link, chip)
         else:
             lanes = 1 if link.collective == "send_recv" else span.inside
-            assumed, ceiling = lanes * outside_rate(machine, k, span), lanes * chip.scale_out_bandwidth
+            assumed = lanes * scale_out_rate(machine, k, span)
+            ceiling = lanes * chip.scale_out_bandwidth
             ceiling = min(ceiling, assumed) if may_overstate(link) else ceiling
         gathers = link.collective in ("all_gather", "reduce_scatter")
         found[f"{where}_{'gather' if gathers else 'other'}"].append(

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
+from meshplan.cost.arrays import Column, take
 from meshplan.cost.memory import reserved, runtime_bytes
 from meshplan.cost.price import Price
 from meshplan.cost.table import Constants, Jobs
-from meshplan.cost.tree import Column, take
 from meshplan.formatting import GIB
 from meshplan.spec.columns import Array
 from meshplan.spec.job import Job, Measured
@@ -91,7 +91,8 @@ class Observed:
 
     def memory_errors(self, k: Constants) -> Array:
         def reading(price: Price, rows: Array) -> Column:
-            kind, cached = self.memory_kind[rows], reserved(price.jobs, price.k, price.held, price.allocated)
+            kind = self.memory_kind[rows]
+            cached = reserved(price.jobs, price.k, price.footprint, price.allocated)
             return np.where(
                 kind == "allocated",
                 price.allocated,

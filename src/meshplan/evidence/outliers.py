@@ -67,7 +67,8 @@ class TuningWithOutliers(Tuning):
 
 def with_outliers(tuning: Tuning, outliers: Sequence[Job]) -> Tuning:
     """Where the same work also has a sound run, that one is believed."""
-    traits, sound = list(work_traits_of(outliers)), set(map(_work, work_traits_of(tuning.runs)))
+    traits = list(work_traits_of(outliers))
+    sound = set(map(_work, work_traits_of(tuning.runs)))
     errors = Observed.of(outliers, tuning.figures).time_errors(tuning.constants_for(traits))
     by_work = defaultdict(list)
     for each, error in zip(traits, errors.tolist(), strict=True):

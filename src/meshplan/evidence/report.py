@@ -88,7 +88,8 @@ def report(scores: Scores) -> str:
         for part in (scores, tuning)
         for name, errors in sorted(part.by_project.items(), key=lambda pair: pair[1].median)
     ]
-    fitted, lone = sum(bool(each.spread) for each in constants().values()), lone_constants(published_runs())
+    fitted = sum(bool(each.spread) for each in constants().values())
+    lone = lone_constants(published_runs())
     paragraphs = [
         "# Scores",
         "`make refit` writes this page. [Accuracy](accuracy.md) explains the method. Each "

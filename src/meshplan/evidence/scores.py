@@ -135,7 +135,8 @@ class _Labels:
 
 def _fit_calls(observed: Observed, made: Predictions) -> FitCalls:
     ran_out, safe = observed.ran_out, made.fit_probability >= SAFE
-    right, near = (made.fullness > 1) == ran_out, np.abs(made.fullness - 1) <= NEAR_CAPACITY
+    right = (made.fullness > 1) == ran_out
+    near = np.abs(made.fullness - 1) <= NEAR_CAPACITY
     return FitCalls(
         len(right),
         float(right.mean()),
@@ -169,11 +170,9 @@ def _regrets(observed: Observed, made: Predictions) -> dict[str, float]:
 
 def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping[str, int]) -> Scores:
     """`unpriced` counts each source's rows that could not be read."""
-    runs, labels, timed = (
-        observed.runs,
-        _Labels(observed.sources, observed.projects),
-        np.isfinite(observed.time),
-    )
+    runs = observed.runs
+    labels = _Labels(observed.sources, observed.projects)
+    timed = np.isfinite(observed.time)
     time, memory = np.expm1(made.time_error), np.expm1(made.memory_error)
     failed = np.array([source for source, rows in unpriced.items() for _ in range(rows)], dtype=str)
     projects = dict(zip(labels.sources.tolist(), labels.projects.tolist(), strict=True))

@@ -46,10 +46,8 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
         np.log([getattr(c, key) for c in problem.free.values()]) for key in ("prior", "low", "high")
     )
     spread = np.array([constant.spread for constant in problem.free.values()])
-    members, offset_noise = (
-        problem.sources[:, None] == np.arange(len(problem.source_noise)),
-        problem.source_noise,
-    )
+    members = problem.sources[:, None] == np.arange(len(problem.source_noise))
+    offset_noise = problem.source_noise
     if problem.projects is not None:
         teams = problem.projects[:, None] == np.arange(problem.projects.max() + 1)
         members = np.hstack([members, teams])

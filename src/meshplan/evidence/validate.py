@@ -23,11 +23,13 @@ from meshplan.trainers.table import check_priceable
 
 def predict(runs: Sequence[Job], labels: Array, tuning_of: Callable[[str], Tuning]) -> Predictions:
     """Runs with one label are priced with one tuning."""
-    columns, odds = np.empty((len(fields(Predictions)), len(runs))), shipped_odds()
+    columns = np.empty((len(fields(Predictions)), len(runs)))
+    odds = shipped_odds()
     for label in np.unique(labels).tolist():
         rows, tuning = np.flatnonzero(labels == label), tuning_of(label)
         some = [runs[row] for row in rows.tolist()]
-        observed, k = Observed.of(some, tuning.figures), tuning.constants_for(work_traits_of(some))
+        observed = Observed.of(some, tuning.figures)
+        k = tuning.constants_for(work_traits_of(some))
         step_s, fullness, doubts = observed.step_s(k), observed.fullness(k), Doubts.of(some, tuning.sized)
         errors = np.log(step_s / observed.time), observed.memory_errors(k)
         chances = odds.fit_probability(doubts, fullness), *odds.interval(doubts)

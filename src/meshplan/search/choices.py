@@ -40,7 +40,7 @@ class Choices:
     request: PlanRequest
     trainer: Trainer
     sparse: bool = False
-    streams_weights: bool = True  # whether offloading the weights or the optimizer is tried
+    offloads_state: bool = True  # whether offloading the weights or the optimizer is tried
 
     def _holder(self, key: str) -> Value:
         return self.request.stack if key == "tp_overlap" else self.request.layout
@@ -62,8 +62,8 @@ class Choices:
     def pipelines(self) -> list[int]:
         chips, layers = self.request.cluster.chips, self.request.model.layers
         usual = (d for d in divisors(chips) if d <= min(layers, MAX_PP))
-        redone = self.request.recipe.recompute_layers or 1  # a stage must have that many
-        return [pp for pp in self.degrees("pp", usual) if chips % pp == 0 and (redone - 1) * pp < layers]
+        recomputed = self.request.recipe.recompute_layers or 1  # a stage must have that many
+        return [pp for pp in self.degrees("pp", usual) if chips % pp == 0 and (recomputed - 1) * pp < layers]
 
     def dense_meshes(self) -> Columns:
         """The keys of a layout that decide what a microbatch costs outside the experts."""
@@ -112,7 +112,8 @@ class Choices:
 
     def shardings(self, rows: Columns, zeros: list[int]) -> Columns:
         """Rows that have a pp, a tp, a cp and a dp, each with every way to shard its state."""
-        request, stages = self.request, self.of("zero", self.trainer.zero_stages)
+        request = self.request
+        stages = self.of("zero", self.trainer.zero_stages)
         rows = cross(rows, zero=zeros)
         # A pipeline keeps weights gathered, which makes stages 2 and 3 the same.
         repeats = (rows["pp"] > 1) & (rows["zero"] == 2) & (3 in stages)
@@ -138,7 +139,8 @@ class Choices:
     def schedules(self, pp: int) -> list[tuple[int, int, int, int]]:
         """Schedule, vpp, first_stage_less and last_stage_less, for each different way to cut the layers."""
         layers = self.request.model.layers
-        firsts, lasts = self.of("first_stage_less", [None]), self.of("last_stage_less", [None])
+        firsts = self.of("first_stage_less", [None])
+        lasts = self.of("last_stage_less", [None])
         if pp == 1:
             plain = self.of("schedule", ["1f1b"]) + self.of("vpp", [1]) == ["1f1b", 1]
             return [(SCHEDULES.index("1f1b"), 1, 0, 0)] if plain and not firsts[0] and not lasts[0] else []

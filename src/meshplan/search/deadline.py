@@ -28,7 +28,8 @@ class Deadline:
 
 def _suits(request: PlanRequest, chips: int) -> bool:
     """Factors of `chips` that the batch lacks must go to tp or pp. A large odd one suits few models."""
-    rest, model = chips // gcd(chips, request.workload.global_batch), request.model
+    rest = chips // gcd(chips, request.workload.global_batch)
+    model = request.model
     odd = rest // (rest & -rest)
     odd //= gcd(odd, model.heads)
     return odd <= _SMALL_FACTOR or (
@@ -55,8 +56,9 @@ class _Sweep:
         ]
 
     def attempt(self, chips: int, days: float) -> None:
-        request, step_s = self.request.changed("cluster", chips=chips), self.step_s(chips, days)
-        is_possible = most_tokens_per_s(request, chips) * step_s > request.workload.tokens
+        request = self.request.changed("cluster", chips=chips)
+        step_s = self.step_s(chips, days)
+        is_possible = most_tokens_per_s(request) * step_s > request.workload.tokens
         if is_possible and (plan := quicker_than(request, self.profile, step_s)):
             self.rows[chips] = ScalingRow(
                 request.cluster.hardware_name, chips, plan, None, self.terms.of(plan)
@@ -73,8 +75,9 @@ class _Sweep:
 def clusters_for_deadline(
     request: PlanRequest, days: float, terms: RunTerms, profile: Profile | None = None
 ) -> Deadline:
-    sweep, cluster = _Sweep(request, days, terms, profile), request.cluster
-    # Powers of two divide best, so they come first and set a bar for the sizes between them.
+    sweep = _Sweep(request, days, terms, profile)
+    cluster = request.cluster
+    # Powers of two divide best, so they come first and set a cutoff for the sizes between them.
     powers = [
         chips
         for power in range(MOST_CHIPS.bit_length())

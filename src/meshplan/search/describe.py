@@ -1,84 +1,146 @@
-"""Layouts in words."""
+"""Layouts and recipes in words."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meshplan.spec.job import Job
+from meshplan.errors import listed
+from meshplan.spec.job import Job, Layout
 from meshplan.spec.recipe import SWITCHES
+from meshplan.trainers.presets import recipe_of
 
-# Where a switch has nothing to act on.
-_IDLE: dict[str, Callable[[Job], bool]] = {
-    "loss_parallel": lambda job: job.layout.tp == 1,
-    "reduce_each_microbatch": lambda job: job.microbatches == 1 or job.cluster.chips == 1,
+_SPLITS = {
+    "dp": "the batch",
+    "tp": "each matrix",
+    "cp": "each sequence",
+    "pp": "the layers",
+    "ep": "the experts",
+    "etp": "each expert",
 }
-_MEANINGS = {
-    r"\bdp\d": "dp splits the batch",
-    r"\btp\d": "tp splits each matrix",
-    r"\bcp\d": "cp splits each sequence",
-    r"\bpp\d": "pp splits the layers into stages",
-    r"\bep\d": "ep splits the experts",
-    r"\betp\d": "etp splits each expert",
-    r"zero\d": "zero is the ZeRO stage",
-    r"mb\d": "mb is sequences in a microbatch",
-    r"×\d": "× is chunks in a stage",
-    "ends ": "ends is layers taken off the first and last stage",
+# The keys of a recipe that do not read well as "key value".
+_PHRASES = {
+    "optimizer": "{} optimizer",
+    "master_weights": "{} master weights",
+    "optimizer_state": "{} optimizer state",
+    "gradients": "{} gradients",
+    "gradient_traffic": "gradients sent in {}",
+    "loss": "{} loss",
+    "dispatcher": "{} dispatcher",
+    "expert_kernels": "{} expert kernels",
+    "routing": "{} routing",
+    "cuda_graphs": "{} CUDA graphs",
+    "cp_exchange": "{} cp exchange",
+    "recompute_modules": "recompute {}",
 }
+_NAMES = {"cuda_graphs": "CUDA graphs", "reduce_each_microbatch": "gradient reduction each microbatch"}
 
 
-def degrees_text(job: Job) -> str:
-    layout = job.layout
-    degrees = [(key, getattr(layout, key)) for key in ("dp", "tp", "cp", "pp", "ep", "etp")]
-    return " ".join(f"{key}{degree}" for key, degree in degrees if degree > 1) or "one chip"
+def _has_effect(key: str, job: Job) -> bool:
+    """Whether the job has anything for this key of its recipe to act on."""
+    match key:
+        case "loss_parallel":
+            return job.layout.tp > 1
+        case "cp_exchange":
+            return job.layout.cp > 1
+        case "gradient_traffic":
+            return job.cluster.chips > 1
+        case "reduce_each_microbatch":
+            return job.cluster.chips > 1 and job.microbatches > 1 and job.layout.zero >= 2
+    return True
 
 
-def details_text(job: Job) -> str:
-    """All of a layout but its degrees."""
-    layout, words = job.layout, []
-    if layout.dp * layout.cp > 1:
-        hybrid = layout.zero > 0 and layout.shard < layout.dp
-        words.append(f"zero{layout.zero}" + (f" over {layout.shard}" if hybrid else ""))
-    words.append(f"mb{layout.micro_batch}")
-    if layout.pp > 1:
-        looped = layout.vpp > 1 and layout.schedule in ("interleaved", "zero-bubble")
-        words.append(layout.schedule + (f"×{layout.vpp}" if looped else ""))
-        if layout.first_stage_less or layout.last_stage_less:
-            words.append(f"ends {-layout.first_stage_less:+}/{-layout.last_stage_less:+}".replace("+0", "0"))
-    if layout.tp > 1:
-        words += ["no sp"] * (not layout.sp) + ["tp overlap"] * job.stack.tp_overlap
-    recipe = job.recipe.stated()
-    recipe = {key: value for key, value in recipe.items() if not _IDLE.get(key, lambda _: False)(job)}
-    if layers := recipe.pop("recompute_layers", None):
-        words.append(f"recompute {layers} layer{'s' * (layers > 1)}")
-    elif modules := recipe.pop("recompute_modules", None):
-        words.append(f"recompute {'+'.join(modules)}")
-    elif layout.recompute != "none":
-        words.append(f"{layout.recompute} recompute")
-    return ", ".join(words + [_switch_text(key, value) for key, value in recipe.items() if key in SWITCHES])
+def _is_off(value: Any) -> bool:
+    return not value or value == "none"
+
+
+def _name(key: str) -> str:
+    return _NAMES.get(key, key.replace("_", " "))
 
 
 def _switch_text(key: str, value: Any) -> str:
-    name = key.replace("_", " ")
-    if isinstance(value, bool):
-        return name if value else f"no {name}"
-    if isinstance(value, dict):
-        adapters = f"LoRA of rank {value['rank']} on {'+'.join(value['targets'])} over a {value['base']} base"
-        return adapters + " with fp32 activations" * bool(value["fp32_activations"])
-    return f"{name} {('+'.join(value) or 'none') if isinstance(value, list | tuple) else value}"
+    if _is_off(value):
+        return f"no {_name(key)}"
+    if value is True:
+        return _name(key)
+    if key == "lora":
+        adapters = f"LoRA of rank {value.rank} on {'+'.join(value.targets)} over a {value.base} base"
+        return f"{adapters} with fp32 activations" if value.fp32_activations else adapters
+    phrase = _PHRASES.get(key, _name(key) + " {}")
+    return phrase.format("+".join(value) if isinstance(value, tuple) else value)
 
 
-def recipe_text(recipe: Mapping[str, Any]) -> str:
-    """An estimate's recipe, without the keys that do not apply."""
-    switches = (_switch_text(key, value) for key, value in recipe.items() if value is not None)
-    return f"Recipe: {', '.join(switches)}."
+def _layers(number: int) -> str:
+    return "1 layer" if number == 1 else f"{number} layers"
+
+
+def _pipeline_words(layout: Layout) -> Iterator[str]:
+    if layout.vpp > 1 and layout.schedule in ("interleaved", "zero-bubble"):
+        yield f"{layout.schedule} with {layout.vpp} chunks a stage"
+    else:
+        yield f"{layout.schedule} schedule"
+    first, last = layout.first_stage_less, layout.last_stage_less
+    ends = {"end stages": first} if first == last else {"first stage": first, "last stage": last}
+    for stage, less in ends.items():
+        if less:
+            yield f"{stage} {_layers(abs(less))} {'lighter' if less > 0 else 'heavier'}"
+
+
+def _recompute_text(job: Job) -> str:
+    if job.layout.recompute == "full":
+        layers = job.recipe.recompute_layers
+        return f"recompute {_layers(layers)}" if layers else "recompute all layers"
+    modules = recipe_of(job).recompute_modules
+    return _switch_text("recompute_modules", modules) if modules else "selective recomputation"
+
+
+def _detail_words(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if layout.dp * layout.cp > 1:
+        groups = f" in groups of {layout.shard}" if layout.shard < layout.dp else ""
+        yield f"ZeRO-{layout.zero}{groups}" if layout.zero else "no sharding"
+    yield f"microbatch {layout.micro_batch}"
+    if layout.pp > 1:
+        yield from _pipeline_words(layout)
+    if layout.tp > 1 and not layout.sp:
+        yield "no sequence parallelism"
+    if layout.tp > 1 and job.stack.tp_overlap:
+        yield "tp overlap"
+    if layout.recompute != "none":
+        yield _recompute_text(job)
+    for key, value in job.recipe.stated().items():
+        if key in SWITCHES and not key.startswith("recompute_") and _has_effect(key, job):
+            yield _switch_text(key, value)
+
+
+def degrees_text(job: Job) -> str:
+    degrees = [f"{key}{degree}" for key in _SPLITS if (degree := getattr(job.layout, key)) > 1]
+    return " ".join(degrees) or "one chip"
+
+
+def details_text(job: Job) -> str:
+    """All of a layout but its degrees, and the switches that the job states."""
+    return ", ".join(_detail_words(job))
 
 
 def layout_text(job: Job) -> str:
     return f"{degrees_text(job)}, {details_text(job)}"
 
 
+def recipe_text(job: Job) -> str:
+    """The job's whole recipe, with its trainer's usual values filled in."""
+    recipe = {key: value for key, value in recipe_of(job) if value is not None and _has_effect(key, job)}
+    on = [_switch_text(key, value) for key, value in recipe.items() if not _is_off(value)]
+    off = [_name(key) for key, value in recipe.items() if _is_off(value)]
+    return f"Recipe: {', '.join(on)}." + (f" Not used: {', '.join(off)}." if off else "")
+
+
+def degrees_key(jobs: Sequence[Job]) -> str:
+    """What the degrees in these layouts mean, as a sentence; or nothing, if there are none."""
+    used = [key for key in _SPLITS if any(getattr(job.layout, key) > 1 for job in jobs)]
+    meanings = [f"{key} {'' if at else 'splits '}{_SPLITS[key]}" for at, key in enumerate(used)]
+    return "".join(map(str, listed(meanings))) + "." if used else ""
+
+
 def key_text(jobs: Sequence[Job]) -> str:
-    """What the short words in these layouts mean."""
-    words = " ".join(map(layout_text, jobs))
-    meanings = [meaning for pattern, meaning in _MEANINGS.items() if re.search(pattern, words)]
-    return f"Key: {'; '.join(meanings)}; GiB is used/usable memory."
+    """The key to a table of these layouts."""
+    columns = "MFU is the share of peak FLOP/s in use. GiB is memory used/usable."
+    return f"Key: {degrees_key(jobs)} {columns}".replace("  ", " ")

@@ -1,4 +1,4 @@
-"""The few layouts that could be shown, and the bar that they set for the rest."""
+"""The few layouts that could be shown, and the cutoff that they set for the rest."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,22 +55,22 @@ class Leaders:
         return sorted(self.best.values(), key=lambda each: each.score)[: self.top]
 
     @property
-    def bar(self) -> float:
+    def cutoff(self) -> float:
         """What a layout of a new family must beat."""
         return self.ranked()[-1].score if len(self.best) >= self.top else self.ceiling
 
-    def bars(self, family: Array) -> Array:
-        bars = np.full(family.shape, self.bar)
+    def cutoffs(self, family: Array) -> Array:
+        cutoffs = np.full(family.shape, self.cutoff)
         for number, leader in self.best.items():
-            bars[family == number] = leader.score
-        return bars
+            cutoffs[family == number] = leader.score
+        return cutoffs
 
     def offer(self, space: Space, rows: Columns, scores: Array) -> None:
         family = families(space, rows)
-        scores = np.where(scores < self.bars(family), scores, np.inf)
-        while scores.size and scores[place := int(scores.argmin())] < self.bar:
+        scores = np.where(scores < self.cutoffs(family), scores, np.inf)
+        while scores.size and scores[place := int(scores.argmin())] < self.cutoff:
             self.best[int(family[place])] = Candidate.at(place, scores, space, rows)
-            self.best = {number: each for number, each in self.best.items() if each.score <= self.bar}
+            self.best = {number: each for number, each in self.best.items() if each.score <= self.cutoff}
             scores[family == family[place]] = np.inf
 
 
@@ -88,13 +88,11 @@ class Finalists:
         """A tight fit is offered only when nothing fits with a margin."""
         return self.safe.ranked() or self.possible.ranked()
 
-    def could_place(
-        self, space: Space, rows: Columns, seconds: Array, fullness: Array | float = 0.0
-    ) -> Array:
+    def could_rank(self, space: Space, rows: Columns, seconds: Array, fullness: Array | float = 0.0) -> Array:
         """Where a layout that takes at least this time and this share of the memory could still be shown."""
         family = families(space, rows)
-        safe = (fullness <= space.safe_fullness(rows)) & (seconds <= self.safe.bars(family))
-        return np.asarray(safe | ((fullness <= 1) & (seconds <= self.possible.bars(family))))
+        safe = (fullness <= space.safe_fullness(rows)) & (seconds <= self.safe.cutoffs(family))
+        return np.asarray(safe | ((fullness <= 1) & (seconds <= self.possible.cutoffs(family))))
 
     def offer(self, space: Space, rows: Columns, seconds: Array, fullness: Array) -> None:
         scores = seconds * (1 + 1e-9 * fullness)  # of two as fast, the leaner

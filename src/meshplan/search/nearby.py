@@ -52,7 +52,7 @@ def _fewer_chips(request: PlanRequest) -> Iterator[PlanRequest]:
 def _best(requests: Iterable[PlanRequest], profile: Profile | None, tokens_per_s: float) -> list[Plan]:
     best: list[Plan] = []
     for request in requests:
-        if most_tokens_per_s(request, request.cluster.chips) > tokens_per_s:
+        if most_tokens_per_s(request) > tokens_per_s:
             step_s = request.workload.tokens / tokens_per_s if tokens_per_s else inf
             if plan := quicker_than(request, profile, step_s):
                 best, tokens_per_s = [plan], plan.estimate.tokens_per_s
@@ -61,8 +61,8 @@ def _best(requests: Iterable[PlanRequest], profile: Profile | None, tokens_per_s
 
 def nearby_plans(request: PlanRequest, profile: Profile | None, winner: Plan | None) -> list[Plan]:
     """The best with another batch and the best with fewer chips, faster first, if they gain over 5%."""
-    bar = WORTHWHILE * winner.estimate.tokens_per_s if winner else 0.0
-    plans = _best(_batches(request), profile, bar) + _best(_fewer_chips(request), profile, bar)
+    cutoff = WORTHWHILE * winner.estimate.tokens_per_s if winner else 0.0
+    plans = _best(_batches(request), profile, cutoff) + _best(_fewer_chips(request), profile, cutoff)
     return sorted(plans, key=lambda plan: -plan.estimate.tokens_per_s)
 
 

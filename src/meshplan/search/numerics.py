@@ -9,6 +9,7 @@ import numpy as np
 
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_jobs
+from meshplan.search.nearby import WORTHWHILE
 from meshplan.search.request import Alternative, Plan, PlanRequest
 from meshplan.search.sweep import Tree, finalists
 from meshplan.search.winner import fastest
@@ -17,7 +18,6 @@ from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 from meshplan.trainers.table import check_priceable
 
-WORTHWHILE = 1.05
 # These free memory, which another layout may turn into speed.
 SMALLER_STATE: dict[str, dict[str, Any]] = {
     "Keep gradients in 16 bits (gradients bf16).": {"gradients": "bf16"},
@@ -78,38 +78,45 @@ def _smaller_state(
                 break
 
 
-def _faster_arithmetic(request: PlanRequest, profile: Profile | None, winner: Plan) -> Iterator[Alternative]:
-    job, trials = winner.job, {}
-    for change, part, key, value in _FASTER_ARITHMETIC:
-        is_open = (
-            job.workload.precision == "bf16" if key == "precision" else getattr(request.recipe, key) is None
-        )
-        if is_open and not request.recipe.lora:
-            with suppress(InputError):  # the model, the chip or the trainer cannot have it
-                trial = Job.parse(dict(job) | {part: dict(getattr(job, part)) | {key: value}})
-                check_priceable(trial)
-                trials[change] = trial
-    for (change, trial), estimate in zip(
-        trials.items(), estimate_jobs(list(trials.values()), profile), strict=True
-    ):
-        gains = winner.estimate.step_time_s > WORTHWHILE * estimate.step_time_s
+def _changed(plans: list[Plan], part: str, key: str, value: Any) -> Job | None:
+    """The first of the plans that can have this value, with it."""
+    for job in (plan.job for plan in plans):
+        with suppress(InputError):  # the model, the chip or the trainer cannot have it
+            trial = Job.parse(dict(job) | {part: dict(getattr(job, part)) | {key: value}})
+            check_priceable(trial)
+            return trial
+    return None
+
+
+def _faster_arithmetic(
+    request: PlanRequest, profile: Profile | None, plans: list[Plan]
+) -> Iterator[Alternative]:
+    trials = {}
+    for change, part, key, value in () if request.recipe.lora else _FASTER_ARITHMETIC:
+        is_unstated = getattr(getattr(request, part), key) in (None, "bf16")
+        if is_unstated and (trial := _changed(plans, part, key, value)):
+            trials[change] = trial
+    estimates = estimate_jobs(list(trials.values()), profile)
+    for (change, trial), estimate in zip(trials.items(), estimates, strict=True):
+        gains = plans[0].estimate.step_time_s > WORTHWHILE * estimate.step_time_s
         if gains and estimate.fits and not estimate.refusal:
             yield Alternative(change, trial, estimate)
 
 
 def _quantised_base(request: PlanRequest, profile: Profile | None, winner: Plan) -> Iterator[Alternative]:
-    """Where frozen weights had to go to the host, a 4-bit copy may stay on the chip."""
+    """Where frozen weights had to go to the host, a 4-bit copy may stay on the chip, or take less RAM."""
     lora = request.recipe.lora
     if lora and lora.base != "4bit" and "weights" in (winner.job.recipe.offload or ()):
         plan = fastest(request.changed("recipe", lora=lora.model_copy(update={"base": "4bit"})), profile)
-        if plan and "weights" not in (plan.job.recipe.offload or ()):
-            yield Alternative("Keep the frozen weights in 4 bits (lora_base 4bit).", plan.job, plan.estimate)
+        if plan and plan.estimate.memory.host_gib < winner.estimate.memory.host_gib:
+            change = "Keep the frozen weights in 4 bits, as QLoRA does (lora_base 4bit)."
+            yield Alternative(change, plan.job, plan.estimate)
 
 
 def numerics_advice(
-    request: PlanRequest, profile: Profile | None, trees: list[Tree], winner: Plan
+    request: PlanRequest, profile: Profile | None, trees: list[Tree], plans: list[Plan]
 ) -> Iterator[Alternative]:
-    """The changes that gain over 5%, make a tight fit a safe one, or spare the host the weights."""
-    yield from _smaller_state(request, profile, trees, winner)
-    yield from _faster_arithmetic(request, profile, winner)
-    yield from _quantised_base(request, profile, winner)
+    """The changes that beat the first plan by over 5%, make a tight fit safe, or spare the host's memory."""
+    yield from _smaller_state(request, profile, trees, plans[0])
+    yield from _faster_arithmetic(request, profile, plans)
+    yield from _quantised_base(request, profile, plans[0])

@@ -70,10 +70,8 @@ def phases_from(data: Any, *, files: bool = True) -> list[Phase]:
         if phase.batch or phase.batch_tokens:
             keys |= {"batch": None, "batch_tokens": None}
         keys |= phase.model_dump(include=phase.model_fields_set - {"name", "tokens"})
-        name, workload = (
-            phase.name or f"phase {number}",
-            {key: value for key, value in keys.items() if value is not None},
-        )
+        name = phase.name or f"phase {number}"
+        workload = {key: value for key, value in keys.items() if value is not None}
         try:
             if "seq_len" not in workload or not workload.keys() & {"batch", "batch_tokens"}:
                 raise InputError("it needs seq_len, and batch or batch_tokens. Add them.")

@@ -34,7 +34,8 @@ def _why_it_wins(plans: list[Plan]) -> str:
         return (
             f"{name} wins: {useful / winner.estimate.step_time_s:.0%} of its step is matmuls and attention."
         )
-    ours, theirs = asdict(winner.estimate.breakdown_s), asdict(plans[1].estimate.breakdown_s)
+    ours = asdict(winner.estimate.breakdown_s)
+    theirs = asdict(plans[1].estimate.breakdown_s)
     saved = {cause: theirs[cause] - ours[cause] for cause in ours}
     order = sorted(saved, key=saved.__getitem__, reverse=True)
     gains = [cause for cause in order[:2] if saved[cause] > saved[order[0]] / 4]
@@ -102,10 +103,11 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
         return Ranking(*counts, (), why, 0, miss, fixes, tuple(notes), ruled_out, options, nearby)
     plans = plans_of(found.ranked(), profile)
     winner, shown = plans[0].estimate, plans[: request.top]
-    bar = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
-    close = sum(plan.estimate.step_time_s <= bar for plan in shown[1:])
-    options = tuple(numerics_advice(request, profile, trees, plans[0]))
+    cutoff = winner.step_time_s * (winner.step_time_range_s[1] / winner.step_time_s) ** CLOSE_SHARE
+    close = sum(plan.estimate.step_time_s <= cutoff for plan in shown[1:])
+    options = tuple(numerics_advice(request, profile, trees, plans))
     notes += [] if plans[0].exportable else [f"The winner cannot be exported: {_lacking(plans[0])}"]
     notes += [*_margin_note(found, profile), *(each.against(plans[0]) for each in options)]
-    why, nearby = _why_it_wins(plans), tuple(nearby_plans(request, profile, plans[0]))
+    why = _why_it_wins(plans)
+    nearby = tuple(nearby_plans(request, profile, plans[0]))
     return Ranking(*counts, tuple(shown), why, close, None, (), tuple(notes), ruled_out, options, nearby)

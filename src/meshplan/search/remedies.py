@@ -42,7 +42,8 @@ def _unpinned(request: PlanRequest) -> Iterator[list[Change]]:
 
 def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
     """In the order of what they give up."""
-    recipe, anyone = request.recipe, request.model_copy(update={"trainers": ()})
+    recipe = request.recipe
+    anyone = request.model_copy(update={"trainers": ()})
     if not recipe.lora:
         if recipe.optimizer_state is None:
             yield [

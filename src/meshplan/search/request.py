@@ -68,14 +68,18 @@ class Alternative(Result):
 
     def figures(self) -> str:
         memory, speed = self.estimate.memory, count(self.estimate.tokens_per_s)
-        return f"{memory.allocated_gib:.1f} of {memory.capacity_gib:.1f} GiB, {speed} tokens/s"
+        host = f" and {memory.host_gib:,.0f} GiB of the host's RAM" if memory.host_gib >= 0.5 else ""
+        return f"{speed} tokens/s, in {memory.allocated_gib:.1f} of {memory.capacity_gib:.1f} GiB{host}"
 
     def against(self, plan: Plan) -> str:
         gain = self.estimate.tokens_per_s / plan.estimate.tokens_per_s - 1
-        brings = f"be {gain:.0%} faster" if gain >= 0.005 else "fit safely"
-        if gain < 0.005 and plan.estimate.memory.verdict == "fits":
-            brings = f"need less of the host's memory ({self.figures()})"
-        return f"Your choice, as it changes the numerics: {self.change} That would {brings}."
+        if gain >= 0.005:
+            brings = f"be {gain:.0%} faster"
+        elif plan.estimate.memory.verdict != "fits":
+            brings = "fit safely"
+        else:
+            brings = f"give {self.figures()}"
+        return f"{self.change} That would {brings}. It changes the numerics, so it is your choice."
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def _one_each(rows: Columns, options: Options, groups: Any, draw: np.random.Gene
 
 def _drawn(tree: Tree, count: int, draw: np.random.Generator) -> Columns:
     space = tree.space
-    rows = tree.spelt_out(keep(tree.branches, draw.integers(size_of(tree.branches), size=count)))
+    rows = tree.with_mesh_keys(keep(tree.branches, draw.integers(size_of(tree.branches), size=count)))
     rows = space.with_fallbacks(_one_each(rows, space.shardings, space.sharding_group(rows), draw))
     rows = _one_each(rows, space.schedules, rows["pp"], draw)
     rows, legal = space.with_variants(
@@ -71,7 +71,8 @@ def cloud(
     """Speed against memory for a sample of the legal layouts."""
     found = []
     for tree, rows in sample(trees_of(request, profile, limit)[0], points, seed=0):
-        space, priced = tree.space, Price(tree.space.jobs(rows), tree.k)
+        space = tree.space
+        priced = Price(tree.space.jobs(rows), tree.k)
         figures = (
             priced.step.total.tolist(),
             (priced.allocated / GIB).tolist(),

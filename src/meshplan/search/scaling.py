@@ -25,7 +25,7 @@ class RunTerms:
         price, cluster = self.price_per_chip_hour, plan.job.cluster
         if isinstance(price, Mapping):
             if (name := cluster.hardware_name.lower()) not in price:
-                raise InputError(f"--price has no price for {name}. Add {name}=N.")
+                raise InputError(f"price has no price for {name}. Add {name}=N.", field="price")
             price = price[name]
         run = training_run(self.tokens, plan.estimate.tokens_per_s, cluster, price, self.reliability)
         booked = 1 + self.spare_chips / cluster.chips

@@ -1,8 +1,11 @@
 """The clusters that can really be had, and the best that any of them could do."""
 
+from collections.abc import Sequence
+
 from meshplan.catalog.hardware import chip_of
 from meshplan.catalog.tpu_slices import no_such_slice
-from meshplan.cost.machine import host_size, peak_of
+from meshplan.cost.machine import host_size, least_step_seconds
+from meshplan.errors import InputError
 from meshplan.search.request import PlanRequest
 from meshplan.spec.cluster import Cluster
 
@@ -20,9 +23,30 @@ def is_real_size(cluster: Cluster, chips: int) -> bool:
     return chips % node == 0 or (chips < node and chips.bit_count() == 1)
 
 
-def most_tokens_per_s(request: PlanRequest, chips: int) -> float:
+def most_tokens_per_s(request: PlanRequest) -> float:
     """A bound that spares the search of clusters that are too small to matter."""
-    workload = request.workload
-    flops = request.model.flops_per_token(workload.document_len or workload.seq_len)
-    needed = flops * (2 / 3 if request.recipe.lora else 1)
-    return _BEST_MFU * chips * peak_of(chip_of(request.cluster), workload.precision) / needed
+    work = request.model, request.cluster, request.workload
+    return _BEST_MFU * request.workload.tokens / least_step_seconds(*work, is_lora=bool(request.recipe.lora))
+
+
+def spare_chips(requests: Sequence[PlanRequest], nodes: int) -> int:
+    """The chips in so many nodes, which must be the same for all the requests."""
+    sizes = {nodes * host_size(request.cluster) for request in requests}
+    if len(sizes) > 1:
+        raise InputError(
+            "spare_nodes needs nodes of one size. Plan for each kind of chip alone.", field="spare_nodes"
+        )
+    return sizes.pop()
+
+
+def without_spares(request: PlanRequest, nodes: int) -> PlanRequest:
+    chips = request.cluster.chips - spare_chips([request], nodes)
+    if chips < 1:
+        raise InputError(
+            f"spare_nodes {nodes} leaves none of the {request.cluster.chips:,} chips to train on. Lower it.",
+            field="spare_nodes",
+        )
+    cluster = (
+        Cluster.parse(dict(request.cluster) | {"chips": chips}, at="cluster") if nodes else request.cluster
+    )
+    return request.model_copy(update={"cluster": cluster})

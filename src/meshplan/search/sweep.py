@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from meshplan.cost.arrays import combine, take
 from meshplan.cost.memory import least_bytes
 from meshplan.cost.operations import Passes
 from meshplan.cost.price import Price
 from meshplan.cost.step import MicrobatchTimes, least_step_time
 from meshplan.cost.table import Constants
-from meshplan.cost.tree import combine, take
 from meshplan.search.cancelling import stop_if_cancelled
 from meshplan.search.columns import Columns, concatenated, keep, size_of
 from meshplan.search.finalists import Candidate, Finalists
@@ -24,7 +24,7 @@ from meshplan.search.switches import FALLBACK_SWITCHES, LAYER_SWITCHES
 from meshplan.spec.columns import FULL, NO_RECOMPUTE, ZERO_BUBBLE, Array
 
 _AT_ONCE = 40_000  # rows priced together: few enough to stay in the processor's cache
-_FIRST_BATCH = 200  # branches; the first finalists set a bar that spares most of the work on the rest
+_FIRST_BATCH = 200  # branches; the first finalists set a cutoff that spares most of the work on the rest
 _UNKNOWN_HOST_BYTES = 128 * 2**30  # for each chip, where the catalogue does not say
 _TIMES = ("layer_s", "head_s", "embedding_s")
 
@@ -95,7 +95,8 @@ class Tree:
         if min(map(size_of, (space.dense, space.experts, space.variants, space.schedules.rows))) == 0:
             return found[0]
         meshes, chips, dense = self.meshes, space.request.cluster.chips, space.dense
-        replica, group = dense["tp"] * dense["cp"], space.experts["ep"] * space.experts["etp"]
+        replica = dense["tp"] * dense["cp"]
+        group = space.experts["ep"] * space.experts["etp"]
         for pp in np.unique(space.schedules.groups):
             stop_if_cancelled()
             spreads = space.choices.spreads(replica, dense["micro_batch"], pp)
@@ -110,12 +111,10 @@ class Tree:
         rows = concatenated(found)
         return keep(rows, np.argsort(rows["bound"]))
 
-    def spelt_out(self, branches: Columns) -> Columns:
+    def with_mesh_keys(self, branches: Columns) -> Columns:
         meshes = keep(self.meshes, branches["mesh"])
-        dense, experts = (
-            keep(self.space.dense, meshes.pop("dense")),
-            keep(self.space.experts, meshes.pop("expert")),
-        )
+        dense = keep(self.space.dense, meshes.pop("dense"))
+        experts = keep(self.space.experts, meshes.pop("expert"))
         return dense | experts | meshes | {"pp": branches["pp"], "bound": branches["bound"]}
 
     def sharded(self, rows: Columns) -> Columns:
@@ -126,7 +125,7 @@ class Tree:
         if not size_of(rows):
             return rows | {"least_fullness": rows["bound"]}
         priced = Price(space.jobs(rows | self._extreme(FULL) | {"cuda_graphs": np.array(0)}), self.k)
-        fullness = priced.fullness_at(least_bytes(priced.jobs, priced.held, priced.state))
+        fullness = priced.fullness_at(least_bytes(priced.jobs, priced.footprint, priced.state))
         return rows | {"bound": self._least_time(rows, priced, sharded=True), "least_fullness": fullness}
 
     def varied(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
@@ -141,10 +140,10 @@ class Tree:
         )
         grid |= {
             "bound": bound,
-            "least_fullness": priced.fullness_at(least_bytes(priced.jobs, priced.held, priced.state)),
+            "least_fullness": priced.fullness_at(least_bytes(priced.jobs, priced.footprint, priced.state)),
         }
         if found:
-            legal &= found.could_place(space, grid, bound, grid["least_fullness"])
+            legal &= found.could_rank(space, grid, bound, grid["least_fullness"])
         variant, row = np.nonzero(legal)
         order = np.argsort(
             np.broadcast_to(grid["bound" if found else "least_fullness"], legal.shape)[legal], kind="stable"
@@ -154,7 +153,9 @@ class Tree:
         def picked(column: Any) -> Any:
             return np.broadcast_to(column, legal.shape)[variant, row] if np.ndim(column) else column
 
-        known = {name: combine(picked, getattr(priced, name)) for name in ("times", "state_times", "held")}
+        known = {
+            name: combine(picked, getattr(priced, name)) for name in ("times", "state_times", "footprint")
+        }
         flat = {key: np.broadcast_to(picked(column), row.shape) for key, column in grid.items()}
         return flat, Price(space.jobs(flat), self.k).knowing(**known)
 
@@ -178,14 +179,12 @@ class Tree:
         return np.asarray(np.where(priced.host_bytes > room, np.inf, priced.fullness))
 
     def _finish(self, rows: Columns, priced: Price, found: Finalists) -> None:
-        space, most = (
-            self.space,
-            max(_AT_ONCE // int(self.space.schedules.spans(rows["pp"])[1].max(initial=1)), 1),
-        )
+        space = self.space
+        most = max(_AT_ONCE // int(self.space.schedules.spans(rows["pp"])[1].max(initial=1)), 1)
         for batch in _batches(size_of(rows), most // 8 + 1, most):
             some = keep(rows, batch)
             places = batch.start + np.flatnonzero(
-                found.could_place(space, some, some["bound"], some["least_fullness"])
+                found.could_rank(space, some, some["bound"], some["least_fullness"])
             )
             if not places.size:
                 continue
@@ -194,37 +193,38 @@ class Tree:
                 continue
             found.searched += len(owners)
             seconds = self.price(whole, priced, owners, "times", "state_times").step.total
-            hopeful = np.flatnonzero(found.could_place(space, whole, seconds, whole["least_fullness"]))
+            hopeful = np.flatnonzero(found.could_rank(space, whole, seconds, whole["least_fullness"]))
             hopeful = hopeful[np.argsort(seconds[hopeful], kind="stable")]
             # Memory takes longer to price than time. The fastest go first, as they may rule out the rest.
             for part in _batches(len(hopeful), 2000, _AT_ONCE):
                 at = hopeful[part]
-                at = at[found.could_place(space, keep(whole, at), seconds[at], whole["least_fullness"][at])]
+                at = at[found.could_rank(space, keep(whole, at), seconds[at], whole["least_fullness"][at])]
                 if at.size:
                     last = keep(whole, at)
                     found.offer(
-                        space, last, seconds[at], self.fullness(self.price(last, priced, owners[at], "held"))
+                        space,
+                        last,
+                        seconds[at],
+                        self.fullness(self.price(last, priced, owners[at], "footprint")),
                     )
 
     def descend(self, branches: Columns, found: Finalists) -> None:
-        space, rows = self.space, self.spelt_out(branches)
-        rows = keep(rows, found.could_place(space, rows, rows["bound"]))
+        space, rows = self.space, self.with_mesh_keys(branches)
+        rows = keep(rows, found.could_rank(space, rows, rows["bound"]))
         if not size_of(rows):
             return
         rows = self.sharded(rows)
-        rows, most = (
-            keep(rows, np.argsort(rows["bound"], kind="stable")),
-            max(_AT_ONCE // size_of(space.variants), 1),
-        )
+        rows = keep(rows, np.argsort(rows["bound"], kind="stable"))
+        most = max(_AT_ONCE // size_of(space.variants), 1)
         while size_of(
-            rows := keep(rows, found.could_place(space, rows, rows["bound"], rows["least_fullness"]))
+            rows := keep(rows, found.could_rank(space, rows, rows["bound"], rows["least_fullness"]))
         ):
             self._finish(*self.varied(keep(rows, slice(most)), found), found)
             rows = keep(rows, slice(most, None))
 
     def leanest(self) -> Candidate | None:
         """The layout that needs least memory, or one near it. Its score is its need over the capacity."""
-        rows = self.spelt_out(self.branches) if size_of(self.branches) else None
+        rows = self.with_mesh_keys(self.branches) if size_of(self.branches) else None
         for micro_batch in () if rows is None else np.unique(rows["micro_batch"]):
             assert rows is not None
             some = keep(rows, rows["micro_batch"] == micro_batch)
@@ -237,7 +237,7 @@ class Tree:
                 for part in _batches(size_of(varied), _FIRST_BATCH, _FIRST_BATCH):
                     whole, owners = self.scheduled(varied, np.arange(size_of(varied))[part])
                     if owners.size:
-                        fullness = self.fullness(self.price(whole, priced, owners, "held"))
+                        fullness = self.fullness(self.price(whole, priced, owners, "footprint"))
                         if np.isfinite(fullness.min()):
                             return Candidate.at(int(fullness.argmin()), fullness, self.space, whole)
         return None
@@ -278,11 +278,13 @@ def finalists(trees: list[Tree], top: int, ceiling: float = np.inf) -> Finalists
     found, done = Finalists.wanting(top, ceiling), [0] * len(trees)
     bounds = np.sort(np.concatenate([tree.branches["bound"] for tree in trees]))
     for batch in _batches(len(bounds), _FIRST_BATCH, _AT_ONCE // 4):
-        if bounds[batch.start] > found.safe.bar:
+        if bounds[batch.start] > found.safe.cutoff:
             break
         for at, tree in enumerate(trees):
             end = int(
-                np.searchsorted(tree.branches["bound"], min(bounds[batch][-1], found.safe.bar), side="right")
+                np.searchsorted(
+                    tree.branches["bound"], min(bounds[batch][-1], found.safe.cutoff), side="right"
+                )
             )
             if end > done[at]:
                 tree.descend(keep(tree.branches, slice(done[at], end)), found)

@@ -38,7 +38,7 @@ class Switches:
             return [usual]
         lacking = never_on(chip_of(request.cluster)).get(key, ())
         offered = [each for each in self.choices.trainer.switches.get(key, ()) if each not in lacking]
-        if key == "offload" and not self.choices.streams_weights:
+        if key == "offload" and not self.choices.offloads_state:
             offered = [each for each in offered if set(each) <= {"activations"}]
         if key == "offload" and self.usual.sharded_by and self.choices.shards_only_to_offload():
             offered = [each for each in offered if "optimizer" in each]

@@ -1,5 +1,6 @@
 """The trainers that a request is searched with, and the tree of each one's layouts."""
 
+from dataclasses import fields
 from itertools import product
 from typing import Any
 
@@ -79,47 +80,58 @@ def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
     return Stack.parse(usual | pinned | {"framework": trainer.framework})
 
 
-def _held(request: PlanRequest, trainer: Trainer) -> dict[str, Any]:
-    """Keys that change the numerics are the same for all layouts, and all trainers unless one is named."""
-    held = {key: values[0] for key, values in trainer.switches.items() if key not in SWITCHES}
+def _fixed_numerics(request: PlanRequest, trainer: Trainer) -> dict[str, Any]:
+    """Keys that change the numerics are the same for all layouts, and for all trainers unless one is named.
+
+    Otherwise a trainer could win only because it keeps its weights or gradients in 16 bits.
+    """
+    recipe = request.recipe
+    fixed = {key: values[0] for key, values in trainer.switches.items() if key not in SWITCHES}
     if not (request.trainers or "framework" in request.stack.model_fields_set):
-        held["master_weights"] = "fp32"
+        fixed["master_weights"] = "fp32"
+        if not (recipe.lora or recipe.sharded_by or recipe.master_weights == "none"):
+            fixed["gradients"] = "fp32"
     if request.stack.bf16_gradients:
-        held.pop("gradients", None)
-    return held | request.recipe.stated()
+        fixed.pop("gradients", None)
+    return fixed
+
+
+def _stated_recipe(
+    request: PlanRequest, situation: Situation, fixed: dict[str, Any], library: str | None
+) -> Recipe:
+    """The user's keys, and those of `fixed` that the trainer would not have anyway."""
+    own = {"sharded_by": library} | request.recipe.stated()
+    usual = resolved_recipe(situation, Recipe.parse(own))
+    return Recipe.parse({key: value for key, value in fixed.items() if getattr(usual, key) != value} | own)
+
+
+def _zero_stages(choices: Choices) -> list[int]:
+    pinned = choices.request.recipe.offload
+    offloads_state = choices.offloads_state if pinned is None else bool(set(pinned) - {"activations"})
+    needs_no_library = choices.shards_only_to_offload() and not offloads_state
+    return choices.of("zero", [0] if needs_no_library else choices.trainer.zero_stages)
 
 
 def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
-    request, trainer = choices.request, choices.trainer
-    stack, held, workload = _stack(request, trainer), _held(request, trainer), request.workload
-    libraries = [held["sharded_by"]] if "sharded_by" in held else trainer.switches.get("sharded_by", [None])
+    """One for each ZeRO stage and sharding library. Those that the cost model sees alike share a space."""
+    request, trainer, workload = choices.request, choices.trainer, choices.request.workload
+    stack, fixed = _stack(request, trainer), _fixed_numerics(request, trainer)
+    library = request.recipe.sharded_by
+    libraries = [library] if library else trainer.switches.get("sharded_by", [None])
     machine = machine_for(request.cluster, workload.precision, is_widened(request.recipe), tuning.figures)
     dimensions = dimensions_of(request.model, attended_len(workload, request.cluster))
+    any_layout = Layouts(*[np.array(1)] * len(fields(Layouts)))
     is_measured = any(run.stack.framework == stack.framework for run in tuning.sized)
     spaces: dict[object, Space] = {}
-    pinned = request.recipe.offload
-    offloads_state = choices.streams_weights if pinned is None else bool(set(pinned) - {"activations"})
-    stages = [0] if choices.shards_only_to_offload() and not offloads_state else trainer.zero_stages
-    for zero, library in product(choices.of("zero", stages), libraries):
-        stated = Recipe.parse({"sharded_by": library if zero else None} | held)
+    for zero, library in product(_zero_stages(choices), libraries):
         # With expert parallelism, so that no switch is usual here that some layouts cannot have.
         layout = Layout(zero=zero, ep=2, recompute="selective")
         situation = Situation(request.model, workload, chip_of(request.cluster), stack, layout)
-        unheld = resolved_recipe(
-            situation, stated.model_copy(update={key: getattr(request.recipe, key) for key in held})
-        )
-        stated = stated.model_copy(
-            update={
-                key: None
-                for key in held.keys() - request.recipe.stated()
-                if getattr(unheld, key) == held[key]
-            }
-        )
+        stated = _stated_recipe(request, situation, fixed, library if zero else None)
         usual, runtime = resolved_recipe(situation, stated), runtime_of(situation, stated)
         alike = runtime, usual.model_copy(update={"reduce_each_microbatch": None})
         zeros = sorted({zero, *(spaces[alike].zeros if alike in spaces else ())})
         recipe = Recipes(*(column.reshape(()) for column in vars(Recipes.of([usual])).values()))
-        any_layout = Layouts(*[np.array(1)] * len(Layouts.__dataclass_fields__))
         sizes = float(workload.seq_len), float(workload.global_batch)
         table = Jobs(dimensions, machine, runtime, recipe, *sizes, any_layout)
         spaces[alike] = Space(choices, stack, zeros, usual, table, is_measured)
@@ -131,16 +143,17 @@ def trees_of(
     profile: Profile | None = None,
     limit: int | None = None,
     *,
-    streams_weights: bool = True,
+    offloads_state: bool = True,
 ) -> tuple[list[Tree], list[str]]:
     """Each trainer's trees, and notes on what was left out. `limit` bounds the meshes of one tree."""
-    (trainers, notes), tuning = trainers_for(request), tuning_for(profile, request.cluster.hardware_name)
+    trainers, notes = trainers_for(request)
+    tuning = tuning_for(profile, request.cluster.hardware_name)
 
     def spaces(*, sparse: bool) -> list[Space]:
         return [
             space
             for trainer in trainers
-            for space in _spaces(Choices(request, trainer, sparse, streams_weights), tuning)
+            for space in _spaces(Choices(request, trainer, sparse, offloads_state), tuning)
         ]
 
     found = spaces(sparse=False)
@@ -152,4 +165,7 @@ def trees_of(
             "Pin a degree to search the rest in full."
         )
     work = request.model, request.cluster, request.workload
-    return [Tree(space, tuning.constants_for([work_traits(*work, space.stack)])) for space in found], notes
+    traits = [work_traits(*work, space.stack, request.recipe) for space in found]
+    return [
+        Tree(space, tuning.constants_for([each])) for space, each in zip(found, traits, strict=True)
+    ], notes

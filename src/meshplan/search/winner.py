@@ -42,8 +42,8 @@ def explore(
     With LoRA the optimizer's state is tiny, so the only state worth offloading is the frozen model. That
     takes a sharding library and much of the host's memory, so it is tried only if nothing else fits safely.
     """
-    for streams_weights in (False, True) if request.recipe.lora else (True,):
-        trees, notes = trees_of(request, profile, limit, streams_weights=streams_weights)
+    for offloads_state in (False, True) if request.recipe.lora else (True,):
+        trees, notes = trees_of(request, profile, limit, offloads_state=offloads_state)
         if (found := finalists(trees, top, ceiling)).safe.best:
             break
     return trees, found, notes

@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from meshplan.catalog.hardware import chip_of, with_figures
+from meshplan.cost.arrays import stack, take
 from meshplan.cost.dimensions import aligned, dimensions_of
 from meshplan.cost.machine import Machine, machine_of
 from meshplan.cost.table import Jobs
-from meshplan.cost.tree import stack, take
 from meshplan.spec.cluster import Cluster
 from meshplan.spec.columns import Array, Layouts, Recipes
 from meshplan.spec.job import Job, Workload

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshplan.catalog.constants import fitted_values
+from meshplan.cost.arrays import Column
 from meshplan.cost.data_parallel import state_operations
 from meshplan.cost.layer import embedding_operations, part_counts, part_operations
 from meshplan.cost.loss import head_operations
@@ -18,7 +19,6 @@ from meshplan.cost.schedules import refetches
 from meshplan.cost.sharding import GATHERED_CHUNKS
 from meshplan.cost.stages import stage_of
 from meshplan.cost.step import pipeline_send
-from meshplan.cost.tree import Column
 from meshplan.errors import InputError
 from meshplan.spec.columns import ZBV
 from meshplan.spec.job import Job
@@ -27,7 +27,7 @@ from meshplan.trainers.table import table_of
 
 
 @dataclass(frozen=True)
-class Ledger:
+class OperationCounts:
     """A collective's bytes are those of the whole array; for all_to_all and send_recv, those sent."""
 
     matmul_flops: float
@@ -39,17 +39,17 @@ class Ledger:
 def step_operations(rank: Rank, refetched: tuple[float, float]) -> Iterator[tuple[Column, Operation]]:
     """Each operation of the rank's step, with how many there are of it."""
     jobs, k, stage, layout, count = rank.jobs, rank.k, rank.stage, rank.jobs.layout, rank.jobs.microbatches
-    state = state_operations(jobs, k, rank.held, rank.state, stage)
+    state = state_operations(jobs, k, rank.footprint, rank.state, stage)
     # The ends of the pipeline send only one way, and the turn of a V stays on its rank.
     sends = (
         layout.vpp
-        - (1.0 * stage.embeds + stage.predicts) / 2
+        - (1.0 * stage.has_embedding + stage.has_head) / 2
         - ((layout.schedule >= ZBV) & (stage.rank == layout.pp - 1))
     )
     each_microbatch = [
         *zip(part_counts(jobs, stage.layers, stage.leading), part_operations(jobs, k), strict=True),
-        (stage.embeds, embedding_operations(jobs, k)),
-        (stage.predicts, head_operations(jobs, k)),
+        (stage.has_embedding, embedding_operations(jobs, k)),
+        (stage.has_head, head_operations(jobs, k)),
         (sends, [pipeline_send(jobs, k)]),
         (1.0, state.each_microbatch),
     ]
@@ -73,11 +73,13 @@ def _refetched(job: Job, stage: int) -> tuple[float, float]:
     return float(np.dot(counts, layers)) / max(sum(layers), 1), counts[0 if stage == 0 else -1]
 
 
-def ledger(job: Job, stage: int = 0) -> Ledger:
+def count_operations(job: Job, stage: int = 0) -> OperationCounts:
     if not 0 <= stage < job.layout.pp:
         raise InputError(f"The stage is {stage}, but pp {job.layout.pp} has stages 0 to {job.layout.pp - 1}.")
     priced = Price(table_of([job]), fitted_values())
-    rank = Rank(priced.jobs, priced.k, priced.held, priced.state, stage_of(priced.jobs, np.array([stage])))
+    rank = Rank(
+        priced.jobs, priced.k, priced.footprint, priced.state, stage_of(priced.jobs, np.array([stage]))
+    )
     sums: dict[str, float] = defaultdict(float)
     for count, operation in step_operations(rank, _refetched(job, stage)):
         runs = count * (0.0 + operation.runs.total)
@@ -86,4 +88,6 @@ def ledger(job: Job, stage: int = 0) -> Ledger:
         elif isinstance(operation, Gemm | Attention):
             sums[type(operation).__name__] += float(np.sum(runs * operation.flops))
     flops = sums.pop("Gemm"), sums.pop("Attention", 0.0)
-    return Ledger(*flops, {kind: size for kind, size in sums.items() if size}, peak_bytes(rank).item())
+    return OperationCounts(
+        *flops, {kind: size for kind, size in sums.items() if size}, peak_bytes(rank).item()
+    )

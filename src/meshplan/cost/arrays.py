@@ -43,17 +43,17 @@ def take(table: Table, index: Array) -> Table:
     return combine(chosen, table)
 
 
-def some(condition: Column) -> bool:
+def any_job(condition: Column) -> bool:
     """Whether any job needs a term. It may only skip work, as no price may depend on the other jobs."""
     return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
 
 
-def most(*columns: Column) -> Column:
+def maximum(*columns: Column) -> Column:
     return reduce(np.maximum, columns)
 
 
 def plus(one: Column, other: Column) -> Column:
-    """Most terms are a plain zero for most jobs, and adding those would take half of a search's time."""
+    """`one + other`, but quick for a plain zero. Adding those would take half of a search's time."""
     return other if _is_zero(one) else one if _is_zero(other) else np.add(one, other, dtype=float)
 
 
