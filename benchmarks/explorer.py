@@ -25,7 +25,6 @@ WHY_NUMBER = '#why [data-ref="tokens_per_chip"]'
 WHY_SWEEP = [24 * step for step in (1, 2, 3, 2, 1, 0, -1, -2, -1, 0)] * 10
 NETWORK, PLAN_NUMBERS = "scale_out_gbit_per_chip", "#plan .summary .facts"
 PLAN_SWEEP = [-6 * step for step in range(1, 21)]  # twenty new values, so none is remembered
-PINNED = "plan.trainer=megatron&plan.tp=4&plan.cp=2&plan.pp=4&plan.vpp=5&plan.micro_batch=1"
 LARGE = {"model": "deepseek-v3", "hardware": "h800", "chips": 2048, "seq_len": 4096, "batch": 15360}
 
 # Resolves with the time at which the frame that follows a change to `selector` has been painted.
@@ -59,7 +58,7 @@ def first_paint_ms(browser, url):
         return page.evaluate("window.painted")
 
 
-def drag_ms(browser, url, key, selector, moves, *, rest_every=1):
+def drag_ms(browser, url, key, selector, moves, *, rest_every=1, pin_all=False):
     """The time from a move of the pointer to the painted result. `moves` are pixels from the press.
 
     The pointer rests, and the answer is timed, at every `rest_every`th move. The others are 50 ms apart.
@@ -67,6 +66,8 @@ def drag_ms(browser, url, key, selector, moves, *, rest_every=1):
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         page, times = context.new_page(), []
         page.goto(url)
+        if pin_all:
+            page.get_by_role("button", name="Pin all", exact=True).click(timeout=300_000)
         control = page.locator(f'[data-field="{key}"]:visible').first
         control.hover()
         page.wait_for_timeout(1500)
@@ -148,14 +149,13 @@ def measure(server, url, load_s):
         later = [first_paint_ms(browser, f"{url}#batch={batch}") for batch in (256, 768, 1024, 1536, 2048)]
         print(f"First useful paint, later, each with a new search: {spread(later)}")
         print("Drag in Why:", spread(drag_ms(browser, f"{url}#view=why", "batch", WHY_NUMBER, WHY_SWEEP)))
-        for title, fragment, rest_every in (
-            ("with the layout pinned", f"{NETWORK}=100&{PINNED}", 1),
-            ("a whole search at each value", f"{NETWORK}=100", 1),
-            ("past four values to the fifth", f"{NETWORK}=100&batch=1024", 5),
+        for title, batch, how in (
+            ("after Pin all", 512, {"pin_all": True}),
+            ("a whole search at each value", 512, {}),
+            ("past four values to the fifth", 1024, {"rest_every": 5}),
         ):
-            times = drag_ms(
-                browser, f"{url}#{fragment}", NETWORK, PLAN_NUMBERS, PLAN_SWEEP, rest_every=rest_every
-            )
+            address = f"{url}#{NETWORK}=100&batch={batch}"
+            times = drag_ms(browser, address, NETWORK, PLAN_NUMBERS, PLAN_SWEEP, **how)
             print(f"Drag in Plan, {title}: {spread(times)}")
     print(f"Server's peak memory: {peak_mb(server):.0f} MB")
     search_ms, others = during_a_long_search_ms(url)

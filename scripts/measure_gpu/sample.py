@@ -40,7 +40,7 @@ class Design:
     fullness: float | None = None  # the sequence is stretched until the job needs this share of capacity
 
 
-# The most telling come first, since a slow card may not reach the end within its time.
+# The most informative come first, since a slow card may not reach the end within its time.
 DESIGNS = (
     Design("engine", "llama-3.2-1b", 2048, 2),
     Design("lora", "llama-3-8b", 2048, 1, "full"),

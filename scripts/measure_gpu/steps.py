@@ -1,5 +1,6 @@
 """A few training steps of one job, on random weights and tokens. Each job has a process of its own."""
 
+import logging
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -77,7 +78,7 @@ def _train_transformers(job: Job, device: torch.device, end_step: Callable[[], N
         def on_step_end(self, *_: Any, **__: Any) -> None:
             end_step()
 
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    transformers.logging.set_verbosity(logging.ERROR)
     settings: dict[str, Any] = dict(script_settings(job))
     with TemporaryDirectory(prefix="meshplan-") as folder:
         arguments = transformers.TrainingArguments(
@@ -105,7 +106,8 @@ def _random_model(job: Job, settings: dict[str, Any], device: torch.device) -> A
 
     shape = config_of(job.model, job.workload.seq_len)
     assert shape, f"transformers has no {job.model.name}"
-    config = transformers.AutoConfig.for_model(**shape | {"use_cache": False})
+    keys: dict[str, Any] = shape | {"use_cache": False}
+    config = transformers.AutoConfig.for_model(**keys)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config, dtype=getattr(torch, settings["dtype"]), attn_implementation="sdpa"

@@ -144,6 +144,17 @@ def test_a_rank_killed_in_mid_save_leaves_the_last_checkpoint(tmp_path):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["step-2", "step-3"]
 
 
+def test_ctrl_c_in_mid_save_leaves_no_draft(tmp_path, monkeypatch):
+    def interrupted(*_):
+        (tmp_path / ".unfinished").mkdir()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("meshplan.engine.run.launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(prepared("dense micro_batch=8", steps=1, checkpoint=tmp_path))
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_an_error_on_one_rank_is_reported():
     with pytest.raises(RankFailedError, match="Rank 1 failed: MemoryError: no room"):
         launch(tasks.fail_on_rank_one, World(2, "cpu"))

@@ -12,7 +12,7 @@ from roofline.roofline_presets import DEEPSEEK, GB200, H100, H800, LLAMA_13B, LL
 
 from meshplan.cost.simulator import simulate
 from meshplan.roofline import dense, experts, formulary, mixed, pipeline, pods
-from meshplan.roofline.formulary import SYMBOLS, TOPICS
+from meshplan.roofline.formulary import ALL_SYMBOLS, SYMBOLS
 from meshplan.roofline.notation import quantity, written
 from meshplan.roofline.symbols import PER_CHIP, F, N
 
@@ -61,7 +61,7 @@ def as_python(text):
 )
 def test_each_substituted_form_works_out_to_its_value(scope):
     checked = 0
-    for symbol in TOPICS:
+    for symbol in ALL_SYMBOLS:
         forms = written(symbol, scope)
         if forms.substituted and "argmin" not in forms.substituted.text and math.isfinite(scope[symbol]):
             by_hand = eval(as_python(forms.substituted.text), dict(vars(math)))
@@ -72,7 +72,7 @@ def test_each_substituted_form_works_out_to_its_value(scope):
 
 def test_mathml_is_well_formed_and_names_its_terms():
     scope = at(LLAMA_13B, H100, REST)
-    for symbol in TOPICS:
+    for symbol in ALL_SYMBOLS:
         forms = written(symbol, scope)
         for form in filter(None, (forms.symbolic, forms.substituted)):
             keys = {node.get("data-key") for node in ElementTree.fromstring(form.mathml).iter()}
@@ -89,7 +89,7 @@ def test_a_formula_shows_the_branch_that_applies():
 
 
 def test_keys_are_unique():
-    assert len(formulary.SYMBOLS) == len(formulary.TOPICS)
+    assert len(formulary.SYMBOLS) == len(formulary.ALL_SYMBOLS)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_no_split_beats_the_optimum(scope):
 
 @given(scopes)
 def test_nothing_is_nan_or_negative(scope):
-    assert all(scope[symbol] >= 0 for symbol in TOPICS)
+    assert all(scope[symbol] >= 0 for symbol in ALL_SYMBOLS)
 
 
 def test_a_group_of_one_sends_nothing():

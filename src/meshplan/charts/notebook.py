@@ -35,7 +35,7 @@ def _estimate(estimate: Estimate) -> list[Part]:
 def _parts(result: Result) -> list[Part]:
     match result:
         case Ranking():
-            plans = result.plans or tuple(filter(None, [result.nearest_miss]))
+            plans = plan.shown_plans(result)
             verdict = " ".join((result.why, *result.fixes, plan.searched_text(result)))
             key = Key(key_of([each.job for each in plans]))
             return [*map(_title, plans[:1]), plan.ranking_table(plans), verdict, *result.notes, key]

@@ -87,6 +87,11 @@ def _speed_cells(estimate: Estimate) -> list[str]:
     return [seconds(estimate.step_time_s), f"{estimate.mfu:.1%}", significant(estimate.memory.needed_gib)]
 
 
+def shown_plans(ranking: Ranking) -> list[Plan]:
+    """The ranked plans, or the nearest miss if nothing fits."""
+    return list(ranking.plans or filter(None, [ranking.nearest_miss]))
+
+
 def ranking_table(plans: Sequence[Plan]) -> Table:
     rows = [
         [
@@ -129,7 +134,7 @@ def plan_report(
     request: PlanRequest | None = None,
 ) -> str:
     """`run` is the winner's. With the request, the report also pictures the other layouts and sizes."""
-    plans = ranking.plans or tuple(filter(None, [ranking.nearest_miss]))
+    plans = shown_plans(ranking)
     job, estimate = plans[0].job, plans[0].estimate
     parts: list[Part] = [
         Facts(plan_facts(estimate, run)),

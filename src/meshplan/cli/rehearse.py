@@ -142,7 +142,7 @@ def _show(job: "Job", rehearsal: "Rehearsal") -> None:
     say("\nLive tensors leave out the GPU allocator's cache, kernel workspaces and communication buffers.")
     own = estimate_job(job).memory.stages[rehearsal.stage].allocated_gib
     say(
-        f"Both columns are for the engine's plain PyTorch. On the job's own stack, {job.stack.framework}"
+        f"Both columns are for plain PyTorch FSDP2. With the job's own trainer, {job.stack.framework}"
         f"{', compiled' * job.stack.compile}, `meshplan estimate` gives {own:,.1f} GiB allocated."
     )
     if job.model.moe:

@@ -43,8 +43,10 @@ def command(
         str | None, _layout("--dp", "Data-parallel or FSDP degree; chips are dp × tp. Default: 1.")
     ] = None,
     tp: Annotated[str | None, _layout("--tp", "Tensor-parallel degree. Default: 1.")] = None,
-    pp: Annotated[str | None, _layout("--pp", "Pipeline stages, taken on their own.")] = None,
-    ep: Annotated[str | None, _layout("--ep", "Expert-parallel degree, taken on its own.")] = None,
+    pp: Annotated[str | None, _layout("--pp", "Pipeline stages. They get a row, and add no chips.")] = None,
+    ep: Annotated[
+        str | None, _layout("--ep", "Expert-parallel degree. It gets a row, and adds no chips.")
+    ] = None,
     microbatches: Annotated[
         str | None, _layout("--microbatches", "Microbatches in a step. Default: 8.")
     ] = None,
@@ -55,17 +57,17 @@ def command(
     tokens: options.TokensOption = None,
     mfu: Annotated[str | None, _assumed("--mfu", "MFU for the days to train. Default: 0.4.")] = None,
     bytes_per_param: Annotated[
-        str | None, _assumed("--bytes-per-param", "A weight and its training state. Default: 10.")
+        str | None, _assumed("--bytes-per-param", "Bytes for a weight and its optimizer state. Default: 10.")
     ] = None,
     override: options.OverrideOption = None,
     profile: options.ProfileOption = None,
     sustained: Annotated[
-        bool, typer.Option("--sustained", help="Use sustained speeds, not paper ones.")
+        bool, typer.Option("--sustained", help="Use the speeds that long runs reach, not the data sheet's.")
     ] = False,
     explain: Annotated[bool, typer.Option("--explain", help="Show every formula, with its values.")] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Compare arithmetic with communication under each scheme, in closed form."""
+    """Compare arithmetic with communication for each kind of parallelism, by simple formulas."""
     from meshplan.catalog.hardware import chip_of
     from meshplan.readers.models import load_model
     from meshplan.roofline.analysis import roofline
@@ -100,7 +102,7 @@ def command(
         return print_json(result)
     say(
         f"{shape.name} on {result.chips:,} {chip.name} (dp {setting.dp} × tp {setting.tp}), "
-        f"{count(setting.batch_tokens)} tokens a step, {'sustained' if sustained else 'paper'} speeds\n",
+        f"{count(setting.batch_tokens)} tokens a step, {'sustained' if sustained else 'data-sheet'} speeds\n",
         style="bold",
     )
     _print_schemes(result, words_for(chip))
@@ -117,7 +119,7 @@ def _verdict(scheme: Scheme) -> str:
 def _print_schemes(result: Roofline, words: Words) -> None:
     from meshplan.roofline.notation import quantity
 
-    rows = table("Scheme", "Math", "Comms", "Ratio", "Verdict", "Compute-bound with")
+    rows = table("Scheme", "Arithmetic", "Traffic", "Ratio", "Verdict", "Compute-bound with")
     rows.columns[-2].justify = rows.columns[-1].justify = "left"
     timed: dict[str, list[str]] = {}
     for scheme in result.schemes.values():
@@ -128,7 +130,11 @@ def _print_schemes(result: Roofline, words: Words) -> None:
         timed.setdefault(scheme.timed, []).append(scheme.title)
     console().print(rows)
     covers = "; ".join(f"{work} ({', '.join(titles)})" for work, titles in timed.items())
-    say(f"\nTimes cover {covers}. Each scheme has only the {words.chip}s of its own degree.\n", style="dim")
+    say(
+        f"\nCompute-bound means that the traffic hides behind the arithmetic. Times cover {covers}. "
+        f"Each scheme has only the {words.chip}s of its own degree.\n",
+        style="dim",
+    )
 
 
 def _print_totals(result: Roofline, words: Words) -> None:
@@ -141,7 +147,7 @@ def _print_totals(result: Roofline, words: Words) -> None:
     )
     lines = {
         "Best split": f"dp {result.best_dp:,.0f} × tp {result.best_tp:,.0f} "
-        f"(dp_opt {significant(result.dp_opt)})",
+        f"(dp {significant(result.dp_opt)} if degrees could be fractions)",
         "Memory": f"{held}; a {words.chip} has {quantity(inputs['hbm_bytes'], 'bytes')}",
         "Step traffic": f"each {words.chip} sends {quantity(result.dp_sent_bytes, 'bytes')} for DP "
         f"({seconds(result.dp_sent_s)}) and "

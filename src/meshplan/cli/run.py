@@ -21,27 +21,34 @@ _LOSSES_SHOWN = 10
 
 def command(
     job_file: JobArgument,
-    steps: Annotated[str, text_option("--steps", "N", "Optimizer steps in all. Default: 20.")] = "20",
+    steps: Annotated[str, text_option("--steps", "N", "The step to stop at. Default: 20.")] = "20",
     shrink: Annotated[
         bool, typer.Option("--shrink", help="Run a small job with the same kinds of parallelism.")
     ] = False,
     text: Annotated[Path | None, text_option("--text", "FILE", "Train on this text, byte by byte.")] = None,
     learning_rate: Annotated[
-        str, text_option("--learning-rate", "RATE", "The peak. Default: 1e-3.")
+        str, text_option("--learning-rate", "RATE", "The peak learning rate. Default: 1e-3.")
     ] = "1e-3",
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of weights and data.")] = 0,
-    checkpoint: Annotated[Path | None, text_option("--checkpoint", "DIR", "Save here at the end.")] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the weights and the data.")
+    ] = 0,
+    checkpoint: Annotated[
+        Path | None, text_option("--checkpoint", "DIR", "Save a checkpoint in this folder.")
+    ] = None,
     save_every: Annotated[str | None, text_option("--save-every", "N", "Also save every N steps.")] = None,
     resume: Annotated[
-        Path | None, text_option("--resume", "DIR", "Go on from a checkpoint, under any layout.")
+        Path | None, text_option("--resume", "DIR", "Continue from a checkpoint, under any layout.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write a measured-run row.")
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="Write the measured job, for `calibrate --runs`."
+        ),
     ] = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a job for some steps under its layout, on PyTorch."""
+    """Train a job for a few steps on this machine, with PyTorch."""
     from meshplan.engine import support
     from meshplan.engine.shrink import shrink as shrunk
     from meshplan.readers.jobs import read_job

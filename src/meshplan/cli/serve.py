@@ -1,7 +1,10 @@
 """meshplan serve"""
 
+import os
+import signal
 import socket
 import sys
+from types import FrameType
 from typing import Annotated
 
 import typer
@@ -15,12 +18,19 @@ def command(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8765,
     browser: Annotated[bool, typer.Option(help="Open the page in a browser, when run in a terminal.")] = True,
 ) -> None:
-    """Open the explorer: plans, rooflines and budgets that follow as you drag."""
+    """Open the explorer: plans, rooflines and budgets in your browser."""
     import webbrowser
 
     import uvicorn
 
     from meshplan.web.app import create_app
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            """On Ctrl-C, uvicorn would wait for every search to end. The server has nothing to save."""
+            if sig == signal.SIGINT:
+                os._exit(130)
+            super().handle_exit(sig, frame)
 
     try:
         listener = socket.create_server((HOST, port))
@@ -30,9 +40,9 @@ def command(
     with listener:
         # Without this, each small reply waits some 40 ms for the browser's acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        config = uvicorn.Config(create_app(), log_level="warning", ws="none")
+        server = Server(uvicorn.Config(create_app(), log_level="warning", ws="none"))
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
         print(f"The explorer is at {url} (Ctrl-C stops it)", flush=True)
         if browser and sys.stdout.isatty():
             webbrowser.open(url)
-        uvicorn.Server(config).run([listener])
+        server.run([listener])

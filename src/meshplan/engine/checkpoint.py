@@ -26,6 +26,7 @@ from meshplan.spec.job import Workload
 from meshplan.spec.model import Model
 
 MANIFEST = "checkpoint.json"
+_DRAFT = ".unfinished"
 
 
 class Manifest(Value):
@@ -100,9 +101,9 @@ def changes(saved: Manifest, now: Manifest, path: Path) -> list[str]:
 
 def save(state: dict[str, Tensor], folder: Path, manifest: Manifest) -> Path:
     """Every rank calls this. The checkpoint gets its name only once it is whole."""
-    final, draft = step_folder(folder, manifest.step), folder / ".unfinished"
+    final, draft = step_folder(folder, manifest.step), folder / _DRAFT
     if dist.get_rank() == 0:
-        shutil.rmtree(draft, ignore_errors=True)
+        discard_unfinished(folder)
     dist.barrier()
     state_dict_saver.save(_without_copies(state), checkpoint_id=draft)
     if dist.get_rank() == 0:
@@ -115,6 +116,11 @@ def save(state: dict[str, Tensor], folder: Path, manifest: Manifest) -> Path:
         shutil.rmtree(replaced, ignore_errors=True)
     dist.barrier()
     return final
+
+
+def discard_unfinished(folder: Path) -> None:
+    """Remove what a save left behind when it was cut short."""
+    shutil.rmtree(folder / _DRAFT, ignore_errors=True)
 
 
 def load(state: dict[str, Tensor], path: Path) -> None:

@@ -41,7 +41,7 @@ def share_weights(chunk: Chunk, meshes: Meshes, job: Job, precision: MixedPrecis
 def share_unit(
     module: nn.Module, meshes: Meshes, job: Job, precision: MixedPrecisionPolicy, *, reshard: bool
 ) -> None:
-    """Weights that travel together."""
+    """Make the module one unit of FSDP, whose weights are gathered and reduced together."""
     # Views are a danger only to in-place operations, and the model has none.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     layout = job.layout
@@ -54,11 +54,11 @@ def share_unit(
         shape, shards = local(weight).shape, sparse.size(-1)
         if len(shape) < 3:
             return ShardPlacementResult(Shard(0), groups[dense])
-        # Too few experts to go round would be padded, so each of them is split instead.
+        # Where the shards do not divide the experts, FSDP would pad them, so each expert is split instead.
         inside = shape[0] % shards and not shape[1] % shards
         return ShardPlacementResult(Shard(1 if inside else 0), groups[sparse])
 
-    if layout.zero == 0 and not job.model.moe:  # experts need a group of their own, so take shards of one
+    if layout.zero == 0 and not job.model.moe:  # experts need a group of their own, which only FSDP allows
         replicate(module, mesh=meshes.dense["dp_replicate"], mp_policy=precision)
     else:
         fully_shard(
@@ -77,7 +77,7 @@ def _replicas_and_shards(mesh: DeviceMesh, prefix: str) -> DeviceMesh:
 
 
 def before_microbatch(chunk: Chunk, zero: int, *, last: bool) -> None:
-    """Put off what need only happen once in a step."""
+    """Leave resharding and gradient reduction to the last microbatch, as far as the ZeRO stage allows."""
     shared = cast(FSDPModule, chunk)
     shared.set_reshard_after_backward(last or zero == 3)
     shared.set_requires_gradient_sync(last or zero >= 2)

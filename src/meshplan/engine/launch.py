@@ -94,7 +94,7 @@ def launch(task: Task[Answer], world: World, report: Report = lambda _: None) ->
         return _as_torchrun_rank(task, world, report)
     context = multiprocessing.get_context("forkserver")  # torch is imported once, not by every rank
     context.set_forkserver_preload(["meshplan.engine.run", "torch._dynamo"])
-    _start_deaf(forkserver.ensure_running)
+    _start_ignoring_ctrl_c(forkserver.ensure_running)
     ranks: dict[Connection, BaseProcess] = {}
     with TemporaryDirectory(prefix="meshplan-") as folder:
         try:
@@ -117,8 +117,8 @@ def launch(task: Task[Answer], world: World, report: Report = lambda _: None) ->
                 pipe.close()
 
 
-def _start_deaf(start: Callable[[], None]) -> None:
-    """Start a process that ignores Ctrl-C, which is then ours alone to act on."""
+def _start_ignoring_ctrl_c(start: Callable[[], None]) -> None:
+    """The new process ignores Ctrl-C, so that only this one acts on it, and stops the ranks in order."""
     if threading.current_thread() is not threading.main_thread():
         return start()
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -181,11 +181,11 @@ def _summary(error: BaseException) -> str:
 
 
 def _as_own_rank(task: Task[Any], world: World, rank: int, rendezvous: str, pipe: Connection) -> None:
-    def follow_parent() -> None:
+    def exit_with_parent() -> None:
         wait([parent.sentinel] if (parent := multiprocessing.parent_process()) else [])
         os._exit(1)
 
-    watcher = threading.Thread(target=follow_parent)
+    watcher = threading.Thread(target=exit_with_parent)
     watcher.start()
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)

@@ -1,4 +1,4 @@
-"""The dense parts of a layer, as one process would run them. The files of each scheme divide them.
+"""The dense parts of a layer, as one process would run them. The `*_parallel.py` files split them.
 
 Activations are matrices with one row per token, so that splitting tokens never needs a copy.
 """
@@ -21,7 +21,7 @@ NORM_EPS = 1e-5
 
 @dataclass
 class Span:
-    """The part of each sequence that this rank holds: equal runs of tokens, which begin at `starts`."""
+    """The part of each sequence that this rank holds: pieces of equal length, which begin at `starts`."""
 
     starts: list[int]
     tokens: int

@@ -42,7 +42,7 @@ class Meter(TorchDispatchMode):
     def __init__(self, group_axes: dict[str, str]) -> None:
         super().__init__()
         self.group_axes = group_axes
-        self.repeats = 1  # how many times the work now running stands to be done
+        self.repeats = 1  # how many microbatches the one that is running stands for
         self.matmul_flops = self.attention_flops = 0.0
         self.calls: Counter[tuple[str, str, int]] = Counter()  # by kind, axis and ranks
         self.bytes: Counter[tuple[str, str, int]] = Counter()

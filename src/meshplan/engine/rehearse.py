@@ -95,7 +95,7 @@ def tally_fake_step(job: Job, stage: int, on_layer: Callable[[], None] = lambda:
             trainer.allocate()
             meter = Meter(trainer.meshes.group_axes())
             batch = torch.zeros(workload.global_batch, workload.seq_len + 1, dtype=torch.long)
-            _abridge(trainer, meter)
+            _skip_repeated_microbatches(trainer, meter)
             return tally_step(trainer, *trainer.our_share(batch), meter)
 
 
@@ -121,11 +121,11 @@ def tally_step(trainer: Trainer, inputs: Tensor, targets: Tensor, meter: Meter) 
 
 
 def _typical_microbatch(job: Job) -> int:
-    """The first gathers weights that the rest may keep, and the last reduces what the rest put off."""
+    """The index of a microbatch that is like most. Below ZeRO-3 the first is not: only it gathers weights."""
     return 0 if job.layout.zero == 3 else 1
 
 
-def _abridge(trainer: Trainer, meter: Meter) -> None:
+def _skip_repeated_microbatches(trainer: Trainer, meter: Meter) -> None:
     """Without a pipeline, one microbatch can stand for all those like it."""
     run, typical, indices = trainer.microbatch, _typical_microbatch(trainer.job), count()
 
@@ -170,7 +170,7 @@ def without_vote() -> Any:
 
 @contextmanager
 def _without_values() -> Iterator[None]:
-    """Stand in for the parts of torch that need a peer or a tensor's values."""
+    """Replace the parts of torch that need a peer or a tensor's values."""
     start_transfers = schedules._batch_p2p
 
     def transfers(operations: list[dist.P2POp], desc: str | None = None) -> list[Any]:

@@ -56,7 +56,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Run:
-    """`job` is a measured-run row: the job as it really ran, with its measurements."""
+    """`job` is the job as it really ran, with its measurements, as `validate` and `calibrate` read it."""
 
     backend: str
     first_step: int  # steps that a checkpoint had done already
@@ -122,7 +122,12 @@ def _check_memory(job: Job, world: World) -> None:
 
 def train(prepared: Prepared, on_step: Callable[[tuple[int, float]], None] = lambda _: None) -> Run:
     """`on_step` gets the number of steps done, and the loss of the last."""
-    return launch(partial(train_rank, prepared), prepared.world, on_step)
+    try:
+        return launch(partial(train_rank, prepared), prepared.world, on_step)
+    finally:
+        # Our own ranks have all stopped by now. Under torchrun, others may still be writing.
+        if prepared.settings.checkpoint and not prepared.world.joined:
+            checkpoint.discard_unfinished(prepared.settings.checkpoint)
 
 
 def train_rank(prepared: Prepared, device: torch.device, report: Report) -> Run:

@@ -32,7 +32,7 @@ def require_torch() -> None:
 
 
 def as_run(job: Job) -> Job:
-    """The job as the engine takes it: with its own stack, on any GPU, and with nothing measured."""
+    """The job as the engine runs it: with the engine's own stack and recipe, and no measurements."""
     cluster = Cluster(hardware="h100", chips=job.cluster.chips)  # no count depends on which GPU it is
     return job.model_copy(
         update={
@@ -61,12 +61,14 @@ def differences(job: Job) -> list[str]:
     """Where the engine does not do as the job says."""
     notes = []
     if job.stack != MATCHING_STACK and job.stack.model_fields_set:
-        notes.append("The job's stack is not used: the engine is plain PyTorch FSDP2, not compiled.")
+        notes.append(
+            "The job's trainer (its stack) is not used: the engine is plain PyTorch FSDP2, not compiled."
+        )
     if stated := [*job.recipe.stated(), *["document_len"] * bool(job.workload.document_len)]:
         notes.append(f"The engine has a recipe of its own, so these keys are not used: {', '.join(stated)}.")
     if whole_backward(job):
         notes.append(
-            "With recomputation, weight gradients are computed at once, not put off by the schedule."
+            "With recomputation, weight gradients are computed at once, not delayed by the schedule."
         )
     return notes
 

@@ -86,6 +86,7 @@ class Trainer:
 
     def update(self, step: int, rate: float, loss: Tensor) -> Tensor:
         """Clip and apply the gradients. Returns the mean loss of the whole step."""
+        # A tied embedding counts once in the norm, so the copy that belongs to the head is left out.
         tied_copy = "embedding.weight" + SECOND_COPY * bool(self.chunks[0].embedding)
         squares = sum(self.optimizer.square_norm(without=tied_copy), torch.zeros_like(loss))
         totals = torch.stack([loss / self.tp.size(), squares])

@@ -1,21 +1,21 @@
-"""Every scheme's clocks, verdict and thresholds at one setting. Field names are the JSON keys."""
+"""Every scheme's times, verdict and thresholds at one setting. Field names are the JSON keys."""
 
 from dataclasses import dataclass
 
 from meshplan.formatting import Result, count
 from meshplan.roofline import dense, experts, memory, mixed, pipeline, pods, training
-from meshplan.roofline.clocks import Clocks
 from meshplan.roofline.explanation import Explanation, explain, finite, with_their_terms
 from meshplan.roofline.expression import Scope, Symbol
 from meshplan.roofline.inputs import shape_of
 from meshplan.roofline.setting import Setting, scope_of
 from meshplan.roofline.symbols import EP, HBM, PP, TORUS, E, N
+from meshplan.roofline.times import SchemeTimes
 from meshplan.roofline.vocabulary import words_for
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.model import Model
 
 _WEIGHT_LIMITS = {"min_tokens_per_chip": dense.DP_FLOOR, "max_chips": dense.DP_MAX_CHIPS}
-THRESHOLDS: dict[Clocks, dict[str, Symbol]] = {
+THRESHOLDS: dict[SchemeTimes, dict[str, Symbol]] = {
     dense.DATA: _WEIGHT_LIMITS,
     dense.SHARDED: _WEIGHT_LIMITS,
     dense.TENSOR: {"max_tp": dense.TP_MAX},
@@ -49,7 +49,7 @@ _TOTALS = {
 @dataclass(frozen=True)
 class Scheme:
     title: str
-    timed: str  # the work that the two clocks cover
+    timed: str  # the work that the two times cover
     math_s: float
     comms_s: float
     exposed_s: float
@@ -96,25 +96,25 @@ def roofline(model: Model, hardware: Hardware, setting: Setting, *, explained: b
     """`ep` and `pp` are among the schemes when their degree is above 1, and `pods` on a torus."""
     scope, words = scope_of(model, hardware, setting), words_for(hardware)
     absent = {experts.EXPERT: scope[EP] == 1, pipeline.PIPELINE: scope[PP] == 1, pods.PODS: not scope[TORUS]}
-    present = [clocks for clocks in THRESHOLDS if not absent.get(clocks)]
-    results = [each for clocks in present for each in (clocks.ratio, *THRESHOLDS[clocks].values())]
+    present = [times for times in THRESHOLDS if not absent.get(times)]
+    results = [each for times in present for each in (times.ratio, *THRESHOLDS[times].values())]
     results += [*(each for pair in _HELD.values() for each in pair), *_TOTALS.values()]
     used = with_their_terms(results, scope)
     return Roofline(
         inputs={symbol.key: scope[symbol] for symbol in used if symbol.key in scope.given},
         chips=round(scope[N]),
         schemes={
-            clocks.key: Scheme(
-                title=words.fill(clocks.title),
-                timed=clocks.timed,
-                math_s=scope[clocks.math],
-                comms_s=scope[clocks.comms],
-                exposed_s=scope[clocks.exposed],
-                ratio=finite(scope[clocks.ratio]),
-                compute_bound=bool(scope[clocks.compute_bound]),
-                thresholds={name: scope[symbol] for name, symbol in THRESHOLDS[clocks].items()},
+            times.key: Scheme(
+                title=words.fill(times.title),
+                timed=times.timed,
+                math_s=scope[times.math],
+                comms_s=scope[times.comms],
+                exposed_s=scope[times.exposed],
+                ratio=finite(scope[times.ratio]),
+                compute_bound=bool(scope[times.compute_bound]),
+                thresholds={name: scope[symbol] for name, symbol in THRESHOLDS[times].items()},
             )
-            for clocks in present
+            for times in present
         },
         memory={key: Held(scope[held], bool(scope[fits])) for key, (held, fits) in _HELD.items()},
         notes=(

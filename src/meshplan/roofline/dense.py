@@ -1,6 +1,5 @@
 """Data, fully sharded and tensor parallelism, each on its own."""
 
-from meshplan.roofline.clocks import clocks
 from meshplan.roofline.expression import Expression, Symbol, ceil, larger, power_of_two_within, when
 from meshplan.roofline.symbols import (
     ALPHA,
@@ -25,6 +24,7 @@ from meshplan.roofline.symbols import (
     at_least_one,
     unless_alone,
 )
+from meshplan.roofline.times import scheme_times
 
 LAYER_FLOPS = Symbol("layer_flops", "Φ", "FLOPs of one layer's forward pass", "FLOPs", 4 * B * D * K * F)
 LAYER_WEIGHTS = Symbol("layer_weights", "V_w", "one layer's two weight matrices", "bytes", 4 * D * E * F)
@@ -48,21 +48,21 @@ ACTIVATIONS_LIGHTER = Symbol(
     LAYER_WEIGHTS > LAYER_ACTIVATIONS,
 )
 
-DATA = clocks(
+DATA = scheme_times(
     "dp",
     "DP",
     "one layer's backward pass",
     math=8 * B * D * K * F / (DP * C),
     comms=unless_alone(DP, 8 * D * E * F / W_DP),
 )
-SHARDED = clocks(
+SHARDED = scheme_times(
     "fsdp",
     "FSDP",
     "one layer's forward pass",
     math=4 * B * D * K * F / (DP * C),
     comms=unless_alone(DP, 4 * D * E * F / W_DP),
 )
-TENSOR = clocks(
+TENSOR = scheme_times(
     "tp",
     "TP",
     "one layer's forward pass",
@@ -118,14 +118,14 @@ DP_DOMAINS = Symbol("dp_domains", "X", "{domain}s that the data-parallel group s
 DP_FLOOR_ACROSS = Symbol(
     "dp_ring_floor_across",
     "b_across",
-    "floor that {network} sets, with the ring's factor",
+    "least tokens per {chip} that {network} needs, on a short ring",
     "tokens",
     SPARSITY * ALPHA_DOM * ((DP_DOMAINS - 1) / DP_DOMAINS),
 )
 DP_FLOOR_INSIDE = Symbol(
     "dp_ring_floor_inside",
     "b_inside",
-    "floor that {link} sets, with the ring's factor",
+    "least tokens per {chip} that {link} needs, on a short ring",
     "tokens",
     SPARSITY * ALPHA * when(DP <= G, (DP - 1) / DP, (G - 1) / G),
 )
@@ -168,7 +168,7 @@ TP_MAX_TWO_DOMAINS = Symbol(
 TP_MAX_RING = Symbol(
     "tp_max_ring",
     "TP_ring",
-    "largest TP that {link} allows, with the ring's factor",
+    "largest TP that {link} allows, on a short ring",
     "",
     TP_MAX_INSIDE * (G / (G - 1)),
 )

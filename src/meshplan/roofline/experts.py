@@ -1,8 +1,8 @@
 """Expert parallelism on a switched fabric. Shared experts add arithmetic but no traffic."""
 
-from meshplan.roofline.clocks import clocks
 from meshplan.roofline.expression import Symbol, larger, smaller, when
 from meshplan.roofline.symbols import ALPHA_DOM, CHOSEN, EP, W_DOM, B, C, D, F, G, K, W
+from meshplan.roofline.times import scheme_times
 
 _IN_REACH = smaller(CHOSEN / EP, 1)
 T_LOCAL = Symbol(
@@ -19,7 +19,7 @@ T_OUT = Symbol(
     "s",
     when(EP <= G, 0, 4 * B * D / W_DOM * ((EP - G) / EP) * smaller(G * CHOSEN / EP, 1)),
 )
-EXPERT = clocks(
+EXPERT = scheme_times(
     "ep",
     "EP",
     "one layer's forward pass",

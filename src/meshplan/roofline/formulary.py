@@ -1,44 +1,23 @@
-"""Every formula, by topic and by key."""
+"""Every formula, by its key."""
 
 from collections.abc import Iterator
-from types import ModuleType
 
 from meshplan.roofline import collectives, dense, experts, memory, mixed, pipeline, pods, symbols, training
-from meshplan.roofline.clocks import Clocks
 from meshplan.roofline.expression import Symbol
 from meshplan.roofline.sharding import SHARDINGS
-
-_MODULES = {
-    "Notation": symbols,
-    "Collectives": collectives,
-    "DP, FSDP and TP": dense,
-    "FSDP with TP": mixed,
-    "Expert parallelism": experts,
-    "Pipelining": pipeline,
-    "Across {domain}s": pods,
-    "Memory": memory,
-    "A step and a run": training,
-}
+from meshplan.roofline.times import SchemeTimes
 
 
-def _symbols_in(module: ModuleType) -> Iterator[Symbol]:
-    for each in vars(module).values():
-        if isinstance(each, Symbol):
-            yield each
-        elif isinstance(each, Clocks):
-            yield from each.formulas
-
-
-def _topics() -> dict[Symbol, str]:
-    """A module imports only from those above it, so a symbol is first met where it is declared."""
-    topics: dict[Symbol, str] = {}
-    for topic, module in _MODULES.items():
-        for symbol in _symbols_in(module):
-            topics.setdefault(symbol, topic)
+def _declared() -> Iterator[Symbol]:
+    for module in (symbols, collectives, dense, mixed, experts, pipeline, pods, memory, training):
+        for each in vars(module).values():
+            if isinstance(each, Symbol):
+                yield each
+            elif isinstance(each, SchemeTimes):
+                yield from each.formulas
     for sharding in SHARDINGS.values():
-        topics |= dict.fromkeys((sharding.forward_bytes, sharding.backward_bytes), "Bytes moved in a layer")
-    return topics
+        yield from (sharding.forward_bytes, sharding.backward_bytes)
 
 
-TOPICS = _topics()
-SYMBOLS = {symbol.key: symbol for symbol in TOPICS}
+ALL_SYMBOLS = tuple(dict.fromkeys(_declared()))
+SYMBOLS = {symbol.key: symbol for symbol in ALL_SYMBOLS}

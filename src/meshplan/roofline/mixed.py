@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from meshplan.roofline.clocks import clocks
 from meshplan.roofline.dense import LAYER_WEIGHTS
 from meshplan.roofline.expression import ArgMin, Scope, Symbol, larger, smaller, sqrt, when
 from meshplan.roofline.symbols import (
@@ -27,6 +26,7 @@ from meshplan.roofline.symbols import (
     at_least_one,
     unless_alone,
 )
+from meshplan.roofline.times import scheme_times
 from meshplan.spec.columns import Array
 
 T_DOMAIN = Symbol(
@@ -48,7 +48,7 @@ T_TP = Symbol(
     "s",
     unless_alone(TP, 4 * B * D / (DP * W_TP)),
 )
-MIXED = clocks(
+MIXED = scheme_times(
     "fsdp_tp",
     "FSDP + TP",
     "one layer's forward pass",
@@ -154,5 +154,9 @@ BACKWARD = Symbol(
     larger(2 * MIXED.math, 2 * T_FSDP, T_TP),
 )
 STEP = Symbol(
-    "step_time", "T_step", "an ideal step: each pass takes its slower clock", "s", L * (FORWARD + BACKWARD)
+    "step_time",
+    "T_step",
+    "an ideal step: each pass takes the longer of its two times",
+    "s",
+    L * (FORWARD + BACKWARD),
 )

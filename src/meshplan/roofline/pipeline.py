@@ -1,14 +1,14 @@
 """Pipelining: cheap hops between stages, paid for with idle time."""
 
-from meshplan.roofline.clocks import clocks
 from meshplan.roofline.dense import LAYER_WEIGHTS
 from meshplan.roofline.expression import Symbol, ceil, smaller, when
 from meshplan.roofline.symbols import MICROBATCHES as M
 from meshplan.roofline.symbols import PP, TORUS, W_ACROSS, W_OUT, B, C, D, F, K, L, W, unless_alone
+from meshplan.roofline.times import scheme_times
 
 STAGE_LAYERS = Symbol("stage_layers", "L_stage", "layers on the fullest stage", "", ceil(L / PP))
 W_STAGE = Symbol("stage_link", "W_s", "bandwidth between stages", "bytes/s", when(TORUS, W, W_ACROSS))
-PIPELINE = clocks(
+PIPELINE = scheme_times(
     "pp",
     "PP",
     "one microbatch's forward pass through a stage",

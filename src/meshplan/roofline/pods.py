@@ -1,13 +1,13 @@
 """Several pods: FSDP and TP inside each, and plain data parallelism between them."""
 
-from meshplan.roofline.clocks import clocks
 from meshplan.roofline.expression import Symbol, ceil
 from meshplan.roofline.symbols import W_OUT, B, C, D, E, F, G, K, N, unless_alone
+from meshplan.roofline.times import scheme_times
 
 SLICES = Symbol("slices", "S", "equal slices, one to a {domain}", "", ceil(N / G))
 SLICE_CHIPS = Symbol("slice_chips", "N_slice", "{chip}s in a slice", "", N / SLICES)
 SLICE_TOKENS = Symbol("slice_tokens", "b_slice", "tokens per slice in one step", "tokens", B / SLICES)
-PODS = clocks(
+PODS = scheme_times(
     "pods",
     "DP across {domain}s",
     "one layer's backward pass",
@@ -24,7 +24,7 @@ SLICE_FLOOR = Symbol(
 DOMAIN_FLOOR = Symbol(
     "pods_min_tokens_per_chip",
     "b_chip",
-    "that floor, shared among a full {domain}'s {chip}s",
+    "that minimum, shared among a full {domain}'s {chip}s",
     "tokens",
     SLICE_FLOOR / G,
 )

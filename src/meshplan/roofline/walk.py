@@ -61,10 +61,13 @@ class Edits(Choices):
 
 @dataclass(frozen=True)
 class Walk:
-    """`scopes` are FSDP × TP at the chosen `split`, the `best` whole one and the real-valued `optimum`.
+    """`scopes` are the ways in which the Why view looks at the same chips and batch:
 
-    `all` has every chip as a replica. `twin` and `sparse` have its FLOPs,
-    with no spare experts and with 16 for each active one.
+    - `split`: FSDP × TP at the chosen degree of TP.
+    - `best` and `optimum`: the split with least traffic, in powers of two and in real numbers.
+    - `all`: every chip in DP or FSDP.
+    - `twin`: as `all`, for a dense model with the same FLOPs.
+    - `sparse`: as `all`, with the same FLOPs and 16 experts for each active one.
     """
 
     hardware: Hardware  # as edited

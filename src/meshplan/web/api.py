@@ -33,7 +33,7 @@ router = APIRouter()
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     400: {"model": Problem, "description": "The input is wrong."},
     413: {"model": Problem, "description": "The request is too large."},
-    422: {"model": Problem, "description": "The input is sound, but no answer exists."},
+    422: {"model": Problem, "description": "The input is valid, but no answer exists."},
 }
 
 
@@ -49,7 +49,7 @@ _SMALL = {
 
 
 class Profiled(Value):
-    """The bodies only describe the API. Requests are read by the code that reads files, defaults and all."""
+    """These classes only describe the API. A request is read by the same code as a job file."""
 
     model_config = ConfigDict(defer_build=False)  # FastAPI wants the schema at once
     profile: Profile | None = None

@@ -39,8 +39,8 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        if stranger := _stranger(Headers(scope=scope)):
-            return await refusal(403, stranger)(scope, receive, send_with_headers)
+        if reason := _why_forbidden(Headers(scope=scope)):
+            return await refusal(403, reason)(scope, receive, send_with_headers)
         body = await _body(receive)
         if len(body) > MAX_BODY:
             too_large = f"The request is over the limit of {MAX_BODY // MIB} MiB. Send less."
@@ -56,7 +56,7 @@ class Guard:
         await self.app(scope, replay, send_with_headers)
 
 
-def _stranger(headers: Headers) -> str | None:
+def _why_forbidden(headers: Headers) -> str | None:
     """Another site can point its own name at 127.0.0.1, or post here from its page."""
     host = headers.get("host", "")
     if not _LOCAL_HOST.fullmatch(host):
@@ -82,7 +82,7 @@ def _too_deep(body: bytes) -> bool:
         level = [json.loads(body)]
     except RecursionError:
         return True
-    except ValueError:  # the route words this
+    except ValueError:  # the route says that it is not JSON
         return False
     for _ in range(MAX_DEPTH):
         groups = (each.values() if isinstance(each, dict) else each for each in level if _nests(each))

@@ -36,12 +36,15 @@ _SAYS_NOTHING = ("config", "pasted text")  # file names that every model would s
 
 
 class Offered(Upload):
-    page: dict[str, Any] = Field(default_factory=dict)  # a `LaunchQuestion`, if the page's state is sound
+    page: dict[str, Any] = Field(default_factory=dict)  # a `LaunchQuestion`, if the page's state is valid
 
 
 @dataclass(frozen=True)
 class Opened:
-    """`state` is the keys that the file sets. The page keeps a file that it must ask more about."""
+    """`state` is the keys that the file sets. A file of the last four kinds stays with the page.
+
+    A `beside` file is one that the opened launch file names, such as a DeepSpeed configuration.
+    """
 
     kind: Literal["settings", "job", "launch", "beside", "log", "losses"]
     state: dict[str, Any] = field(default_factory=dict)

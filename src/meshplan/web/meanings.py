@@ -40,7 +40,7 @@ _RECIPE = {key: field.description or "" for key, field in Recipe.model_fields.it
     "lora.rank": "The inner width of each adapter.",
     "lora.targets": "The matrices that get an adapter.",
     "lora.base": "How the frozen weights are stored.",
-    "lora.fp32_activations": "The residual stream and the norms are kept in fp32.",
+    "lora.fp32_activations": "Activations are kept in fp32, as some QLoRA scripts do.",
 }
 _BUDGET = {
     "law": "The formula that predicts the loss from a model's size and its tokens.",

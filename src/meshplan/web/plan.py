@@ -53,7 +53,7 @@ class Answer:
 
 @lru_cache(maxsize=8)
 def _ranking(asked: Search) -> Ranking:
-    """Kept, so that choosing another row or another price needs no search."""
+    """Cached, so that choosing another row or another price needs no search."""
     if not asked.exact:
         return search(asked.request(), asked.profile)
     job = asked.job()
@@ -71,20 +71,16 @@ def _ranking(asked: Search) -> Ranking:
     )
 
 
-def _plans(ranking: Ranking) -> list[Plan]:
-    return list(ranking.plans or filter(None, [ranking.nearest_miss]))
-
-
 def _held(asked: Search, pins: Pins) -> Plan:
     """A layout that was picked earlier, under the present question."""
     held = asked.holding(pins)
     try:
-        return _plans(_ranking(held))[0]
+        return words.shown_plans(_ranking(held))[0]
     except InputError:
         if pins.shard is None:
             raise
         # The search chose this group for another number of chips, so it may choose again.
-        return _plans(_ranking(held.model_copy(update={"shard": None})))[0]
+        return words.shown_plans(_ranking(held.model_copy(update={"shard": None})))[0]
 
 
 def _choose(question: Question, plans: list[Plan]) -> tuple[Plan, str]:
@@ -123,7 +119,7 @@ def _pinned(question: Question) -> str:
 
 
 def _why(ranking: Ranking, chosen: Plan) -> str:
-    first = _plans(ranking)[0]
+    first = words.shown_plans(ranking)[0]
     if chosen is first:
         return ranking.why
     slower = chosen.estimate.step_time_s / first.estimate.step_time_s - 1
@@ -141,12 +137,10 @@ def _other_trainer(asked: Search) -> Plan | None:
 
 @lru_cache(maxsize=8)
 def _offers(asked: Search) -> list[Offer]:
-    """The smallest sacrifice first, and then the nearby plans."""
+    """The smallest change first, and then the plans with another batch or fewer chips."""
     ranking = _ranking(asked)
-    best, changes = (
-        _plans(ranking)[0],
-        {each.change: Plan(each.job, each.estimate) for each in ranking.alternatives},
-    )
+    best = words.shown_plans(ranking)[0]
+    changes = {each.change: Plan(each.job, each.estimate) for each in ranking.alternatives}
     if not ranking.plans and asked.trainer and (other := _other_trainer(asked)):
         changes = {f"Leave the trainer unpinned: {other.job.stack.framework} fits.": other} | changes
     changes |= {nearby_text(asked.request(), ranking, each): each for each in ranking.nearby}
@@ -171,7 +165,7 @@ def _in_full(job: Job) -> dict[str, Any]:
 
 def plan(question: Question) -> Answer:
     ranking = _ranking(question.search())
-    plans = _plans(ranking)
+    plans = words.shown_plans(ranking)
     chosen, remark = _choose(question, plans)
     if chosen not in plans:
         plans.append(chosen)

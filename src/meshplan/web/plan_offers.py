@@ -1,4 +1,4 @@
-"""Changes to the question that a search may not make by itself, each a click away."""
+"""The suggestions behind the Try buttons: changes that a search may not make by itself."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ def nearby_text(request: PlanRequest, ranking: Ranking, nearby: Plan) -> str:
 
 
 def offer(text: str, asked: Search, best: Plan, other: Plan) -> Offer:
-    """`other` is the best plan after the change. Pins that it does not keep are let go."""
+    """`other` is the best plan after the change. Pins that it does not keep are removed."""
     before, after, pins = work_state(best.job), work_state(other.job), pins_of(other.job)
     changed = {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
     let_go = {f"plan.{key}": None for key, value in asked.pinned().items() if pins.get(key) != value}

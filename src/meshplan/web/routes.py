@@ -19,7 +19,7 @@ class Route:
 
     module: str
     function: str  # takes nothing, or one spec that the request's body fills
-    searches: bool = False  # slow: it takes its turn, and a newer question cancels it
+    searches: bool = False  # slow, so the server runs only a few of these at once
     quotes_files: bool = False  # its messages name a trainer's options, which are not the page's keys
 
 

@@ -22,7 +22,7 @@ const layoutAt = ({ pins }, index) => encoded(held(pins[index]));
  * @param {HTMLTableRowElement} row @param {number} index @param {import("./view.js").Answer} answer
  * @param {import("./view.js").PlanQuestion} asked
  */
-function dress(row, index, answer, asked) {
+function fillRow(row, index, answer, asked) {
   const { pick, verdicts, ranking } = answer;
   const [place, layout, trainer, settings] = ranking.rows[index];
   const chosen = index + 1 === pick;
@@ -74,7 +74,7 @@ export function ranking(asked) {
       for (const row of drawn.rows) for (const merged of [3, 2]) row.deleteCell(merged);
       drawn.rows[0].cells[0].textContent = "";
       drawn.rows[0].append(h("th"));
-      [...drawn.tBodies[0].rows].forEach((row, index) => dress(row, index, answer, asked));
+      [...drawn.tBodies[0].rows].forEach((row, index) => fillRow(row, index, answer, asked));
       element.show({ caption: answer.searched });
       fill(rows, drawn);
       fill(key.body, keyList(answer.key));

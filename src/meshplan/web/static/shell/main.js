@@ -7,7 +7,7 @@ import { buildBar } from "./bar.js";
 import { offer } from "./choices.js";
 import { assign, busy, fill, find, h } from "./dom.js";
 import { clear, report, showProblems } from "./problems.js";
-import { insist } from "./python.js";
+import { callUntilAnswered } from "./python.js";
 import { reviseAll } from "./question.js";
 import { link, linkProblem, set, watch } from "./store.js";
 
@@ -49,7 +49,7 @@ function view(name, title, mount) {
 }
 
 busy(1);
-offer(await insist("choices"));
+offer(await callUntilAnswered("choices"));
 buildBar();
 const views = [
   view("plan", "Plan", mountPlan),

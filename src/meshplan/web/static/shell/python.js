@@ -43,15 +43,15 @@ export async function call(route, body = {}, signal) {
 }
 
 /** Something that the page cannot do without, so it is asked for until it comes. @param {string} route */
-export async function insist(route) {
+export async function callUntilAnswered(route) {
   for (;;) {
     try {
       const answer = await call(route);
-      clear(insist);
+      clear(callUntilAnswered);
       return answer;
     } catch (error) {
       if (!(error instanceof Unreachable)) throw error;
-      report(insist, { message: error.message });
+      report(callUntilAnswered, { message: error.message });
       await pause(RETRY_MS);
     }
   }

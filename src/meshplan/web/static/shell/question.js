@@ -1,6 +1,6 @@
 /**
- * Every answer carries the question that it answers. Whatever is not the answer to the present state is
- * dimmed, says why, and cannot be copied, downloaded or handed on. This file alone decides which that is.
+ * A Question keeps one part of the page up to date: it sends a request to Python whenever the state changes.
+ * Until the answer for the present state is shown, the part is dimmed and its buttons are disabled.
  */
 
 import { busy, h } from "./dom.js";
@@ -9,8 +9,8 @@ import { call, Refusal, RETRY_MS, Unreachable } from "./python.js";
 import { markStale } from "./stale.js";
 import { lastEdited } from "./store.js";
 
-const PATIENCE_MS = 200; // a request older than this gives way to a newer question
-const REST_MS = 250;
+const PATIENCE_MS = 200; // a newer question waits this long for a running request, then cancels it
+const REST_MS = 250; // this long without input counts as a pause
 
 /**
  * @template T
@@ -24,7 +24,7 @@ const REST_MS = 250;
  * @property {() => void} [onRefusal] Called when one is marked.
  * @property {HTMLElement} [whenInSight] Makes it wait until this is near, and the input has come to rest.
  * @property {() => object} [extras] Further keys of the body, which ask for more but leave the question the same.
- * @property {number} [patience]
+ * @property {number} [patience] In place of PATIENCE_MS.
  */
 
 /** @type {Set<{ revise(): void }>} */
@@ -48,7 +48,7 @@ export class Question {
   /** @type {{ about: string, error: Refusal, field?: string, retryAt: number } | undefined} */
   #failure;
   /** @type {{ since: number, sent: string, controller: AbortController } | undefined} */
-  #out;
+  #running;
   /** The present question. @type {string | undefined} */
   #about;
   #changedAt = 0;
@@ -107,25 +107,25 @@ export class Question {
     if (about !== this.#about) this.#changedAt = performance.now();
     this.#about = about;
     clearTimeout(this.#timer);
-    const wait = this.#pursue(asked && { ...asked, ...extras?.() });
+    const wait = this.#sendIfDue(asked && { ...asked, ...extras?.() });
     if (wait) this.#timer = window.setTimeout(() => this.revise(), wait);
-    const isBusy = Boolean(this.#out || (wait && !this.#presentFailure));
+    const isBusy = Boolean(this.#running || (wait && !this.#presentFailure));
     if (isBusy !== this.#isBusy) busy(isBusy ? 1 : -1);
     this.#isBusy = isBusy;
     this.#mark();
   }
 
-  /** One request is out at a time. Returns how long to wait before looking again. @param {object | undefined} body */
-  #pursue(body) {
+  /** One request runs at a time. Returns how long to wait before looking again. @param {object | undefined} body */
+  #sendIfDue(body) {
     const { whenInSight, patience = PATIENCE_MS } = this.options;
     const [now, sent] = [performance.now(), body && JSON.stringify(body)];
-    if (this.#out && this.#out.sent === sent) return 0;
+    if (this.#running && this.#running.sent === sent) return 0;
     const isWanted = sent !== undefined && sent !== this.#shown?.sent && this.#inSight;
-    if (this.#out) {
-      const left = this.#out.since + patience - now;
+    if (this.#running) {
+      const left = this.#running.since + patience - now;
       if (isWanted && left > 0) return left;
-      this.#out.controller.abort();
-      this.#out = undefined;
+      this.#running.controller.abort();
+      this.#running = undefined;
     }
     if (!isWanted || this.isRefused) return 0;
     const rested = whenInSight ? this.#changedAt + REST_MS : 0;
@@ -139,10 +139,10 @@ export class Question {
   async #ask(about, sent, body) {
     const { route, show, refused } = this.options;
     const controller = new AbortController();
-    this.#out = { since: performance.now(), sent, controller };
+    this.#running = { since: performance.now(), sent, controller };
     const result = await call(route, body, controller.signal).catch((error) => error);
     if (controller.signal.aborted) return;
-    this.#out = undefined;
+    this.#running = undefined;
     const isAnswer = !(result instanceof Error);
     if (isAnswer || (refused && !(result instanceof Unreachable))) {
       this.#shown = this.#failure = undefined; // if drawing fails, the half-drawn page is not current

@@ -3,7 +3,7 @@
 import { segmented } from "../shell/controls.js";
 import { CLUSTER_KEYS, HARDWARE_EDITS, MODEL_EDITS } from "../shell/defaults.js";
 import { fill, h } from "../shell/dom.js";
-import { insist } from "../shell/python.js";
+import { callUntilAnswered } from "../shell/python.js";
 import { set, watch } from "../shell/store.js";
 import { follow, refresh, startAsking, trackSight } from "./answer.js";
 import { collectives, layer, opening, computeAndCommunication } from "./basics.js";
@@ -71,7 +71,7 @@ function contents(chapters) {
 
 /** @param {HTMLElement} root */
 export async function mount(root) {
-  const listings = await insist("why/schemes");
+  const listings = await callUntilAnswered("why/schemes");
   startAsking(root);
   /** @type {import("./data.js").Shards} */
   const shards = (scheme) => shardFigure(listings, scheme, refresh);

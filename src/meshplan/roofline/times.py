@@ -1,4 +1,4 @@
-"""The two clocks of a scheme, and what follows from them when they overlap perfectly."""
+"""A scheme's time for arithmetic and for communication, and what follows if they overlap perfectly."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ from meshplan.roofline.expression import Expression, Symbol, larger
 
 
 @dataclass(frozen=True)
-class Clocks:
+class SchemeTimes:
     key: str
     title: str
-    timed: str  # the work that the clocks cover
+    timed: str  # the work that the times cover
     math: Symbol
     comms: Symbol
     ratio: Symbol
@@ -21,7 +21,7 @@ class Clocks:
         return self.math, self.comms, self.ratio, self.exposed, self.compute_bound
 
 
-def clocks(key: str, title: str, timed: str, *, math: Expression, comms: Expression) -> Clocks:
+def scheme_times(key: str, title: str, timed: str, *, math: Expression, comms: Expression) -> SchemeTimes:
     t_math = Symbol(f"{key}_math", "T_math", f"{title}: arithmetic in {timed}", "s", math)
     t_comms = Symbol(f"{key}_comms", "T_comms", f"{title}: communication in {timed}", "s", comms)
     ratio = Symbol(
@@ -37,4 +37,4 @@ def clocks(key: str, title: str, timed: str, *, math: Expression, comms: Express
         "flag",
         t_math > t_comms,
     )
-    return Clocks(key, title, timed, t_math, t_comms, ratio, exposed, bound)
+    return SchemeTimes(key, title, timed, t_math, t_comms, ratio, exposed, bound)
