@@ -115,7 +115,7 @@ class Recipe(Value):
     ) = _key("Train adapters of this rank, and freeze the model.")
 
     def stated(self) -> dict[str, Any]:
-        return {key: value for key, value in self if value is not None}
+        return {key: value for key, value in vars(self).items() if value is not None}
 
 
 def choices_of(annotation: Any) -> tuple[str, ...]:
