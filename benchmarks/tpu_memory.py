@@ -92,19 +92,20 @@ def compiled(jobs, keys):
 
 def score(runs):
     for key, group in groupby(runs, key=lambda run: run.source.key):
-        errors, false_fits, false_refusals, refused = [], 0, 0, 0
+        errors, false_fits, tight, false_refusals, refused = [], 0, 0, 0, 0
         for run in group:
             estimate, theirs = estimate_job(run), run.measured.peak_memory_gib
             ours = estimate.memory.allocated_gib
             errors += [abs(ours / theirs - 1)] if theirs else []
             refused += run.measured.oom
-            false_fits += run.measured.oom and estimate.fits
+            false_fits += run.measured.oom and estimate.memory.verdict == "fits"
+            tight += run.measured.oom and estimate.memory.verdict == "tight"
             false_refusals += not run.measured.oom and not estimate.fits
             print(f"{run.id:58} {ours:7.1f} GiB, XLA {f'{theirs:.1f}' if theirs else 'refuses'}")
         print(
             f"{key}: median error {median(errors):.1%} and worst {max(errors):.0%} on {len(errors)} jobs, "
             f"{false_refusals} of which we call out of memory. "
-            f"We call {false_fits} of {refused} refused jobs a fit.\n"
+            f"Of {refused} refused jobs, we say that {false_fits} fit and {tight} are tight.\n"
         )
 
 

@@ -81,8 +81,8 @@ def test_bounds_never_rule_out_a_better_layout(seed):
     )
     best = {}
     for tree in trees_of(asked)[0]:
-        rows, _ = tree.varied(tree.sharded(tree.with_mesh_keys(tree.branches)), None)
-        rows, _ = tree.scheduled(rows, np.arange(len(rows["pp"])))
+        rows, _ = tree.with_variants(tree.with_shardings(tree.with_mesh_keys(tree.branches)), None)
+        rows, _ = tree.with_schedules(rows, np.arange(len(rows["pp"])))
         priced = Price(tree.space.jobs(rows), tree.k)
         assert (rows["bound"] <= priced.step.total * (1 + 1e-12)).all()
         assert (rows["least_fullness"] <= priced.fullness * (1 + 1e-12)).all()

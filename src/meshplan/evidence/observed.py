@@ -29,7 +29,8 @@ def project_of(run: Job) -> str:
 
 
 def is_doubtful(run: Job) -> bool:
-    """Such a run is scored apart, and not fitted: it did what a job cannot say, or its source is unclear."""
+    """Whether the run used something that a job cannot state, or its source is unclear. It is then not
+    fitted."""
     return bool(run.source and (run.source.unmodelled or run.source.trust == "low"))
 
 

@@ -31,12 +31,12 @@ def _table(header: Sequence[str], *rows: Sequence[object]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _error_row(name: str, errors: Errors | None) -> list[object]:
+def _error_row(name: str, errors: Errors | None, *, with_projects: bool = True) -> list[object]:
     assert errors is not None
     return [
         name,
         f"{errors.runs:,}",
-        errors.projects,
+        *([errors.projects] if with_projects else []),
         f"{errors.median:.1%}",
         f"{errors.p90:.1%}",
         f"{errors.bias:+.1%}",
@@ -80,9 +80,7 @@ def report(scores: Scores) -> str:
     ]
     by_project = [
         [
-            name,
-            *_error_row("", errors)[1:2],
-            *_error_row("", errors)[3:],
+            *_error_row(name, errors, with_projects=False),
             f"{sized.median:.1%}" if (sized := part.memory_by_project.get(name)) else "",
         ]
         for part in (scores, tuning)

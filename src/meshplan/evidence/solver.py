@@ -32,15 +32,21 @@ class Problem:
 
 
 def _penalty(scaled: Array) -> Array:
+    """The negative log-likelihood of Student's t, for errors in standard deviations."""
     return np.asarray((_TAILS + 1) / 2 * np.log1p(scaled * scaled / _TAILS))
 
 
-def _trust(scaled: Array) -> Array:
+def _weight(scaled: Array) -> Array:
+    """The weights that make least squares agree with that likelihood: an outlier counts for less."""
     return np.asarray((_TAILS + 1) / (_TAILS + scaled * scaled))
 
 
 def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float], Array]:
-    """All constants with the free ones fitted, and each source's offset. Gauss-Newton with reweighting."""
+    """All constants, with the free ones fitted, and each source's offset.
+
+    The method is Gauss-Newton with iteratively reweighted least squares. A `point` holds the logarithms of
+    the free constants, and then the offsets.
+    """
     names, size = list(problem.free), len(problem.free)
     prior, low, high = (
         np.log([getattr(c, key) for c in problem.free.values()]) for key in ("prior", "low", "high")
@@ -49,9 +55,9 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
     members = problem.sources[:, None] == np.arange(len(problem.source_noise))
     offset_noise = problem.source_noise
     if problem.projects is not None:
-        teams = problem.projects[:, None] == np.arange(problem.projects.max() + 1)
-        members = np.hstack([members, teams])
-        offset_noise = np.concatenate([offset_noise, np.full(teams.shape[1], problem.project_noise)])
+        projects = problem.projects[:, None] == np.arange(problem.projects.max() + 1)
+        members = np.hstack([members, projects])
+        offset_noise = np.concatenate([offset_noise, np.full(projects.shape[1], problem.project_noise)])
 
     def errors(logs: Array) -> Array:
         values = np.exp(logs).T
@@ -68,20 +74,20 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
     def linear_optimum(point: Array, residuals: Array, slopes: Array) -> Array:
         design, step = np.hstack([slopes, members]), np.zeros_like(point)
         centre = np.concatenate([prior, np.zeros(members.shape[1])])
-        base, held = residuals + members @ point[size:], np.zeros(len(point))
+        base, pinned = residuals + members @ point[size:], np.zeros(len(point))
         for _ in range(12):
-            trust = problem.weights * _trust((base + design @ step) / problem.noise) / problem.noise**2
+            weights = problem.weights * _weight((base + design @ step) / problem.noise) / problem.noise**2
             offsets = (point + step)[size:] / offset_noise
-            pull = np.concatenate([spread**-2.0, _trust(offsets) / offset_noise**2])
-            weighted = design.T * trust
+            pull = np.concatenate([spread**-2.0, _weight(offsets) / offset_noise**2])
+            weighted = design.T * weights
             step = np.linalg.solve(
-                weighted @ design + np.diag(pull + held), pull * (centre - point) - weighted @ base
+                weighted @ design + np.diag(pull + pinned), pull * (centre - point) - weighted @ base
             )
             # A constant that is at the end of its range and pushes on stays there.
             pushing = ((point[:size] <= low) & (step[:size] < 0)) | (
                 (point[:size] >= high) & (step[:size] > 0)
             )
-            held[:size] += 1e9 * pushing
+            pinned[:size] += 1e9 * pushing
         return step
 
     point = np.concatenate(

@@ -49,6 +49,7 @@ class Choices:
         return key in self._holder(key).model_fields_set
 
     def of(self, key: str, usual: Iterable[Any]) -> list[Any]:
+        """The user's value of the key, or else the usual ones."""
         return [getattr(self._holder(key), key)] if self.pinned(key) else list(usual)
 
     def degrees(self, key: str, usual: Iterable[int]) -> list[int]:
@@ -89,10 +90,10 @@ class Choices:
         modest = (
             (size == 1) | (size * seq_len <= MAX_MICRO_BATCH_TOKENS * replica) | self.pinned("micro_batch")
         )
-        spreads = [self.spreads(replica, size, pp) for pp in self.pipelines()]
+        spreads = [self.divides_evenly(replica, size, pp) for pp in self.pipelines()]
         return keep(rows, modest & np.any(spreads, axis=0))
 
-    def spreads(self, replica: Any, micro_batch: Any, pp: int) -> Any:
+    def divides_evenly(self, replica: Any, micro_batch: Any, pp: int) -> Any:
         """Whether the chips and the batch divide evenly, with `replica` = tp × cp."""
         dp, spare = np.divmod(self.request.cluster.chips // pp, replica)
         even = (spare == 0) & (self.request.workload.global_batch % (np.maximum(dp, 1) * micro_batch) == 0)
@@ -106,7 +107,7 @@ class Choices:
         ep, etp = rows["ep"], rows["etp"]
         return keep(rows, (experts % ep == 0) & (chips % (ep * etp) == 0) & ((etp == 1) | (moe is not None)))
 
-    def pairs(self, tp: Any, etp: Any) -> Any:
+    def go_together(self, tp: Any, etp: Any) -> Any:
         """Whether a dense mesh and an expert mesh are worth trying together."""
         return (etp <= MAX_ETP) | (etp == tp) | self.pinned("etp")
 

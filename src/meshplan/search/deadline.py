@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import gcd, inf
+from typing import NamedTuple
 
 from meshplan.cost.calendar import DAY_S, Reliability, goodput
 from meshplan.search.choices import MAX_PP
@@ -30,80 +31,93 @@ def _suits(request: PlanRequest, chips: int) -> bool:
     """Factors of `chips` that the batch lacks must go to tp or pp. A large odd one suits few models."""
     rest = chips // gcd(chips, request.workload.global_batch)
     model = request.model
-    odd = rest // (rest & -rest)
+    odd = rest // (rest & -rest)  # without its factors of two
     odd //= gcd(odd, model.heads)
     return odd <= _SMALL_FACTOR or (
         odd <= MAX_PP and any((model.layers + ends) % odd == 0 for ends in range(3))
     )
 
 
+class _InTime(NamedTuple):
+    chips: int
+    days: float
+    cost: float
+
+
 class _Sweep:
+    """The sizes of one kind of cluster that have been tried."""
+
     def __init__(self, request: PlanRequest, days: float, terms: RunTerms, profile: Profile | None) -> None:
         self.request, self.days, self.terms, self.profile = request, days, terms, profile
         self.rows: dict[int, ScalingRow] = {}
 
-    def step_s(self, chips: int, days: float) -> float:
-        """The longest step that finishes in so many days."""
-        useful = days * DAY_S * goodput(chips, self.terms.reliability or Reliability())
-        return useful * self.request.workload.tokens / self.terms.tokens
-
-    def in_time(self) -> list[tuple[int, float, float]]:
-        """Chips, days and cost."""
+    def in_time(self) -> list[_InTime]:
+        """Smallest first."""
         return [
-            (chips, row.run.days, row.run.cost)
+            _InTime(chips, row.run.days, row.run.cost)
             for chips, row in sorted(self.rows.items())
             if row.run and row.run.days <= self.days
         ]
 
     def attempt(self, chips: int, days: float) -> None:
+        """Keep this size's best plan, if it finishes within so many days."""
         request = self.request.changed("cluster", chips=chips)
-        step_s = self.step_s(chips, days)
-        is_possible = most_tokens_per_s(request) * step_s > request.workload.tokens
-        if is_possible and (plan := quicker_than(request, self.profile, step_s)):
+        useful_s = days * DAY_S * goodput(chips, self.terms.reliability or Reliability())
+        speed = self.terms.tokens / useful_s
+        if most_tokens_per_s(request) > speed and (
+            plan := quicker_than(
+                request, self.profile, useful_s * request.workload.tokens / self.terms.tokens
+            )
+        ):
             self.rows[chips] = ScalingRow(
                 request.cluster.hardware_name, chips, plan, None, self.terms.of(plan)
             )
 
     def worthwhile_days(self, chips: int) -> float:
-        """A cluster matters if it is the smallest in time, or quicker or cheaper than each that is known."""
+        """A size matters if it is the smallest in time, or quicker or cheaper than each that is known."""
         known, spare = self.in_time(), self.terms.spare_chips
-        if not known or chips < known[0][0]:
+        if not known or chips < known[0].chips:
             return self.days
-        return min(self.days, *(days * max(1, (other + spare) / (chips + spare)) for other, days, _ in known))
+        return min(self.days, *(each.days * max(1, (each.chips + spare) / (chips + spare)) for each in known))
+
+    def try_doublings(self, sizes: list[int]) -> int:
+        """Until the frontier is wide enough and cost has stopped falling. Gives the last size tried."""
+        for chips in sizes:
+            self.attempt(chips, self.days)
+            if known := self.in_time():
+                cheapest = min(known, key=lambda each: each.cost)
+                if chips >= _WIDEST_SPAN * known[0].chips / 2 and cheapest.chips < chips:
+                    break
+        return chips
+
+    def quickest(self, sizes: list[int]) -> ScalingRow:
+        best = ScalingRow(self.request.cluster.hardware_name, MOST_CHIPS, None, None, None)
+        for chips in reversed(sizes):
+            self.attempt(chips, best.run.days if best.run else inf)
+            best = self.rows.get(chips, best)
+        return best
 
 
 def clusters_for_deadline(
     request: PlanRequest, days: float, terms: RunTerms, profile: Profile | None = None
 ) -> Deadline:
-    sweep = _Sweep(request, days, terms, profile)
-    cluster = request.cluster
+    sweep, cluster = _Sweep(request, days, terms, profile), request.cluster
     # Powers of two divide best, so they come first and set a cutoff for the sizes between them.
-    powers = [
-        chips
-        for power in range(MOST_CHIPS.bit_length())
-        if (chips := (cluster.slices or 1) << power) <= MOST_CHIPS and is_real_size(cluster, chips)
+    doublings = [(cluster.slices or 1) << power for power in range(MOST_CHIPS.bit_length())]
+    doublings = [chips for chips in doublings if chips <= MOST_CHIPS and is_real_size(cluster, chips)]
+    largest = sweep.try_doublings(doublings) if doublings else 0
+    if not sweep.in_time():
+        quickest = sweep.quickest(doublings)
+        return Deadline(quickest, quickest, (quickest,))
+    for chips in range(largest - 1, sweep.in_time()[0].chips // 2, -1):
+        if chips not in doublings and _suits(request, chips) and is_real_size(cluster, chips):
+            sweep.attempt(chips, sweep.worthwhile_days(chips))
+    known = sweep.in_time()
+    frontier = [
+        each
+        for each in known
+        if not any(other.days < each.days and other.cost < each.cost for other in known)
     ]
-    for end in powers:
-        sweep.attempt(end, days)
-        known = sweep.in_time()
-        if known and end >= _WIDEST_SPAN * known[0][0] / 2 and min(known, key=lambda each: each[2])[0] < end:
-            break
-    if known := sweep.in_time():
-        for chips in range(end - 1, known[0][0] // 2, -1):
-            if chips not in powers and _suits(request, chips) and is_real_size(cluster, chips):
-                sweep.attempt(chips, sweep.worthwhile_days(chips))
-        known = sweep.in_time()
-        best = [
-            (chips, cost)
-            for chips, own, cost in known
-            if not any(other < own and paid < cost for _, other, paid in known)
-        ]
-        cheapest = min(best, key=lambda each: each[1])[0]
-        return Deadline(
-            sweep.rows[known[0][0]], sweep.rows[cheapest], tuple(sweep.rows[chips] for chips, _ in best)
-        )
-    quickest = ScalingRow(cluster.hardware_name, MOST_CHIPS, None, None, None)
-    for chips in powers[::-1]:
-        sweep.attempt(chips, quickest.run.days if quickest.run else inf)
-        quickest = sweep.rows.get(chips, quickest)
-    return Deadline(quickest, quickest, (quickest,))
+    cheapest = min(frontier, key=lambda each: each.cost)
+    rows = sweep.rows
+    return Deadline(rows[known[0].chips], rows[cheapest.chips], tuple(rows[each.chips] for each in frontier))

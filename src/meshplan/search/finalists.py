@@ -95,6 +95,6 @@ class Finalists:
         return np.asarray(safe | ((fullness <= 1) & (seconds <= self.possible.cutoffs(family))))
 
     def offer(self, space: Space, rows: Columns, seconds: Array, fullness: Array) -> None:
-        scores = seconds * (1 + 1e-9 * fullness)  # of two as fast, the leaner
+        scores = seconds * (1 + 1e-9 * fullness)  # a tie goes to the layout that needs less memory
         self.safe.offer(space, rows, np.where(fullness <= space.safe_fullness(rows), scores, np.inf))
         self.possible.offer(space, rows, np.where(fullness <= 1, scores, np.inf))

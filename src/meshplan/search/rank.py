@@ -48,16 +48,16 @@ def _why_it_wins(plans: list[Plan]) -> str:
     return reason + "."
 
 
-def _margin_note(found: Finalists, profile: Profile | None) -> list[str]:
+def _tight_fit_note(found: Finalists, profile: Profile | None) -> list[str]:
     if not found.safe.best:
         return ["Every layout that fits is tight, and may run out of memory. Try one before you book."]
-    safe, daring = found.safe.ranked()[0], found.possible.ranked()[0]
-    if daring.score > 0.97 * safe.score:
+    safe, tight = found.safe.ranked()[0], found.possible.ranked()[0]
+    if tight.score > 0.97 * safe.score:
         return []
-    (plan,) = plans_of([daring], profile)
+    (plan,) = plans_of([tight], profile)
     return [
         f"{plan.job.stack.framework} {layout_text(plan.job)} would be "
-        f"{1 - daring.score / safe.score:.0%} quicker, "
+        f"{1 - tight.score / safe.score:.0%} quicker, "
         f"but it is tight: the chance that it fits is {chance_text(plan.estimate.memory.fit_probability)}."
     ]
 
@@ -69,7 +69,7 @@ def _lacking(plan: Plan) -> str:
     return f"{trainer.title} cannot build its {parts_text(missing)}."
 
 
-def _idle_trainers(trees: list[Tree]) -> list[str]:
+def _trainers_without_layouts(trees: list[Tree]) -> list[str]:
     busy = {tree.space.trainer.title for tree in trees if tree.size}
     idle = {
         tree.space.trainer.title: tree.space.unmet for tree in trees if tree.space.trainer.title not in busy
@@ -86,7 +86,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     trees, found, notes = explore(request, profile, max(request.top, 2), limit)
     counts = found.searched, time.process_time() - start
     ruled_out = sum(tree.size for tree in trees) - found.searched
-    notes += _idle_trainers(trees)
+    notes += _trainers_without_layouts(trees)
     if not found.ranked():
         if (nearest := leanest(trees)) is None:
             raise no_layout(request, [tree.space for tree in trees], nearby_plans(request, profile, None))
@@ -107,7 +107,7 @@ def search(request: PlanRequest, profile: Profile | None = None, *, limit: int |
     close = sum(plan.estimate.step_time_s <= cutoff for plan in shown[1:])
     options = tuple(numerics_advice(request, profile, trees, plans))
     notes += [] if plans[0].exportable else [f"The winner cannot be exported: {_lacking(plans[0])}"]
-    notes += [*_margin_note(found, profile), *(each.against(plans[0]) for each in options)]
+    notes += [*_tight_fit_note(found, profile), *(each.against(plans[0]) for each in options)]
     why = _why_it_wins(plans)
     nearby = tuple(nearby_plans(request, profile, plans[0]))
     return Ranking(*counts, tuple(shown), why, close, None, (), tuple(notes), ruled_out, options, nearby)

@@ -43,32 +43,31 @@ def _unpinned(request: PlanRequest) -> Iterator[list[Change]]:
 def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
     """In the order of what they give up."""
     recipe = request.recipe
-    anyone = request.model_copy(update={"trainers": ()})
+    any_trainer = request.model_copy(update={"trainers": ()})
+
+    def smaller_moments(text: str, **keys: str) -> list[Change]:
+        return [
+            (text.format(bits=bits, name=name), request.changed("recipe", **keys, optimizer_state=name))
+            for bits, name in ((16, "bf16"), (8, "8bit"))
+        ]
+
     if not recipe.lora:
         if recipe.optimizer_state is None:
-            yield [
-                (
-                    f"Keep the optimizer's moments in {bits} bits (optimizer_state {name}).",
-                    request.changed("recipe", optimizer_state=name),
-                )
-                for bits, name in ((16, "bf16"), (8, "8bit"))
-            ]
+            yield smaller_moments("Keep the optimizer's moments in {bits} bits (optimizer_state {name}).")
         if recipe.master_weights is None:
-            pure = {"master_weights": "none", "gradients": "bf16"}
-            yield [
-                (
-                    f"Train in 16 bits, with {bits}-bit moments (master_weights none, gradients "
-                    f"bf16, optimizer_state {name}).",
-                    request.changed("recipe", **pure, optimizer_state=name),
-                )
-                for bits, name in ((16, "bf16"), (8, "8bit"))
-            ]
+            text = (
+                "Train in 16 bits, with {bits}-bit moments "
+                "(master_weights none, gradients bf16, optimizer_state {name})."
+            )
+            yield smaller_moments(text, master_weights="none", gradients="bf16")
         adapters = Lora(rank=_LORA_RANK)
-        yield [(f"Train only LoRA adapters (lora {_LORA_RANK}).", anyone.changed("recipe", lora=adapters))]
+        yield [
+            (f"Train only LoRA adapters (lora {_LORA_RANK}).", any_trainer.changed("recipe", lora=adapters))
+        ]
     if not recipe.lora or recipe.lora.base != "4bit":
         quantised = (recipe.lora or Lora(rank=_LORA_RANK)).model_copy(update={"base": "4bit"})
         text = f"Train LoRA adapters on a 4-bit base (lora {quantised.rank}, lora_base 4bit)."
-        yield [(text, (request if recipe.lora else anyone).changed("recipe", lora=quantised))]
+        yield [(text, (request if recipe.lora else any_trainer).changed("recipe", lora=quantised))]
 
 
 def _other_setting(request: PlanRequest, fullness: float) -> Iterator[list[Change]]:

@@ -27,7 +27,7 @@ def _drawn(tree: Tree, count: int, draw: np.random.Generator) -> Columns:
     rows = tree.with_mesh_keys(keep(tree.branches, draw.integers(size_of(tree.branches), size=count)))
     rows = space.with_fallbacks(_one_each(rows, space.shardings, space.sharding_group(rows), draw))
     rows = _one_each(rows, space.schedules, rows["pp"], draw)
-    rows, legal = space.with_variants(
+    rows, legal = space.joined_to_variants(
         rows, keep(space.variants, draw.integers(size_of(space.variants), size=size_of(rows)))
     )
     return keep({key: np.broadcast_to(column, legal.shape) for key, column in rows.items()}, legal)

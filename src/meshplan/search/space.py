@@ -115,6 +115,7 @@ class Space:
 
     @cached_property
     def dense(self) -> Columns:
+        """The legal meshes of the layers outside the experts."""
         rows = cross(self.choices.dense_meshes(), **{key: self.switches[key] for key in DENSE_SWITCHES})
         usual, exchange = self.table.recipe.cp_exchange, rows["cp_exchange"]
         rows = keep(rows, (rows["cp"] > 1) | (exchange == self.switches["cp_exchange"][0]))
@@ -127,6 +128,7 @@ class Space:
         )
 
     def sharding_group(self, rows: Columns) -> Array:
+        """One number for each pp, tp and cp. Rows that share it have the same ways to shard."""
         chips = self.request.cluster.chips + 1
         return np.asarray((rows["pp"] * chips + rows["tp"]) * chips + rows["cp"])
 
@@ -164,7 +166,7 @@ class Space:
             columns_of(Switches(self.choices, self.usual).variants(self.switches), VARIANT_KEYS)
         )
 
-    def with_variants(self, rows: Columns, variants: Columns) -> tuple[Columns, Array]:
+    def joined_to_variants(self, rows: Columns, variants: Columns) -> tuple[Columns, Array]:
         """Rows joined to variants that broadcast against them, and where that is legal."""
         rows, stage = rows | variants, self.request.model.layers / rows["pp"]
         share = rows.pop("recompute_share")

@@ -1,6 +1,16 @@
 """Branch and bound: walk down each space's tree, and drop a branch once a bound keeps it out of the ranking.
 
-Every bound comes from the cost model itself, with the keys that are still open at their most favourable.
+A layout is chosen in five steps, and each step multiplies the rows that have survived the one before:
+
+1. a mesh: tp, cp, ep, etp and the microbatch, which set the time of a layer;
+2. the depth of the pipeline, which with the mesh makes a branch;
+3. a sharding: the ZeRO stage, its group, and what is offloaded;
+4. a layer variant: recomputation, CUDA graphs and the overlap of expert traffic;
+5. a schedule, with its chunks and its lighter ends.
+
+After each step a row has a `bound` on its step time, and from the third a `least_fullness`: a bound on the
+share of a chip's memory that it needs. Both come from the cost model itself, with the keys that are still
+open at their most favourable.
 """
 
 from collections.abc import Iterator
@@ -29,7 +39,12 @@ _UNKNOWN_HOST_BYTES = 128 * 2**30  # for each chip, where the catalogue does not
 _TIMES = ("layer_s", "head_s", "embedding_s")
 
 
+def _pieces(rows: Columns, size: int) -> Iterator[Columns]:
+    return (keep(rows, slice(start, start + size)) for start in range(0, size_of(rows), size))
+
+
 def _batches(size: int, first: int, most: int) -> Iterator[slice]:
+    """Slices that start small and grow, so that early results can rule out later rows."""
     start, step = 0, min(first, most)
     while start < size:
         stop_if_cancelled()
@@ -39,6 +54,8 @@ def _batches(size: int, first: int, most: int) -> Iterator[slice]:
 
 @dataclass(frozen=True)
 class Tree:
+    """A space of layouts, with the constants that price it."""
+
     space: Space
     k: Constants
 
@@ -66,7 +83,7 @@ class Tree:
         step = max(_AT_ONCE // size_of(experts), 1)
         for batch in _batches(size_of(space.dense), step, step):
             rows = keep(space.dense, batch) | experts
-            legal = space.legal(rows, space.choices.pairs(rows["tp"], rows["etp"]))
+            legal = space.legal(rows, space.choices.go_together(rows["tp"], rows["etp"]))
             times = Price(space.jobs(rows | quickest | {"offload": np.array(0)}), self.k).times
             seconds = (np.broadcast_to(each.total, legal.shape)[legal] for each in vars(times).values())
             expert, dense = np.nonzero(legal)
@@ -76,6 +93,7 @@ class Tree:
         return concatenated(found)
 
     def _bubble_share(self, pp: Array) -> Array:
+        """The smallest bubble that any schedule has at each depth, as a share of 1F1B's."""
         options = self.space.schedules
         shares = np.where(options.rows["schedule"] >= ZERO_BUBBLE, 0.0, 1 / options.rows["vpp"])
         least = np.ones(options.groups.max() + 1)
@@ -99,7 +117,7 @@ class Tree:
         group = space.experts["ep"] * space.experts["etp"]
         for pp in np.unique(space.schedules.groups):
             stop_if_cancelled()
-            spreads = space.choices.spreads(replica, dense["micro_batch"], pp)
+            spreads = space.choices.divides_evenly(replica, dense["micro_batch"], pp)
             places = np.flatnonzero(spreads[meshes["dense"]] & (chips // pp % group == 0)[meshes["expert"]])
             rows = keep(meshes, places) | {"pp": np.array(pp)}
             rows |= {
@@ -117,7 +135,7 @@ class Tree:
         experts = keep(self.space.experts, meshes.pop("expert"))
         return dense | experts | meshes | {"pp": branches["pp"], "bound": branches["bound"]}
 
-    def sharded(self, rows: Columns) -> Columns:
+    def with_shardings(self, rows: Columns) -> Columns:
         """Each legal sharding of some branches, with bounds on its step and its fullness."""
         space = self.space
         owners, options = space.shardings.after(space.sharding_group(rows))
@@ -128,10 +146,10 @@ class Tree:
         fullness = priced.fullness_at(least_bytes(priced.jobs, priced.footprint, priced.state))
         return rows | {"bound": self._least_time(rows, priced, sharded=True), "least_fullness": fullness}
 
-    def varied(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
+    def with_variants(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
         """The rows' layer variants that could still rank, best first, priced but for their schedule."""
         space = self.space
-        grid, legal = space.with_variants(
+        grid, legal = space.joined_to_variants(
             rows, {key: column[:, None] for key, column in space.variants.items()}
         )
         priced = Price(space.jobs(grid), self.k)
@@ -159,7 +177,7 @@ class Tree:
         flat = {key: np.broadcast_to(picked(column), row.shape) for key, column in grid.items()}
         return flat, Price(space.jobs(flat), self.k).knowing(**known)
 
-    def scheduled(self, rows: Columns, places: Array) -> tuple[Columns, Array]:
+    def with_schedules(self, rows: Columns, places: Array) -> tuple[Columns, Array]:
         """Each legal schedule of the rows at some places, and the place of the row that each comes from."""
         owners, options = self.space.schedules.after(rows["pp"][places])
         whole = keep(rows, places[owners]) | options
@@ -167,18 +185,21 @@ class Tree:
         return keep(whole, legal), places[owners][legal]
 
     def price(self, rows: Columns, known: Price, owners: Array, *names: str) -> Price:
+        """Rows that differ from their `owners` in `known` only in schedule, and so reuse the named
+        figures."""
         return Price(self.space.jobs(rows), self.k).knowing(
             **{name: take(getattr(known, name), owners) for name in names}
         )
 
     def fullness(self, priced: Price) -> Array:
-        """A search offloads no more than the hosts can take, unless it is told to."""
+        """Infinite for a layout that offloads more than its host can take, unless the user chose to."""
         if self.space.request.recipe.offload is not None:
             return np.asarray(priced.fullness)
         room = np.where(np.isfinite(known := priced.jobs.machine.host_bytes), known, _UNKNOWN_HOST_BYTES)
         return np.asarray(np.where(priced.host_bytes > room, np.inf, priced.fullness))
 
     def _finish(self, rows: Columns, priced: Price, found: Finalists) -> None:
+        """The last step: each schedule of each row, priced in full."""
         space = self.space
         most = max(_AT_ONCE // int(self.space.schedules.spans(rows["pp"])[1].max(initial=1)), 1)
         for batch in _batches(size_of(rows), most // 8 + 1, most):
@@ -188,7 +209,7 @@ class Tree:
             )
             if not places.size:
                 continue
-            whole, owners = self.scheduled(rows, places)
+            whole, owners = self.with_schedules(rows, places)
             if not owners.size:
                 continue
             found.searched += len(owners)
@@ -209,37 +230,45 @@ class Tree:
                     )
 
     def descend(self, branches: Columns, found: Finalists) -> None:
+        """Take some branches through the remaining steps, and offer what survives to the ranking."""
         space, rows = self.space, self.with_mesh_keys(branches)
         rows = keep(rows, found.could_rank(space, rows, rows["bound"]))
         if not size_of(rows):
             return
-        rows = self.sharded(rows)
+        rows = self.with_shardings(rows)
         rows = keep(rows, np.argsort(rows["bound"], kind="stable"))
         most = max(_AT_ONCE // size_of(space.variants), 1)
-        while size_of(
-            rows := keep(rows, found.could_rank(space, rows, rows["bound"], rows["least_fullness"]))
-        ):
-            self._finish(*self.varied(keep(rows, slice(most)), found), found)
+        while True:
+            # The cutoff falls as finalists come in, so the rows that are left are checked again each time.
+            rows = keep(rows, found.could_rank(space, rows, rows["bound"], rows["least_fullness"]))
+            if not size_of(rows):
+                return
+            self._finish(*self.with_variants(keep(rows, slice(most)), found), found)
             rows = keep(rows, slice(most, None))
 
     def leanest(self) -> Candidate | None:
         """The layout that needs least memory, or one near it. Its score is its need over the capacity."""
-        rows = self.with_mesh_keys(self.branches) if size_of(self.branches) else None
-        for micro_batch in () if rows is None else np.unique(rows["micro_batch"]):
-            assert rows is not None
-            some = keep(rows, rows["micro_batch"] == micro_batch)
-            some = concatenated(
-                [self.sharded(keep(some, batch)) for batch in _batches(size_of(some), 4000, 4000)]
-            )
-            some = keep(some, np.argsort(some["least_fullness"], kind="stable"))
-            for batch in _batches(size_of(some), _FIRST_BATCH, _FIRST_BATCH):
-                varied, priced = self.varied(keep(some, batch), None)
-                for part in _batches(size_of(varied), _FIRST_BATCH, _FIRST_BATCH):
-                    whole, owners = self.scheduled(varied, np.arange(size_of(varied))[part])
-                    if owners.size:
-                        fullness = self.fullness(self.price(whole, priced, owners, "footprint"))
-                        if np.isfinite(fullness.min()):
-                            return Candidate.at(int(fullness.argmin()), fullness, self.space, whole)
+        if not size_of(self.branches):
+            return None
+        rows = self.with_mesh_keys(self.branches)
+        for micro_batch in np.unique(rows["micro_batch"]):
+            if found := self._leanest_of(keep(rows, rows["micro_batch"] == micro_batch)):
+                return found
+        return None
+
+    def _leanest_of(self, branches: Columns) -> Candidate | None:
+        """The best of the first few rows, in the order of their bounds on memory, that have a legal
+        layout."""
+        rows = concatenated([self.with_shardings(part) for part in _pieces(branches, _AT_ONCE // 10)])
+        for part in _pieces(keep(rows, np.argsort(rows["least_fullness"], kind="stable")), _FIRST_BATCH):
+            varied, priced = self.with_variants(part, None)
+            for start in range(0, size_of(varied), _FIRST_BATCH):
+                places = np.arange(start, min(start + _FIRST_BATCH, size_of(varied)))
+                whole, owners = self.with_schedules(varied, places)
+                if owners.size:
+                    fullness = self.fullness(self.price(whole, priced, owners, "footprint"))
+                    if np.isfinite(fullness.min()):
+                        return Candidate.at(int(fullness.argmin()), fullness, self.space, whole)
         return None
 
     @cached_property
