@@ -89,12 +89,14 @@ class _Scan:
 
     def _add(self, index: int, kind: Kind, step: Step) -> None:
         key = index, step.bar_length
-        if key in self.series:
-            self.series[key].add(step)
+        if series := self.series.get(key):
+            series.add(step)
+            if series.count == 1:  # it has a time, so the guesses that it outranks need not be read
+                self.readers = [
+                    each for each in self.readers if each[1] <= index or each[2].trainer != UNKNOWN_TRAINER
+                ]
         elif kind.unit != "bar" or len(self.series) < _MAX_BARS:
             self.series[key] = StepSeries(kind, self.job, step)
-            if kind.trainer != UNKNOWN_TRAINER and kind.unit == "seconds":  # so there is no need to guess
-                self.readers = [each for each in self.readers if each[2].trainer != UNKNOWN_TRAINER]
         if kind.unit != "bar":
             self.step = step.number
         elif step.value >= self.longest_bar_s:  # a bar that has run for less time is an evaluation's
