@@ -58,9 +58,11 @@ def test_deepspeeds_own_examples_give_the_stage_by_a_flag():
         (f"deepspeed --num_gpus 8 main.py {MODEL} --deepspeed", "that the script builds"),
         (f"accelerate launch --num_processes 8 train.py {MODEL}", "saved configuration"),
         (f"accelerate launch --config_file unwrapped.yaml train.py {MODEL}", "NO_WRAP"),
+        (f"python finetune_qlora.py {MODEL}", "any LoRA"),
+        (f"python train.py {MODEL} --lora_alpha 32", "any LoRA"),
     ],
 )
-def test_sharding_that_is_not_known_is_reported(command, words):
+def test_what_the_options_do_not_show_is_reported(command, words):
     (option,) = launch(command, files=FILES).unmodelled
     assert words in option
 
@@ -76,3 +78,25 @@ def test_sharding_that_is_not_known_is_reported(command, words):
 )
 def test_a_folder_names_its_model(path, preset):
     assert preset_called(path).name == preset
+
+
+@pytest.mark.parametrize("edit", ["cp other.yaml plain.yaml", "envsubst < template.yaml > plain.yaml"])
+def test_a_file_that_the_script_replaces_withholds_the_verdict(edit):
+    assert launch(f"{edit}\npython train.py plain.yaml", files=FILES).unseen == (
+        "its own edits to plain.yaml",
+    )
+
+
+def test_an_unknown_value_in_a_here_document_is_asked_for_only_if_it_matters():
+    def written(line):
+        return launch(f"cat > a.yaml <<EOF\n{FILES['plain.yaml']}\n{line}\nEOF\npython train.py a.yaml")
+
+    assert written("output_dir: $OUT/run").job.workload.seq_len == 512
+    for line in ("gradient_checkpointing: $X", "$X"):
+        with pytest.raises(InputError, match="--set X=VALUE"):
+            written(line)
+
+
+def test_a_quantised_checkpoint_is_known_by_its_name():
+    job = launch("trl sft --model_name_or_path Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4 --use_peft", chips=1).job
+    assert (job.model.name, job.recipe.lora.base) == ("qwen2.5-7b", "4bit")

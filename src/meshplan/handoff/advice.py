@@ -41,10 +41,12 @@ class Advice:
 
 
 def _follows_rules(launch: Launch) -> bool:
-    """The rules describe what we export. Forks, front ends and DeepSpeed's tensor parallelism can do more."""
+    """The rules describe what we export. Forks, front ends and some uses of DeepSpeed can do more."""
     job = launch.job
-    splits_by_deepspeed = job.layout.tp > 1 and "deepspeed" in (job.stack.framework, job.recipe.sharded_by)
-    return bool(launch.trainer) and launch.config_format.follows_rules and not splits_by_deepspeed
+    shards_4bit = any(key.startswith("bnb-4bit-quant-storage") for key in launch.options.values)
+    uses_deepspeed = "deepspeed" in (job.stack.framework, job.recipe.sharded_by)
+    exceeds_export = uses_deepspeed and (job.layout.tp > 1 or shards_4bit)
+    return bool(launch.trainer) and launch.config_format.follows_rules and not exceeds_export
 
 
 def estimates_of(launch: Launch, jobs: list[Job], profile: Profile | None) -> list[Estimate]:

@@ -134,7 +134,7 @@ def _document_at(path: str, source: Source, open_file: Opener) -> dict[Any, Any]
     """None if the file is missing or damaged. The format that needs it says which."""
     written = source.script.files
     try:
-        found = (readable(path), readable(written[path])) if path in written else open_file(path)
+        found = (readable(path), known_part(written[path])) if path in written else open_file(path)
         data = found and parse_configuration(found[1], found[0])
     except InputError:
         return None

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from meshplan.errors import InputError, shown
 from meshplan.launch_files.options import Options, Settings, ask_for
 from meshplan.launch_files.programs import program_at
-from meshplan.launch_files.shell.unknown import readable, unknown_parts
+from meshplan.launch_files.shell.unknown import is_unknown, readable, unknown_parts
 from meshplan.readers.documents import parse_document
 from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 
 _STRING_OR_SLACK = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?)|(?://|#).*|,(?=(?:\s|(?://|#).*+)*+[]}])""")
+_PLAIN_ENTRY = re.compile(r"""[ \t]*["']?[\w.-]+["']?: [^\[{]*""")  # a key and one value
+_NUL_STAND_IN = "\u2400"  # no parser takes the NUL that marks an unknown value
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,10 @@ class Invocation:
         found = self.open(path)
         if found is None:
             raise not_found(path)
-        if missing := unknown_parts(found[1]):
-            raise ask_for(found[0], missing)
-        document = parse_configuration(found[1], found[0])
+        name, text = found
+        document = _parse_with_unknowns(text, name) if is_unknown(text) else parse_configuration(text, name)
         if not isinstance(document, dict):
-            raise InputError(f"{found[0]} should hold keys and values. Check that it is the right file.")
+            raise InputError(f"{name} should hold keys and values. Check that it is the right file.")
         return document
 
     @property
@@ -159,6 +161,23 @@ def parse_configuration(text: str, name: str) -> Any:
         # DeepSpeed's own reader takes comments and trailing commas, so people's files have them.
         text = without_json_comments(text)
     return parse_document(text, name)
+
+
+def _parse_with_unknowns(text: str, name: str) -> Any:
+    """Parse a here-document in which values such as `output_dir: $OUT` are unknown.
+
+    They are asked for only if a reader needs them. An unknown part outside a value could be any keys.
+    """
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restored(each) for key, each in value.items()}
+        return value.replace(_NUL_STAND_IN, "\0") if isinstance(value, str) else value
+
+    if all(_PLAIN_ENTRY.fullmatch(line) for line in text.split("\n") if is_unknown(line)):
+        with suppress(InputError):
+            return restored(parse_configuration(text.replace("\0", _NUL_STAND_IN), name))
+    raise ask_for(name, unknown_parts(text))
 
 
 def data_parallel(chips: int, replica: int) -> int:

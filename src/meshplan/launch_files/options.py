@@ -23,7 +23,9 @@ _FLAG = re.compile(r"--[A-Za-z]")
 _HOLDS_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|EXTRA|PARAMS", re.IGNORECASE)
 _TAKES_A_LIST = re.compile(r"data|split|files?$|ranks|tags")
 _REMARK = re.compile(r"(^|\.)(-*comment[-\d]*|//.*)$")  # a key that serves as a comment in JSON
-_TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TRUTH = dict.fromkeys(("", "true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
 # The inputs that a file may leave open: the flag of `check` that gives each, and its key in a job.
 OPEN_INPUTS = {
     "--hardware": "cluster.hardware",

@@ -21,6 +21,7 @@ _STARTERS = ("srun", "sbatch", "mpirun", "mpiexec", "exec", "nohup", "time", "en
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
 _CODE_FLAGS = ("--command", "--COMMAND", "--wrap")  # gcloud, xpk and sbatch take shell code in these
 _PYTHON_LAUNCHERS = ("xpk.py", "multihost_runner.py", "multihost_job.py")  # MaxText's, which have such a flag
+_EDITORS, _COPIERS = ("sed", "yq", "perl"), ("cp", "mv", "ln")
 _REMOTE_SHELLS = ("ssh", "pdsh")
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
@@ -46,7 +47,7 @@ class Script:
     assumed_unset: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # what it writes from here-documents
     unread: list[str] = field(default_factory=list)  # files that it sources, and that were not found
-    rewritten: list[str] = field(default_factory=list)  # files that it edits in place, as with sed -i
+    rewritten: list[str] = field(default_factory=list)  # files that programs edit or replace, as sed -i does
     followed: dict[str, set[tuple[int, int]]] = field(default_factory=dict)  # by text, the spans reached
 
 
@@ -151,8 +152,11 @@ class _Reader(Builtins):
         end = command.source, command.last_word_end
         place = self._outer, self._exits, end, code is not None
         self.script.calls.append(Call(command.line, words if name else own, self.doubt, environment, *place))
-        if words[0] in ("sed", "yq", "perl") and any(word.startswith(("-i", "--in")) for word in words):
+        in_place = words[0] in _EDITORS and any(word.startswith(("-i", "--in")) for word in words)
+        if in_place or words[0] in _COPIERS:
             self.script.rewritten.append(words[-1])
+        if command.output:
+            self.script.rewritten.append(self.joined(command.output))
         if code is None:
             return
         outer, exits = self._outer, self._exits

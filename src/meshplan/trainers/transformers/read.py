@@ -51,6 +51,8 @@ def reading_of(arguments: Arguments, call: Invocation) -> Reading:
     model = given.model or stated_model
     pretrained = bool(arguments.peek(arguments.name("model_name_or_path")))
     lora = read_recipe.lora_of(arguments, model, given)
+    if not lora:
+        read_recipe.report_unseen_adapters(arguments, program_of(call)[0])
     if model and not lora:
         _assume_sharding(arguments, call, model)
     launcher = _launcher_config(arguments, call)
@@ -95,7 +97,8 @@ def _model(arguments: Arguments, call: Invocation) -> Model | None:
         if name := arguments.peek(option):
             if found := call.open(name if name.endswith(".json") else f"{name}/config.json"):
                 return model_from_config(parse_document(found[1], found[0]), "model")
-            if preset := preset_called(name):
+            unquantised = name.removesuffix(read_recipe.quantised_suffix(name))
+            if preset := preset_called(name) or preset_called(unquantised):
                 return preset
     return None
 

@@ -1,5 +1,6 @@
 """The recipe of a script: its adapters, number formats, optimizer and kernels."""
 
+import re
 from typing import Any
 
 from meshplan.catalog.models import is_stored_in_4_bits
@@ -9,7 +10,14 @@ from meshplan.spec.model import Model
 from meshplan.spec.module_names import EVERY_TARGET
 from meshplan.spec.recipe import Recipe
 from meshplan.trainers.transformers import adapters
-from meshplan.trainers.transformers.arguments import EXPERTS, LIGER, LIGER_LAYERS, LIGER_LOSS, Arguments
+from meshplan.trainers.transformers.arguments import (
+    EXPERTS,
+    LIGER,
+    LIGER_LAYERS,
+    LIGER_LOSS,
+    TRAINER,
+    Arguments,
+)
 from meshplan.trainers.transformers.optimizers import OPTIMIZERS
 from meshplan.trainers.transformers.script_rules import has_liger_kernels
 
@@ -19,6 +27,8 @@ DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float", "torch.float32"), "fp32"),
     **dict.fromkeys(("auto", "none"), "auto"),
 }
+# The end of a name such as Qwen2.5-7B-AWQ, which says that the checkpoint is quantised.
+_QUANTISED = re.compile(r"[-_.](gptq|awq|aqlm|bnb|nf4|int[48]|[48]-?bit)(?![a-z]).*", re.IGNORECASE)
 _METHODS = ("lora", "qlora", "full", "none", "")
 
 
@@ -55,8 +65,27 @@ def lora_of(arguments: Arguments, model: Model | None, given: Given) -> dict[str
     )
 
 
+def quantised_suffix(model_name: str) -> str:
+    found = _QUANTISED.search(model_name.rpartition("/")[2][:200])
+    return found[0] if found else ""
+
+
+def report_unseen_adapters(arguments: Arguments, program: str) -> None:
+    """A user's own script may add LoRA in its code. Its name, or an option such as --lora_alpha, hints so."""
+    if any(map(arguments.states, ("use_peft", "finetuning_type"))):
+        return
+    hints = [key for key in arguments.values if key.startswith("lora-")]
+    if "lora" in program.lower() or (hints and arguments.script is TRAINER):
+        arguments.add_as("unknown-adapters", "any LoRA", "that the script adds in its code")
+        arguments.notes.append("No option turns LoRA on, so all weights are taken to be trained. See --lora.")
+
+
 def _quantised_base(arguments: Arguments) -> str | None:
     bits, hub_id = arguments.word("quantization_bit"), arguments.peek(arguments.name("model_name_or_path"))
+    if suffix := quantised_suffix(hub_id or "").lower():
+        bits = "8" if re.search(r"int8|8-?bit", suffix) else "4"
+        if re.search(r"aqlm|int[23]|[23]-?bit", suffix):
+            arguments.add_as("unknown-quantisation", "a base of under 4 bits,", suffix[1:])
     four = [arguments.is_on("load_in_4bit"), arguments.is_on("use_qlora"), is_stored_in_4_bits(hub_id or "")]
     eight = arguments.is_on("load_in_8bit") or bits == "8"
     if bits not in ("", "4", "8", "16", "32"):

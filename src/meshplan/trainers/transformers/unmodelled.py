@@ -28,9 +28,11 @@ _HARMLESS = (
     r"(use-(fast|slow)-)?tokenizer(-.*)?|cache-dir|preprocessing-.*|streaming|(chat-)?template(-.*)?|(eos|pad)-token",
     r"max-(train-|eval-)?samples|shuffle-dataset|truncation-mode|(completion|assistant)-only-loss|length-column-name",
     r"group-by-length|train-sampling-strategy|packing-strategy|pad-to-multiple-of|padding-free|lazy-preprocess",
+    r"splits|add-special-tokens|append-concat-token",
     # Loading and adapters
     r"(model-init-kwargs\.)?(trust-remote-code|(model-)?revision|token|low-cpu-mem-usage)|router-aux-loss-coef",
-    r"lora-(alpha|task-type)|use-rslora|bnb-4bit-(quant-type|quant-storage|use-double-quant)|use-bnb-nested-quant",
+    r"lora-(alpha|task-type)|use-rslora|use-(bnb-)?nested-quant",
+    r"bnb-4bit-(quant-type|quant-storage(-dtype)?|use-double-quant|compute-dtype)",
     r"use-flash-att(n|ention)(-2)?|loss-type|stage|liger-kernel-config\.(cross-entropy|rope|swiglu|geglu)",
     # Accelerate
     r"compute-environment|downcast-bf16|enable-cpu-affinity|machine-rank|main-.*|num-(machines|cpu-threads.*)",
@@ -39,7 +41,7 @@ _HARMLESS = (
     r"fsdp-(version|auto-wrap-policy|state-dict-type|cpu-ram-efficient-loading|sync-module-states|use-orig-params)",
     r"fsdp-(transformer-layer-cls-to-wrap|\w+ward-prefetch(-policy)?|limit-all-gathers|min-num-params|xla.*)",
     r"zero3-(init-flag|save-16bit-model)|deepspeed-(multinode-launcher|hostfile|config-file)",
-    r"parallelism-config-(sp-(backend|seq-.*|attn-.*)|dp-(replicate|shard)-size|cp-backend)",
+    r"parallelism-config-(sp-(backend|seq-.*|attn-.*)|dp-(replicate|shard)-size|cp-backend)|use-parallelism-config",
     # DeepSpeed
     r"(scheduler|optimizer\.params|tensorboard|csv-monitor|flops-profiler|comms-logger|checkpoint)\..*",
     r"fp16\.(loss-scale.*|initial-scale-power|(consecutive-)?hysteresis|min-loss-scale|auto-cast)|memory-breakdown",
@@ -55,7 +57,7 @@ _SPEED_ONLY = (
 )
 _SAVES_MEMORY = (
     r"auto-find-batch-size|model-init-kwargs\.use-kernels|activation-checkpointing\..*|use-unsloth(-gc)?",
-    r"freeze-.*|unknown-(optimizer|sharding)",
+    r"freeze-.*|unknown-(optimizer|sharding|adapters|quantisation)",
 )
 _COSTS_MEMORY = (
     r"(lora-)?modules-to-save|lora-target-parameters|use-dora|label-smoothing-factor|unknown-(lora|recomputed)-.*",

@@ -154,7 +154,6 @@ def _numerics(arguments: Translation, call: Invocation) -> None:
     if fsdp2 := _is_fsdp2(arguments):
         arguments.imply({"mixed_precision": None})
     common.set_precision(arguments, call, precision, autocast=not fsdp2)
-    common.read_quantised_checkpoint(arguments, call)
     if arguments.is_on("gptq") and not arguments.states("quantization_bit"):
         arguments.imply({"quantization_bit": 4})
     if arguments.word("peft_autocast_adapter_dtype") == "false":

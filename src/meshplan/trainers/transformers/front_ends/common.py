@@ -4,13 +4,11 @@ import re
 
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation
-from meshplan.launch_files.models import preset_called
 from meshplan.launch_files.shell.unknown import known_part
 from meshplan.trainers.transformers.front_ends.translation import Translation
 from meshplan.trainers.transformers.optimizers import OPTIMIZERS
 
 MODEL = "model_name_or_path"
-_QUANTISED = re.compile(r"[-_.](gptq|awq|aqlm|bnb|nf4|int[48]|[48]-?bit)(?![a-z]).*", re.IGNORECASE)
 # Words in a pattern for LoRA's targets that name a part of the model, and no matrix.
 _PARTS = {"model", "language_model", "layers", "mlp", "self_attn", "cross_attn", "proj", "d", "w"}
 _SAME_OPTIMIZER = {
@@ -39,19 +37,6 @@ def set_precision(
 
 def usual_half(call: Invocation) -> str:
     return "bf16" if call.chip.bf16_flops else "fp16"
-
-
-def read_quantised_checkpoint(arguments: Translation, call: Invocation) -> None:
-    """A name such as Qwen2.5-7B-AWQ says that the base is quantised, and that it has that model's shape."""
-    name = arguments.peek(arguments.name(MODEL)) or ""
-    if not (suffix := _QUANTISED.search(name.rpartition("/")[2][:200])):
-        return
-    arguments.imply({"quantization_bit": 8 if re.search(r"int8|8-?bit", suffix[0].lower()) else 4})
-    if re.search(r"aqlm|int[23]|[23]-?bit", suffix[0].lower()):
-        arguments.list_unmodelled("saves", "a base of under 4 bits,", suffix[0][1:])
-    unquantised = name.removesuffix(suffix[0])
-    if not preset_called(name) and preset_called(unquantised) and not call.open(f"{name}/config.json"):
-        arguments.imply({MODEL: unquantised})
 
 
 def set_targets(arguments: Translation, text: str) -> None:

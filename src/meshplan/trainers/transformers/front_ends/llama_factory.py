@@ -80,7 +80,6 @@ def _translate(arguments: Translation, call: Invocation, at: int) -> Invocation:
     price_freezing_as_full(arguments)
     full = arguments.word("finetuning_type") == "full"
     _precision(arguments, call, full=full)
-    common.read_quantised_checkpoint(arguments, call)
     common.set_targets(arguments, arguments.written("lora_target_modules") or "all")
     common.set_optimizer(
         arguments, "muon" if arguments.is_on("use_muon") else arguments.word("optim"), full=full

@@ -133,7 +133,6 @@ def _numerics(arguments: Translation, call: Invocation) -> None:
         arguments.imply({"quantization_bit": 16})
     elif arguments.word("quantization_bit") == "0":
         arguments.imply({"quantization_bit": 16})
-    common.read_quantised_checkpoint(arguments, call)
     arguments.set_defaults({"lora_dropout": 0.05} if arguments.word("finetuning_type") != "full" else {})
     common.set_targets(arguments, arguments.written("lora_target_modules").lower() or "all-linear")
     plugin = arguments.word("optimizer")  # optimizers/mapping.py

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from meshplan.launch_files.options import key_of, text_of
 from meshplan.trainers.transformers.arguments import Arguments, Script
 
-_OFF = ("false", "no", "none", "null", "0", "0.0", "[]")
+_OFF = ("false", "no", "off", "none", "null", "0", "0.0", "[]")
 
 
 class Translation(Arguments):
