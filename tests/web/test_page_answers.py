@@ -237,6 +237,11 @@ def test_the_key_explains_every_word_of_the_ranking():
             assert any(term in words for term in answer["key"]), words
 
 
+@pytest.mark.parametrize("text", ["echo 'unclosed", "echo hello"])
+def test_a_script_that_is_refused_is_named_once(text):
+    assert ask("open", upload("run.sh", text), page=SCENE)["error"].count("run.sh") == 1
+
+
 def test_every_field_of_plan_says_what_it_means():
     offered = ask("choices", {})
     no_field = {"plan.export", "plan.exact", "plan.chosen", "plan.versus"}

@@ -5,6 +5,10 @@ from meshplan.charts.theme import BLUE, GREEN, GREY, Figure, axis, faded, figure
 from meshplan.diagnosis.result import Diagnosis, Suspect
 from meshplan.formatting import seconds, significant
 
+CERTAINTY_KEY = (
+    "A cause is “shown” if it was seen directly, “likely” if the evidence points to it, "
+    "and “possible” if nothing rules it out."
+)
 _LISTED = 16  # rows of a table; the JSON has them all
 
 
@@ -130,6 +134,8 @@ def diagnosis_parts(result: Diagnosis) -> list[Part]:
     for place, each in enumerate(result.suspects, 1):
         heading = Heading(f"{place}. {suspect_heading(each)}")
         parts += [heading, each.evidence, f"Test: {each.test}", f"Fix: {each.fix}"]
+    if result.suspects:
+        parts.append(CERTAINTY_KEY)
     for title, table in diagnosis_tables(result).items():
         parts += [Heading(title), table]
     return parts + ([Heading("Notes"), *result.notes] if result.notes else [])

@@ -1,29 +1,47 @@
-"""The key under a table of layouts: what each of its short words means."""
+"""The key under a table of layouts: what its terms mean."""
 
 from collections.abc import Sequence
 
 from meshplan.search.describe import details_text
 from meshplan.spec.job import Job
-from meshplan.spec.recipe import SWITCHES, Recipe
 
 DEGREES = {
     "dp": "Data parallelism: the batch is split between this many copies of the model.",
     "tp": "Tensor parallelism: each weight matrix is split over this many chips.",
     "cp": "Context parallelism: each sequence is split over this many chips.",
     "pp": "Pipeline parallelism: the layers are split into this many stages.",
-    "ep": "Expert parallelism: each layer's experts are dealt out to this many of the same chips.",
+    "ep": "Expert parallelism: the experts are split over this many chips. It adds no chips of its own.",
     "etp": "Expert tensor parallelism: each expert is split over this many chips.",
 }
-ZERO = (
-    "What the data-parallel chips shard between them: 0 nothing, 1 the optimizer state, "
-    "2 the gradients too, 3 the weights too (FSDP)."
-)
-MICROBATCH = "Microbatch: the sequences that a chip works on at once."
-TP_OVERLAP = "Tensor-parallel traffic runs at the same time as the matmuls."
-_SCHEDULE = "The pipeline's schedule: the order of its forward and backward passes."
-_CHUNKS = " With ×N, each stage works as N smaller chunks, and so idles less."
-_ENDS = "Layers taken off the first and the last stage, to make room for the embedding and the loss."
-RECOMPUTE = "Activation checkpointing: activations are dropped, and computed again in the backward pass."
+# By the words that `details_text` uses.
+SETTINGS = {
+    "ZeRO": "What the data-parallel chips shard between them: 1 the optimizer state, 2 the gradients too, "
+    "3 the weights too (FSDP).",
+    "no sharding": "Every data-parallel chip holds all the weights, gradients and optimizer state.",
+    "microbatch": "The sequences that a chip works on at once.",
+    "schedule": "The order of the pipeline's forward and backward passes.",
+    "chunks": "Interleaving: each stage takes turns between this many groups of layers, and so idles less.",
+    "lighter": "The stage gives up layers, to make room for the embedding or the loss.",
+    "heavier": "The stage takes extra layers.",
+    "sequence parallelism": "Under tensor parallelism, the norms are split by token too, which saves memory.",
+    "tp overlap": "Tensor-parallel traffic runs at the same time as the matmuls.",
+    "recompute": "Activation checkpointing: activations are dropped, then computed again when needed.",
+    "selective recomputation": "Activation checkpointing of only some of a layer's activations.",
+    "sharded by": "The library that shards the model.",
+    "gradient reduction": "Gradients are summed over the chips after each microbatch, not once in a step.",
+    "fp8 weights": "Weights are stored and gathered in fp8.",
+    "plain loss": "The loss holds all the logits, with fp32 copies of them.",
+    "fused loss": "The loss holds all the logits, but only in 16 bits.",
+    "chunked loss": "The loss works on a piece of the logits at a time, which takes least memory.",
+    "loss parallel": "The loss keeps the vocabulary split over the tensor-parallel chips.",
+    "fused kernels": "Norms, rotary embedding and gating each run as one kernel.",
+    "dispatcher": "The code that carries tokens to their experts.",
+    "expert kernels": "Grouped runs all experts in one matmul. Looped runs them one by one.",
+    "ep overlap": "Expert traffic runs at the same time as another microbatch's arithmetic.",
+    "CUDA graphs": "Recorded kernels are replayed with one launch, for parts of a layer or a whole pass.",
+    "cp exchange": "How the context-parallel chips share keys and values.",
+    "offload": "What waits in the host's RAM until it is needed.",
+}
 _FIGURES = {
     "MFU": "Model FLOPs utilisation: the model's own arithmetic, as a share of the chips' peak.",
     "GiB": "The memory that the fullest chip needs.",
@@ -31,30 +49,9 @@ _FIGURES = {
 }
 
 
-def _terms(job: Job) -> dict[str, str]:
-    layout = job.layout
-    terms = {name: meaning for name, meaning in DEGREES.items() if getattr(layout, name) > 1}
-    if layout.dp * layout.cp > 1:
-        terms["zero"] = ZERO
-    terms["mb"] = MICROBATCH
-    if layout.pp > 1:
-        terms[layout.schedule] = _SCHEDULE + _CHUNKS if layout.vpp > 1 else _SCHEDULE
-    if layout.first_stage_less or layout.last_stage_less:
-        terms["ends"] = _ENDS
-    if layout.tp > 1 and not layout.sp:
-        terms["no sp"] = "No sequence parallelism: every tensor-parallel chip runs the norms on all tokens."
-    if layout.tp > 1 and job.stack.tp_overlap:
-        terms["tp overlap"] = TP_OVERLAP
-    if layout.recompute != "none":
-        terms["recompute"] = RECOMPUTE
-    shown = details_text(job)
-    for name in SWITCHES:
-        if (term := name.replace("_", " ")) in shown:
-            terms[term] = Recipe.model_fields[name].description or ""
-    return terms
-
-
 def key_of(jobs: Sequence[Job]) -> dict[str, str]:
-    """Each term that a table of these jobs shows, with its meaning. The degrees come first."""
-    terms = {term: meaning for job in jobs for term, meaning in _terms(job).items()}
-    return {name: terms[name] for name in DEGREES if name in terms} | terms | _FIGURES
+    """Each term that a table of these jobs shows, with its meaning."""
+    used = [name for name in DEGREES if any(getattr(job.layout, name) > 1 for job in jobs)]
+    shown = ", ".join(map(details_text, jobs))
+    settings = {term: meaning for term, meaning in SETTINGS.items() if term in shown}
+    return {name: DEGREES[name] for name in used} | settings | _FIGURES

@@ -63,7 +63,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Key:
-    """The meaning of each short word in a table."""
+    """The meaning of each term in a table."""
 
     meanings: Mapping[str, str]
 

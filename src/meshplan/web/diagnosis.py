@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
-from meshplan.charts.diagnosis import steps_figure, suspect_heading
+from meshplan.charts.diagnosis import CERTAINTY_KEY, steps_figure, suspect_heading
 from meshplan.charts.theme import Figure
 from meshplan.diagnosis.diagnose import diagnose
 from meshplan.handoff.launch import Launch
 from meshplan.readers.stream import Text
 from meshplan.spec.job import Job
+from meshplan.web.labels import for_page_with_options
 from meshplan.web.launch import LaunchQuestion, read
 from meshplan.web.uploads import Upload
 
+_MORE_EVIDENCE = "`meshplan diagnose` also reads nccl-tests (--nccl) and profiler traces (--trace)."
 _NO_JOB = "Drop the run's launch file or job too, to compare it with what it should take."
 
 
@@ -35,10 +37,16 @@ def diagnosis(asked: RunQuestion) -> Diagnosed:
     found = diagnose(ran, logs=[Text(asked.log.name, asked.log.data)], profile=asked.profile if ran else None)
     said_by_check = ran.notes if isinstance(ran, Launch) else ()
     notes = [note for note in found.notes if note not in said_by_check] if ran else [_NO_JOB]
+    suspects = [
+        (suspect_heading(each), each.evidence, each.test, for_page_with_options(each.fix))
+        for each in found.suspects
+    ]
+    if suspects:
+        notes += [CERTAINTY_KEY, _MORE_EVIDENCE]
     return Diagnosed(
         caption=f"{asked.log.name}: {found.verdict}" if found.verdict != "unknown" else asked.log.name,
         summary=found.summary,
-        suspects=[(suspect_heading(each), each.evidence, each.test, each.fix) for each in found.suspects],
-        notes=notes,
+        suspects=suspects,
+        notes=[for_page_with_options(note) for note in notes],
         figure=steps_figure(found) if len(found.steps) > 1 else None,
     )

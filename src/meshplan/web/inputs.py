@@ -79,8 +79,18 @@ def _as_document(file: Offered) -> Opened:
         return Opened("settings", {"model": _model(document, stem)})
 
 
+def _check_is_a_launch(file: Offered) -> None:
+    """It is one if it starts a trainer, or if only an unset variable keeps us from telling."""
+    try:
+        source = source_of((file.name, file.text), {}, lambda path: None, as_meant=True)
+        training_calls(source, lambda path: None)
+    except InputError as error:
+        if not (error.field or "").startswith("variables."):
+            raise (error if str(error).startswith(file.name) else error.within(file.name)) from None
+
+
 def _as_launch(file: Offered) -> Opened:
-    """A launch that cannot be priced yet is still kept, and its card says what it lacks."""
+    """A launch that cannot be estimated yet is still kept, and its card says what it lacks."""
     if len(file.data) > MAX_BYTES:
         raise InputError(f"{file.name} is too long for a launch file, and is no log or table of losses.")
     try:
@@ -89,13 +99,7 @@ def _as_launch(file: Offered) -> Opened:
         undecided = bool(undecided_by(found, estimate_job(found.job, asked.profile)))
         return Opened("launch", job_state(found.job, undecided=undecided))
     except InputError:
-        with naming(file.name):
-            source = source_of((file.name, file.text), {}, lambda path: None, as_meant=True)
-            try:
-                training_calls(source, lambda path: None)
-            except InputError as error:
-                if not (error.field or "").startswith("variables."):
-                    raise
+        _check_is_a_launch(file)
     return Opened("launch", {"view": "plan"})
 
 

@@ -143,8 +143,9 @@ _FLAG = r"--[a-z]+(?:-[a-z]+)*"
 _DOTTED_KEY = rf"(?:{'|'.join(_SECTIONS)}|recipe|recipe\.lora)\.(?!lora\.)\w+"
 _BARE_KEY = r"[a-z]+(?:_[a-z]+)+|vpp"
 _MENTION = re.compile(rf"(?<![\w'./-])(?:{_FLAG}|{_DOTTED_KEY}|{_BARE_KEY})(?![\w'-])")
-# Beside a trainer's own options, a flag is surely ours only where the user is told to pass it.
-_SURE_MENTION = re.compile(rf"(?<![\w'./-])(?:(?<=[Pp]ass ){_FLAG}|--set|--vocab|{_DOTTED_KEY})(?![\w'-])")
+# Beside a trainer's own options, a flag is ours if the user is told to pass it, or no trainer has it.
+_OUR_FLAG = rf"(?<=[Pp]ass ){_FLAG}|--set|--vocab|--scale-out-gbit"
+_SURE_MENTION = re.compile(rf"(?<![\w'./-])(?:{_OUR_FLAG}|{_DOTTED_KEY})(?![\w'-])")
 
 
 def state_key(field: str | None, view: str) -> str | None:

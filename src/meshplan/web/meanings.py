@@ -1,6 +1,6 @@
 """What each field of the page means, by its key. The page shows this when the pointer rests on a field."""
 
-from meshplan.charts.key import DEGREES, MICROBATCH, RECOMPUTE, TP_OVERLAP, ZERO
+from meshplan.charts.key import DEGREES, SETTINGS
 from meshplan.spec.recipe import Recipe
 
 _SHARED = {
@@ -17,16 +17,16 @@ _SHARED = {
 _PLAN = DEGREES | {
     "tokens": "The length of the whole run, which gives its days and its cost.",
     "trainer": "The program that trains.",
-    "micro_batch": MICROBATCH,
-    "zero": ZERO,
+    "micro_batch": SETTINGS["microbatch"],
+    "zero": SETTINGS["ZeRO"],
     "shard": "How many of the data-parallel chips share one copy of what ZeRO shards.",
-    "vpp": "Interleaving: each pipeline stage works as this many smaller chunks, and so idles less.",
+    "vpp": SETTINGS["chunks"],
     "first_stage_less": "Layers that the first stage gives up, to make room for the embedding.",
     "last_stage_less": "Layers that the last stage gives up, to make room for the head and the loss.",
-    "schedule": "The order of the pipeline's forward and backward passes.",
-    "recompute": RECOMPUTE,
-    "sp": "Under tensor parallelism, the norms are split by token too, which saves memory.",
-    "tp_overlap": TP_OVERLAP,
+    "schedule": SETTINGS["schedule"],
+    "recompute": SETTINGS["recompute"],
+    "sp": SETTINGS["sequence parallelism"],
+    "tp_overlap": SETTINGS["tp overlap"],
     "document_len": "The mean length of the documents in a sequence, if attention stops at their ends.",
     "attention": "The kernel that computes attention.",
     "compile": "Run the model under torch.compile.",

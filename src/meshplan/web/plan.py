@@ -38,7 +38,7 @@ class Answer:
     offers: list[Offer]
     searched: str
     ranking: Table
-    key: dict[str, str]  # what the short words in the ranking mean
+    key: dict[str, str]  # what the terms in the ranking mean
     pins: list[dict[str, Any]]  # for each row
     verdicts: list[str]  # likewise
     pick: int  # the chosen row, from 1
