@@ -116,3 +116,15 @@ def test_an_unknown_key_is_refused_with_the_nearest():
 def test_measurements_never_influence_an_estimate():
     told = job(measured={"step_time_s": 1.0, "oom": True}, source={"key": "bloom-fp16"})
     assert asdict(estimate_job(told)) == asdict(estimate_job(job()))
+
+
+@pytest.mark.parametrize(
+    ("chips", "ep", "note"),
+    [
+        (2304, 64, "uses 64 of a rack's 72 chips, so the job needs 36 racks"),
+        (256, 128, "No published run does"),
+    ],
+)
+def test_groups_that_do_not_fill_nvlink_racks_are_pointed_out(chips, ep, note):
+    assert note in " ".join(estimate_job(job("kimi-k2", "gb300", chips, 4096, chips, ep=ep)).notes)
+    assert "rack" not in " ".join(estimate_job(job("kimi-k2", "gb300", chips, 4096, chips, ep=8)).notes)

@@ -151,3 +151,16 @@ def test_no_phase_is_exported_if_a_later_one_would_replace_a_file(cli, tmp_path)
     done = cli("plan", STORED, "--export", tmp_path / "second")
     assert (done.status, "already exists" in done.err) == (2, True)
     assert [each.name for each in (tmp_path / "second").iterdir()] == [last.name]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cluster": {"hardware": "h100", "chips": "many"}}, "meshplan: cluster.chips: 'many'"),
+        ({"phases": [{"name": "a\nb", "tokens": "1B", "seq_len": 1024, "batch": 8}]}, "holds a line break"),
+    ],
+)
+def test_a_fault_in_a_file_of_phases_is_placed_where_it_is(cli, tmp_path, change, message):
+    (tmp_path / "run.json").write_text(json.dumps(yaml.safe_load(STORED.read_text()) | change))
+    done = cli("plan", tmp_path / "run.json")
+    assert (done.status, message in done.err) == (2, True)

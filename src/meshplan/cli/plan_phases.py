@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def _show(run: PhasedRun) -> None:
         f"{job.cluster.hardware_name}\n",
         style="bold",
     )
-    rows = table("phase", "tokens", "a step", "step", "tokens/s", "MFU", "days", "cost")
+    rows = table("phase", "tokens", "batch", "steps", "step", "tokens/s", "MFU", "days", "cost")
     for phase in run.phases:
         workload, estimate = phase.plan.job.workload, phase.plan.estimate
         batch = f"{workload.global_batch:,} × {workload.seq_len:,}, {workload.precision}"
@@ -60,6 +61,7 @@ def _show(run: PhasedRun) -> None:
             phase.name,
             count(phase.run.tokens),
             batch,
+            f"{ceil(phase.run.tokens / workload.tokens):,}",
             *speed,
             significant(phase.run.days),
             f"${count(phase.run.cost)}",
@@ -79,7 +81,8 @@ def _show(run: PhasedRun) -> None:
         f"and ${count(run.cost)}{price}.",
         style="bold",
     )
-    say(*first.assumptions, style="dim")
+    notes = dict.fromkeys(note for phase in run.phases for note in phase.plan.estimate.notes)
+    say(*notes, *first.assumptions, style="dim")
 
 
 def _folder_name(number: int, phase: Phase) -> str:

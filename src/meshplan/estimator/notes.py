@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import inf
 
-from meshplan.catalog.hardware import chip_of, variant_of
+from meshplan.catalog.hardware import LARGEST_HOST, chip_of, variant_of
 from meshplan.catalog.models import is_stored_in_4_bits
 from meshplan.catalog.tpu_slices import no_such_slice
 from meshplan.cost.machine import host_size
@@ -32,6 +32,27 @@ def _idle_keys(job: Job) -> Iterator[str]:
         yield f"pp is {layout.pp}, but the model has {job.model.layers} layers, so some stages stand empty."
 
 
+def _rack_notes(job: Job) -> Iterator[str]:
+    """Where NVLink spans a rack, the price assumes a placement that the user must ask the scheduler for."""
+    chip, chips, group = chip_of(job.cluster), job.cluster.chips, job.layout.ep * job.layout.etp
+    rack = chip.scale_up_domain
+    if chip.fabric == "torus" or not LARGEST_HOST < rack < chips:
+        return
+    if group > rack:
+        yield (
+            f"Each group of experts spans {group} chips, more than the {rack} of an NVLink rack. "
+            "No published "
+            "run does that, so its traffic is less sure."
+        )
+    elif rack % (group := max(group, job.layout.tp * job.layout.cp)) and group <= rack:
+        used = rack // group * group
+        yield (
+            f"Each group of {group} chips is taken to lie within one NVLink rack. That uses "
+            f"{used} of a rack's "
+            f"{rack} chips, so the job needs {-(-chips // used):,} racks."
+        )
+
+
 def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ...]:
     notes = list(job.model.approximations)
     hardware = job.cluster.hardware_name
@@ -46,6 +67,7 @@ def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ..
             "hosts. To change that, override scale_up_domain."
         )
     notes += filter(None, [no_such_slice(job.cluster)])
+    notes += _rack_notes(job)
     notes += _idle_keys(job)
     if is_stored_in_4_bits(job.model.name) and not (job.recipe.lora and job.recipe.lora.base == "4bit"):
         notes.append(

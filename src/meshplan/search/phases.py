@@ -1,9 +1,10 @@
 """A run of several phases: each gets its own layout, but keeps its neighbour's when a change gains little."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from meshplan.cost.calendar import TrainingRun
 from meshplan.errors import InputError, NoAnswerError
@@ -35,6 +36,13 @@ class _Phase(Value):
     batch: Count | None = None
     batch_tokens: Count | None = None
     precision: str | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _on_one_line(cls, name: str | None) -> str | None:
+        if name and any(unicodedata.category(letter) == "Cc" for letter in name):
+            raise ValueError("it holds a line break or another control character. Remove that.")
+        return name
 
     @model_validator(mode="after")
     def _one_batch(self) -> Self:
@@ -84,7 +92,8 @@ def phases_from(data: Any, *, files: bool = True) -> list[Phase]:
             request = request_from(shared | {"workload": workload | {"global_batch": batch}}, files=files)
             phases.append(Phase(name, phase.tokens, PlanRequest.parse(request)))
         except InputError as error:
-            raise InputError(f"In {name}: {error}", field=error.field) from None
+            is_shared = (error.field or "").partition(".")[0] in _SHARED
+            raise (error if is_shared else error.within(f"In {name}")) from None
         shared |= {"model": phases[-1].request.model}
     return phases
 
