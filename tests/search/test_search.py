@@ -267,3 +267,14 @@ def test_a_70b_fine_tune_on_two_small_cards_has_no_twin_rows_and_is_told_of_qlor
     (qlora,) = ranking.alternatives
     assert qlora.job.recipe.lora.base == "4bit"
     assert qlora.estimate.memory.host_gib < ranking.plans[0].estimate.memory.host_gib - 90  # 70B × 1.5 bytes
+
+
+def test_layouts_that_would_overfill_the_host_are_ruled_out_unpriced():
+    ranking = search(request("deepseek-v2", "gb300", 8, 4096, 256))  # its optimizer alone takes 2.8 TB
+    assert not ranking.plans
+    assert ranking.searched == 0
+
+
+def test_each_trainer_gives_its_own_reason_for_having_no_layout():
+    with pytest.raises(InputError, match=r"Megatron needs a way to divide the batch .* DeepSpeed needs pp 1"):
+        search(request("mistral-small-24b", chips=24, seq_len=32768, batch=256, pp=2))

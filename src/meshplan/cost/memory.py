@@ -8,7 +8,7 @@ import numpy as np
 
 from meshplan.cost.arrays import Column, any_job, maximum, plus
 from meshplan.cost.eager_state import eager_state_buffers
-from meshplan.cost.footprint import Footprint
+from meshplan.cost.footprint import Footprint, Params
 from meshplan.cost.launches import graph_pool_bytes
 from meshplan.cost.operations import (
     BACKWARD,
@@ -95,22 +95,33 @@ def peak_bytes(rank: Rank) -> Column:
     return maximum(*bytes_by_moment(buffers_of(rank)))
 
 
+def _host_state_bytes(state: State, params: Params) -> Column:
+    weights, gradients = state.total("host_weights", params), state.total("host_gradients", params)
+    return plus(plus(weights, gradients), state.total("host_optimizer", params))
+
+
 def host_bytes(rank: Rank) -> Column:
     """What the chip has offloaded."""
-    state = plus(plus(rank.whole("host_weights"), rank.whole("host_gradients")), rank.whole("host_optimizer"))
-    return (
-        state + rank.layers_in_flight * rank.footprint.offloaded_bytes
-        if any_job(rank.footprint.offloaded_bytes)
-        else state
-    )
+    state = _host_state_bytes(rank.state, rank.params)
+    if not any_job(rank.footprint.offloaded_bytes):
+        return state
+    return state + rank.layers_in_flight * rank.footprint.offloaded_bytes
+
+
+def _average_stage(jobs: Jobs, footprint: Footprint) -> Params:
+    """Its layers' parameters. The fullest stage has at least these, under any schedule."""
+    model, pp = jobs.model, jobs.layout.pp
+    body = footprint.body.params * ((model.layers - model.leading_dense) / pp)
+    return body + footprint.leading.params * (model.leading_dense / pp)
+
+
+def least_host_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
+    return _host_state_bytes(state, _average_stage(jobs, footprint))
 
 
 def least_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
-    """A lower bound on the peak under any schedule. The fullest stage holds at least the average."""
-    model, pp = jobs.model, jobs.layout.pp
-    params = footprint.body.params * (
-        (model.layers - model.leading_dense) / pp
-    ) + footprint.leading.params * (model.leading_dense / pp)
+    """A lower bound on the peak under any schedule."""
+    model, pp, params = jobs.model, jobs.layout.pp, _average_stage(jobs, footprint)
     standing = (
         state.total("weights", params)
         + state.total("optimizer", params)

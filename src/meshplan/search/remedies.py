@@ -127,10 +127,15 @@ def no_layout(request: PlanRequest, spaces: list[Space], nearby: list[Plan]) -> 
             f"No layout spreads a batch of {batch:,} sequences over {chips:,} chips. {ways}",
             field="workload.global_batch",
         )
-    if rule := next(
-        (f"{space.trainer.title} needs {space.unmet[-1]}." for space in spaces if space.unmet), None
-    ):
-        return InputError(f"No layout is legal. {rule} Change a pinned value, the trainer or the chip count.")
+    if any(space.unmet for space in spaces):
+        # A trainer that broke no rule of its own could not divide the work.
+        needs = {
+            space.trainer.title: f"a way to divide the batch of {batch:,} over {chips:,} chips"
+            for space in spaces
+        }
+        needs |= {space.trainer.title: space.unmet[-1] for space in spaces if space.unmet}
+        reasons = " ".join(f"{title} needs {need}." for title, need in needs.items())
+        return InputError(f"No layout is legal. {reasons} Change that, or the trainer or the chip count.")
     if pins:
         # The least demanding layout with these pins shows which of them is at fault.
         probe = {"model": request.model, "cluster": request.cluster, "workload": request.workload}

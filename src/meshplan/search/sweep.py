@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from meshplan.cost.arrays import combine, take
-from meshplan.cost.memory import least_bytes
+from meshplan.cost.arrays import Column, any_job, combine, take
+from meshplan.cost.memory import least_bytes, least_host_bytes
 from meshplan.cost.operations import Passes
 from meshplan.cost.price import Price
 from meshplan.cost.step import MicrobatchTimes, least_step_time
@@ -143,7 +143,7 @@ class Tree:
         if not size_of(rows):
             return rows | {"least_fullness": rows["bound"]}
         priced = Price(space.jobs(rows | self._extreme(FULL) | {"cuda_graphs": np.array(0)}), self.k)
-        fullness = priced.fullness_at(least_bytes(priced.jobs, priced.footprint, priced.state))
+        fullness = self._least_fullness(priced)
         return rows | {"bound": self._least_time(rows, priced, sharded=True), "least_fullness": fullness}
 
     def with_variants(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
@@ -158,7 +158,7 @@ class Tree:
         )
         grid |= {
             "bound": bound,
-            "least_fullness": priced.fullness_at(least_bytes(priced.jobs, priced.footprint, priced.state)),
+            "least_fullness": self._least_fullness(priced),
         }
         if found:
             legal &= found.could_rank(space, grid, bound, grid["least_fullness"])
@@ -191,12 +191,19 @@ class Tree:
             **{name: take(getattr(known, name), owners) for name in names}
         )
 
-    def fullness(self, priced: Price) -> Array:
-        """Infinite for a layout that offloads more than its host can take, unless the user chose to."""
-        if self.space.request.recipe.offload is not None:
-            return np.asarray(priced.fullness)
+    def _within_host(self, priced: Price, fullness: Column, host_bytes: Column) -> Array:
+        """`fullness`, but infinite where a host cannot take what is offloaded, unless the user chose that."""
+        if self.space.request.recipe.offload is not None or not any_job(host_bytes):
+            return np.asarray(fullness)
         room = np.where(np.isfinite(known := priced.jobs.machine.host_bytes), known, _UNKNOWN_HOST_BYTES)
-        return np.asarray(np.where(priced.host_bytes > room, np.inf, priced.fullness))
+        return np.asarray(np.where(host_bytes > room, np.inf, fullness))
+
+    def fullness(self, priced: Price) -> Array:
+        return self._within_host(priced, priced.fullness, priced.host_bytes)
+
+    def _least_fullness(self, priced: Price) -> Array:
+        held = priced.jobs, priced.footprint, priced.state
+        return self._within_host(priced, priced.fullness_at(least_bytes(*held)), least_host_bytes(*held))
 
     def _finish(self, rows: Columns, priced: Price, found: Finalists) -> None:
         """The last step: each schedule of each row, priced in full."""
