@@ -58,6 +58,7 @@ def test_deepspeeds_own_examples_give_the_stage_by_a_flag():
         (f"deepspeed --num_gpus 8 main.py {MODEL} --deepspeed", "that the script builds"),
         (f"accelerate launch --num_processes 8 train.py {MODEL}", "saved configuration"),
         (f"accelerate launch --config_file unwrapped.yaml train.py {MODEL}", "NO_WRAP"),
+        (f"torchrun --nproc_per_node 8 a.py {MODEL} --fsdp shard_grad_op offload", "without resharding"),
         (f"python finetune_qlora.py {MODEL}", "any LoRA"),
         (f"python train.py {MODEL} --lora_alpha 32", "any LoRA"),
     ],

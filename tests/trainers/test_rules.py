@@ -67,6 +67,13 @@ def test_torchtitan_cannot_put_off_its_reductions_without_a_pipeline():
     assert "reduce_each_microbatch on without a pipeline" in refusal(deferred, "torchtitan")
 
 
+@pytest.mark.parametrize("trainer", ["torchtitan", "accelerate"])
+def test_fsdp_frees_offloaded_weights_only_at_stage_3(trainer):
+    offload = {"offload": ("optimizer", "weights")}
+    assert refusal(changed(job(trainer, zero=3), recipe=offload), trainer) is None
+    assert "zero 3 to offload" in refusal(changed(job(trainer, zero=2), recipe=offload), trainer)
+
+
 def test_maxtext_is_the_default_on_tpus_and_only_there():
     for name, wanted in (("tpu-v6e", {"maxtext"}), ("mi300x", {"megatron", "torchtitan", "deepspeed"})):
         assert {each.name for each in TRAINERS.values() if each.default_on(hardware_named(name))} == wanted

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # An array that is True for each job that passes, and the end of the sentence "<trainer> needs ...".
 Rule = tuple[Array, str]
 
+OFFLOAD_NEEDS_ZERO_3 = "zero 3 to offload the weights: at zero 2, FSDP keeps them gathered on the chip"
+
 
 @dataclass(frozen=True)
 class Candidates:

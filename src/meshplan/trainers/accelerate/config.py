@@ -138,6 +138,10 @@ def read_fsdp(arguments: Arguments, call: Invocation, chips: int) -> LauncherCon
     if zero and (arguments.peek(_WRAPPING) or "").upper() == "NO_WRAP":  # the whole model is gathered at once
         arguments.add_as("unwrapped-layers", arguments.spelled(_WRAPPING), "NO_WRAP")
     offloads = [arguments.truth(OFFLOAD), arguments.truth("fsdp_cpu_offload"), "offload" in words]
+    if zero == 2 and any(offloads):
+        arguments.add_as(
+            "gathered-weights", "offload without resharding,", "which keeps the weights on the chip"
+        )
     recipe = {
         "reduce_each_microbatch": arguments.is_on(SYNC_EACH_BATCH) and zero > 0,
         "cp_exchange": arguments.choice(_EXCHANGE, _EXCHANGES),

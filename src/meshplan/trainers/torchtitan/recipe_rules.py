@@ -65,6 +65,7 @@ def _state_rules(jobs: base.Candidates) -> Iterator[base.Rule]:
     # distributed/fsdp.py, CPUOffloadPolicy
     together = recipe.has("offload", "optimizer") == recipe.has("offload", "weights")
     yield together & ~recipe.has("offload", "activations"), "offload of both optimizer and weights, or none"
+    yield (layout.zero != 2) | (layout.pp > 1) | ~recipe.has("offload", "weights"), base.OFFLOAD_NEEDS_ZERO_3
 
 
 def _precision_rules(jobs: base.Candidates) -> Iterator[base.Rule]:

@@ -64,6 +64,7 @@ def under_fsdp(jobs: Candidates) -> Iterator[Rule]:
         recipe.has("offload", "optimizer") == recipe.has("offload", "weights"),
         "the optimizer and the weights offloaded together under FSDP",
     )
+    yield (layouts.zero != 2) | no(recipe.has("offload", "weights")), base.OFFLOAD_NEEDS_ZERO_3
     # bitsandbytes' optimizers do not take sharded tensors, and torchao's 8-bit AdamW is for GPUs.
     master, eight_bit = recipe.has("master_weights", "fp32"), recipe.has("optimizer_state", "8bit")
     yield recipe.has("optimizer", "adamw", "sgd"), "optimizer adamw or sgd under FSDP"

@@ -62,7 +62,7 @@ _SAVES_MEMORY = (
 _COSTS_MEMORY = (
     r"(lora-)?modules-to-save|lora-target-parameters|use-dora|label-smoothing-factor|unknown-(lora|recomputed)-.*",
     r"gradient-checkpointing-kwargs\.selective|zero-optimization\.(zero-hpz-partition-size|offload-optimizer\.ratio)",
-    r"assumed-sharding|unwrapped-layers",
+    r"assumed-sharding|unwrapped-layers|gathered-weights",
 )
 
 
