@@ -5,6 +5,8 @@ from handoff.launches import launch
 
 from meshplan.errors import InputError
 from meshplan.launch_files.models import preset_called
+from meshplan.spec.change import changed
+from meshplan.trainers.presets import with_recipe
 
 MODEL = "--model_name_or_path Qwen/Qwen2.5-7B --per_device_train_batch_size 2 --max_seq_len 1024"
 FILES = {
@@ -101,3 +103,10 @@ def test_an_unknown_value_in_a_here_document_is_asked_for_only_if_it_matters():
 def test_a_quantised_checkpoint_is_known_by_its_name():
     job = launch("trl sft --model_name_or_path Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4 --use_peft", chips=1).job
     assert (job.model.name, job.recipe.lora.base) == ("qwen2.5-7b", "4bit")
+
+
+def test_advice_removes_a_bare_switch_as_argparse_would_refuse_a_value():
+    found = launch(f"python train.py {MODEL} --gradient_checkpointing")
+    wanted = with_recipe(changed(found.job, layout={"recompute": "none"}))
+    (change,) = found.options.changes_to(found.config_format.settings_for(wanted, found.options))
+    assert (change.option, change.new) == ("--gradient_checkpointing", None)

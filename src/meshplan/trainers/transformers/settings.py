@@ -18,6 +18,7 @@ from meshplan.trainers.transformers.arguments import (
     LIGER_LOSS,
     MICRO_BATCH,
     SYNC_EACH_BATCH,
+    TRAINER,
     TRL,
     Arguments,
 )
@@ -127,6 +128,9 @@ def settings_for(job: Job, arguments: Options) -> Settings:
         for key, on in _switches(job, arguments, by_fsdp=by_fsdp).items()
         if arguments.is_on(key) != on
     }
+    checkpointing = arguments.name(CHECKPOINTING)
+    if changed.get(checkpointing) is False and arguments.script is TRAINER and arguments.as_flags:
+        changed[checkpointing] = None  # remove it: a user's own parser may not take `false`
     if (arguments.number(EVERY_N_LAYERS) or 1) != every_n_layers(job):
         changed[arguments.name(EVERY_N_LAYERS)] = every_n_layers(job)
     changed |= {
