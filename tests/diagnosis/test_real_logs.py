@@ -101,5 +101,5 @@ def test_tokens_a_second_for_one_chip_is_pointed_out():
 def test_nccl_tests_need_no_step_time_and_a_link_that_the_job_hardly_uses_is_no_suspect(shared):
     path = shared / "cluster-logs" / "nccl" / "h100_10node_multi.txt"
     tests, ran = [Text("nccl.txt", path.read_text())], job(chips=16, batch=128, tp=2)
-    assert diagnose(ran, nccl=tests).verdict == "unknown"
+    assert any("all_gather over 80 chips" in note for note in diagnose(ran, nccl=tests).notes)
     assert "network" not in causes(diagnose(ran, nccl=tests, step_time_s=15))

@@ -7,7 +7,7 @@ from meshplan.diagnosis.baseline import Baseline
 from meshplan.diagnosis.steps import Series
 from meshplan.diagnosis.traced import Traced
 from meshplan.errors import InputError, Key
-from meshplan.evidence.links import check_links, is_far_below
+from meshplan.evidence.links import check_links, describe, is_far_below
 from meshplan.formatting import seconds
 from meshplan.readers import nccl as nccl_tests
 from meshplan.readers.devices import check_device
@@ -96,6 +96,8 @@ def measure(
         raise InputError(
             "There is nothing to diagnose. Give a log, a trace, or a speed such as ", Key("mfu", "0.22"), "."
         )
+    if not (step_s or failure):  # the tests are then all that there is to report
+        notes += [f"In nccl-tests, {describe(link)}." for link in links]
     series = max(timing.series if timing else (), traced.series if traced else (), key=len)
     mfu = stated.mfu or clues.mfu
     return Measurements(step_s, from_mfu, mfu, series, clues, failure, traced, links, tuple(notes))

@@ -55,7 +55,7 @@ def summary_of(
     if not suspects:
         return f"{first} No fault was found."
     if verdict == "as expected":
-        first += " There is a fault all the same."
+        first += " Even so, something is wrong."
     rivals = [
         each.cause
         for each in suspects
