@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -61,7 +62,10 @@ def _argument(key: Key) -> str:
     name = _ARGUMENTS.get(key.name, key.name)
     if name.endswith("_column"):
         return f'columns={{"{name.removesuffix("_column")}": …}}'
-    return name if key.example is None else f"{name}={key.example!r}"
+    if key.example is None:
+        return name
+    is_number = re.fullmatch(r"\d[\d.e]*", key.example)
+    return f"{name}={key.example if is_number else repr(key.example)}"
 
 
 def _naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -51,7 +51,7 @@ def test_losses_may_be_a_frame():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: meshplan.plan_budget(), "Give flops='1e23', money='1M', target_loss='2.0', or days='30'"),
+        (lambda: meshplan.plan_budget(), "Give flops=1e23, money='1M', target_loss=2.0, or days=30"),
         (lambda: meshplan.plan_budget(flops=1e23, experts=8), "Turn on moe too."),
         (lambda: meshplan.plan("gpt2", **SETTING), "Give either batch"),
         (lambda: meshplan.plan("gpt2", **SETTING, batch=1, batch_tokens=8192), "Give either batch"),

@@ -111,8 +111,9 @@ def host_bytes(rank: Rank) -> Column:
 def _average_stage(jobs: Jobs, footprint: Footprint) -> Params:
     """Its layers' parameters. The fullest stage has at least these, under any schedule."""
     model, pp = jobs.model, jobs.layout.pp
-    body = footprint.body.params * ((model.layers - model.leading_dense) / pp)
-    return body + footprint.leading.params * (model.leading_dense / pp)
+    leading: Params = footprint.leading.params * (model.leading_dense / pp)
+    body: Params = footprint.body.params * ((model.layers - model.leading_dense) / pp)
+    return leading + body
 
 
 def least_host_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
