@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -78,9 +79,15 @@ def _score_in_fp32(self: Any, input: Tensor) -> Tensor:
     return nn.functional.linear(input.float(), self.weight.float(), bias)
 
 
+@cache
+def _fp32_gate(linear: type) -> type:
+    """One class for all layers. The compiler would compile a layer again for each class, and stop at 32."""
+    return type("Gate", (linear,), {"forward": _score_in_fp32})
+
+
 def _build_router(router: Any, config: Any, build: Any = moe.TokenChoiceTopKRouter.__init__) -> None:
     build(router, config)
-    router.gate.__class__ = type("Gate", (type(router.gate),), {"forward": _score_in_fp32})
+    router.gate.__class__ = _fp32_gate(type(router.gate))
 
 
 def _step_presplit(schedule: Any, *, arg_mbs: Any, kwarg_mbs: Any, target_mbs: Any, **options: Any) -> None:
