@@ -4,6 +4,8 @@ import pytest
 from handoff.launches import launch
 
 from meshplan.errors import InputError
+from meshplan.handoff.launch import parse_launch
+from meshplan.launch_files.config_format import Given
 from meshplan.launch_files.models import preset_called
 from meshplan.spec.change import changed
 from meshplan.trainers.presets import with_recipe
@@ -110,3 +112,16 @@ def test_advice_removes_a_bare_switch_as_argparse_would_refuse_a_value():
     wanted = with_recipe(changed(found.job, layout={"recompute": "none"}))
     (change,) = found.options.changes_to(found.config_format.settings_for(wanted, found.options))
     assert (change.option, change.new) == ("--gradient_checkpointing", None)
+
+
+def test_a_long_script_opens_only_a_few_files():
+    opened = set()
+
+    def open_file(path):
+        opened.add(path)
+        return (path, FILES["plain.yaml"]) if path.endswith(".yaml") else None
+
+    script = "".join(f"python train.py {run}.yaml\n" for run in range(300))
+    parse_launch(script, "sweep.sh", Given(cluster={"hardware": "h100"}), open_file)
+    assert "299.yaml" in opened
+    assert len(opened) < 20

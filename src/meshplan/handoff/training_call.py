@@ -17,6 +17,7 @@ from meshplan.trainers.registry import EXPORT_TARGETS
 
 DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 _DOCUMENT_START = re.compile(r"""\s*(?:\{\s*"|\[\s*"[^$]|\[[a-z_.]+\]\s|---\s|[A-Za-z_][\w.-]*:\s)""")
+_MOST_OPENED = 8
 _SPACED_BACKSLASH = re.compile(r"\\[ \t]+\n")
 
 File = tuple[str, str]  # a name and a text
@@ -103,14 +104,13 @@ def training_calls(source: Source, open_file: Opener) -> list[tuple[ConfigFormat
     formats.sort(key=lambda each: -each.priority)
     foreign.refuse_foreign_document(source.document or {})
     found: list[tuple[tuple[bool, ...], ConfigFormat, Call]] = []
-    refusals = []
-    for call in source.script.calls:
+    refusals, named = [], _configurations_named(source)
+    for at, call in enumerate(source.script.calls):
         words = list(map(known_part, call.words))
         if refusal := foreign.foreign_command(words):
             refusals.append(refusal)
         elif not programs.is_other_work(words):
-            path = programs.configuration_named(call.words)
-            document = source.document or (path and _document_at(path, source, open_file)) or {}
+            document = (_document_at(named[at], source, open_file) if at in named else source.document) or {}
             if matching := next((each for each in formats if each.recognises(words, document)), None):
                 found.append((_signs_of_training(matching, call, words), matching, call))
     if not found:
@@ -130,6 +130,12 @@ def _signs_of_training(config_format: ConfigFormat, call: Call, words: list[str]
     )
 
 
+def _configurations_named(source: Source) -> dict[int, str]:
+    """By the number of a call, the configuration file that it is given. Only the last few are opened."""
+    paths = enumerate(programs.configuration_named(call.words) for call in source.script.calls)
+    return dict([(at, path) for at, path in paths if path][-_MOST_OPENED:])
+
+
 def _document_at(path: str, source: Source, open_file: Opener) -> dict[Any, Any] | None:
     """None if the file is missing or damaged. The format that needs it says which."""
     written = source.script.files
@@ -147,7 +153,7 @@ def _no_training(source: Source, formats: list[ConfigFormat], open_file: Opener)
     hidden = [word for word in words if word and not known_part(word)]
     if hidden and any(word.endswith(".py") for word in words):
         return ask_for("the training command", "".join(hidden[-5:]))
-    for path in filter(None, (programs.configuration_named(call.words) for call in source.script.calls)):
+    for path in _configurations_named(source).values():
         if path not in source.script.files and not open_file(path):
             return not_found(path)
     return foreign.no_launch(source.kind, (each.title for each in reversed(formats)))
