@@ -110,6 +110,21 @@ def test_a_held_layout_outlives_a_change_of_chips():
     assert answer["pins"][answer["pick"] - 1]["tp"] == answer["job"]["layout"]["tp"] == 8
 
 
+def test_a_row_is_the_same_job_when_it_is_compared_or_pinned():
+    answer = ask("plan", SCENE)
+    rows = answer["ranking"]["rows"]
+    [at] = [at for at, row in enumerate(rows) if row[2] == "deepspeed"]  # its own gradients are bf16
+    pins, step = answer["pins"][at], rows[at][4]
+    assert ["Step time", rows[0][4], step] in ask("plan", SCENE, versus=pins)["versus"]["table"]["rows"]
+    assert ask("plan", SCENE, **pins)["facts"][0]["value"] == step
+
+
+def test_each_row_of_a_fine_tune_can_be_chosen():
+    page = SCENE | {"hardware": "rtx-4090", "chips": 2, "seq_len": 2048, "batch": 16, "recipe.lora.rank": 16}
+    rows = ask("plan", page)["pins"]
+    assert [ask("plan", page, chosen=pins)["pick"] for pins in rows] == list(range(1, len(rows) + 1))
+
+
 def test_unpinning_the_trainer_is_among_the_fixes():
     answer = ask("plan", SCENE, model="llama-3-70b", chips=32, seq_len=32768, trainer="deepspeed", hbm_gib=64)
     assert answer["offers"][0]["state"]["plan.trainer"] is None

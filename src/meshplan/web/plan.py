@@ -185,7 +185,7 @@ def plan(question: Question) -> Answer:
         searched=words.searched_text(ranking) + _pinned(question),
         ranking=words.ranking_table(plans),
         key=key_of([each.job for each in plans]),
-        pins=[pins_of(each.job) for each in plans],
+        pins=[pins_of(each.job) | question.added_numerics(each.job.recipe.stated()) for each in plans],
         verdicts=verdicts,
         pick=plans.index(chosen) + 1,
         job=job,

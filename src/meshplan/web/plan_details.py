@@ -18,6 +18,7 @@ from meshplan.search.scaling import scaling_table
 from meshplan.spec.base import Value
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
+from meshplan.spec.recipe import SWITCHES
 from meshplan.trainers.registry import trainer_of_framework
 from meshplan.web.labels import for_page
 from meshplan.web.plan_question import Pins, Search, flattened
@@ -50,15 +51,16 @@ def _cloud(asked: Search) -> list[CloudPoint]:
     return cloud(asked.request(), asked.profile, CLOUD_POINTS)
 
 
+def _pins_of_point(point: CloudPoint, asked: Search) -> dict[str, Any]:
+    switches = {key: plain(value) for key, value in point.recipe.items() if key in SWITCHES}
+    layout = {"trainer": trainer_of_framework(point.framework), **point.layout, "recipe": switches}
+    return flattened(layout) | asked.added_numerics(point.recipe)
+
+
 def every_layout(asked: JobAmongLayouts) -> dict[str, Any]:
     points = _cloud(asked.search.holding(Pins()))
     chosen = Plan(asked.job, estimate_job(asked.job, asked.search.profile))
-    pins = [
-        flattened(
-            {"trainer": trainer_of_framework(point.framework), **point.layout, "recipe": plain(point.recipe)}
-        )
-        for point in points
-    ]
+    pins = [_pins_of_point(point, asked.search) for point in points]
     return {"chart": _clickable(cloud_chart(points, chosen), "pin its layout"), "pins": pins}
 
 

@@ -1,5 +1,6 @@
 """What the Plan view asks. A field that the views do not share is the key `plan.FIELD` of a link."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -10,11 +11,13 @@ from meshplan.search.scaling import RunTerms
 from meshplan.spec.base import Amount, Count, Value, Whole
 from meshplan.spec.job import Job, Layout, Precision, Recompute, Schedule, Stack
 from meshplan.spec.recipe import SWITCHES, Recipe
+from meshplan.trainers.presets import recipe_of
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 from meshplan.web.scene import Price, Scene
 
 ROWS = 8
 STACK_KEYS = ("attention", "compile", "dp_overlap", "year")
+_EQUALISED = ("master_weights", "gradients", "gradient_traffic")  # by a search over several trainers
 
 
 def plan_request(data: dict[str, Any]) -> PlanRequest:
@@ -108,6 +111,15 @@ class Search(Pins, Scene):
             data["stack"]["framework"] = known.framework if known else self.trainer
         return job_from(data, files=False)
 
+    def added_numerics(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
+        """As pins, the numerics of a plan's recipe that its search chose, such as fp32 gradients.
+
+        A search over several trainers gives them all the same numerics. Pinning one trainer would bring back
+        its own, and so make another job, unless these are pinned with it.
+        """
+        added = (key for key in _EQUALISED if getattr(self.recipe, key) is None)
+        return flattened({key: recipe.get(key) for key in added}, "recipe.")
+
     def holding(self, pins: Pins) -> Self:
         """The same work under other pins."""
         kept = {key: value for key, value in self.recipe.stated().items() if key not in SWITCHES}
@@ -143,4 +155,9 @@ def pins_of(job: Job) -> dict[str, Any]:
         "trainer": trainer_of_framework(job.stack.framework),
         "tp_overlap": job.stack.tp_overlap,
     }
-    return Pins.model_construct(**stack, **dict(job.layout), recipe=job.recipe).pinned()
+    recipe = job.recipe
+    if recipe.lora or job.cluster.chips == 1:
+        # Here two rows of a ranking may differ in these alone, so even their usual values must be pinned.
+        usual = recipe_of(job)
+        recipe = recipe.model_copy(update={"loss": usual.loss, "offload": usual.offload})
+    return Pins.model_construct(**stack, **dict(job.layout), recipe=recipe).pinned()

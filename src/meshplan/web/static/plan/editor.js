@@ -26,6 +26,11 @@ export function editor(asked) {
     const applies = (/** @type {string} */ name) =>
       name in pins && (hasExperts || !["ep", "etp"].includes(name));
     const changes = pinNames.map((name) => [`plan.${name}`, applies(name) ? String(pins[name]) : null]);
+    // Numerics, such as the gradients' type, are the user's to keep: they are set here, but never cleared.
+    const numerics = Object.keys(pins).filter(
+      (name) => name.startsWith("recipe.") && !pinNames.includes(name),
+    );
+    changes.push(...numerics.map((name) => [`plan.${name}`, String(pins[name])]));
     set({ ...Object.fromEntries(changes), "plan.exact": null, ...others });
   }
 
