@@ -87,7 +87,7 @@ def _fp32_gate(linear: type) -> type:
 
 def _build_router(router: Any, config: Any, build: Any = moe.TokenChoiceTopKRouter.__init__) -> None:
     build(router, config)
-    router.gate.__class__ = _fp32_gate(type(router.gate))
+    router.gate.__class__ = _fp32_gate(router.gate.__class__)
 
 
 def _step_presplit(schedule: Any, *, arg_mbs: Any, kwarg_mbs: Any, target_mbs: Any, **options: Any) -> None:
