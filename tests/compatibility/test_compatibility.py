@@ -44,6 +44,7 @@ def test_the_engine_prints_the_pinned_keys():
         ("model-v1.json", lambda path: meshplan.load_model(path).to_dict() | {"version": 1}),
         ("hardware-v1.json", lambda path: meshplan.load_hardware(path).to_dict() | {"version": 1}),
         ("profile-v1.json", lambda path: read_profile(path).to_dict()),
+        ("profile-v1-with-spread.json", lambda path: read_profile(path).to_dict()),
         ("law-v1.json", lambda path: load_law(path).to_file()),
     ],
 )
@@ -63,6 +64,14 @@ def test_stored_files_work_together(cli):
 def test_an_exported_launch_reads_back_without_flags(cli):
     stored = json.loads((STORED / "job-v1.json").read_text())
     assert within(stored["layout"], cli("check", STORED / "launch-v1.sh", "--json").json["job"]["layout"])
+
+
+@pytest.mark.parametrize("folder", sorted((STORED / "exports").iterdir()), ids=lambda folder: folder.name)
+def test_each_trainers_stored_export_reads_as_its_job(cli, folder):
+    stored = json.loads((folder / "job.json").read_text())
+    read = cli("check", folder / "launch.sh", "--json").json
+    assert all(within(stored[part], read["job"][part]) for part in ("cluster", "workload", "layout"))
+    assert within(stored.get("recipe", {}), read["estimate"]["recipe"])
 
 
 @pytest.mark.parametrize(

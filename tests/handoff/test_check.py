@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshplan.errors import InputError
-from meshplan.handoff.check import check_launch
+from meshplan.handoff.launch import read_launch
 from meshplan.launch_files.config_format import Given
 from meshplan.spec.stages import chunk_layers
 
@@ -212,7 +212,7 @@ def test_a_script_saved_on_windows_reads_like_a_clean_one(encoding, tmp_path):
     text = QWEN.read_text().replace("\n", " \r\n")
     (tmp_path / "train.sh").write_bytes(text.encode(encoding))
     known = Given(cluster={"hardware": "h100"})
-    assert check_launch(tmp_path / "train.sh", known).job == check_launch(QWEN, known).job
+    assert read_launch(tmp_path / "train.sh", known).job == read_launch(QWEN, known).job
 
 
 ODD_VALUES = [

@@ -68,7 +68,7 @@ TrainersOption = Annotated[
     text_option(
         "--trainer",
         "NAME",
-        "Search only these: megatron, torchtitan, deepspeed, accelerate, transformers, maxtext.",
+        "Search only these, such as megatron, torchtitan, transformers or maxtext.",
         "Software",
     ),
 ]

@@ -1,14 +1,12 @@
 """Whether a launch fits, how fast it is, and which options would make it better."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from meshplan.errors import InputError
 from meshplan.estimator.result import Estimate
 from meshplan.handoff.advice import Adviser, estimates_of
-from meshplan.handoff.launch import Launch, read_launch
+from meshplan.handoff.launch import Launch
 from meshplan.handoff.training_call import File
-from meshplan.launch_files.config_format import Given
 from meshplan.launch_files.options import Change
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
@@ -34,10 +32,6 @@ class Check:
     unmodelled: tuple[str, ...]  # options that may change time or memory, and that the estimate ignores
     undecided_by: tuple[str, ...]  # those of them that could change the verdict, and parts that were not seen
     notes: tuple[str, ...]
-
-
-def check_launch(path: Path, given: Given | None = None, profile: Profile | None = None) -> Check:
-    return check_and_fix(read_launch(path, given or Given()), profile)[0]
 
 
 def check_and_fix(launch: Launch, profile: Profile | None = None) -> tuple[Check, dict[File, str]]:

@@ -1,0 +1,23 @@
+base_config: base.yml
+decoder_block: llama2
+base_num_decoder_layers: 80
+base_emb_dim: 8192
+base_mlp_dim: 28672
+base_num_query_heads: 64
+base_num_kv_heads: 8
+head_dim: 128
+vocab_size: 128256
+mlp_activations: [silu, linear]
+logits_via_embedding: false
+max_target_length: 8192
+ici_fsdp_parallelism: 64
+ici_tensor_parallelism: 4
+dcn_data_parallelism: 1
+per_device_batch_size: 0.25
+gradient_accumulation_steps: 8
+remat_policy: minimal_with_context
+dtype: bfloat16
+grad_dtype: float32
+hardware: tpu
+attention: flash
+enable_dropout: false

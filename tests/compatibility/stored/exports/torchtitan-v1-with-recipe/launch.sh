@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# For torchtitan 0.3.0. Run it on each of 32 nodes; its arguments go to the trainer.
+#
+# Supply these as environment variables:
+#   TOKENIZER: a folder with a Hugging Face tokenizer (default: ./assets/hf)
+#   DATASET: a data set that torchtitan knows (default: c4)
+#   MASTER_ADDR: the first node's address, on every node
+#   STEPS: optimizer steps to run (default: 100)
+#
+# As well as torchtitan, install torch 2.14, torchao.
+# Set these yourself, as a job lacks them: learning rate, RoPE base, activation, router scoring.
+#
+# The next line tells `meshplan check` what the options cannot.
+# meshplan: {"version": 1, "cluster": {"hardware": "h100"}, "model": {"name": "llama-3-70b", "family": "llama", "mixers": null, "feed_forwards": null}, "stack": {"attention": null}, "recipe": {"optimizer": null, "master_weights": null, "optimizer_state": null, "gradients": null, "gradient_traffic": null, "fp8_weights": null, "loss_parallel": null, "cuda_graphs": null, "cp_exchange": null, "offload": null}}
+set -eo pipefail
+
+HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
+
+[ -n "${MASTER_ADDR:-}" ] || echo "MASTER_ADDR is unset: taking this for the first node." >&2
+MASTER_ADDR="${MASTER_ADDR:-$(hostname)}"
+export PYTHONPATH="$HERE${PYTHONPATH:+:$PYTHONPATH}"
+
+torchrun --nnodes 32 --nproc_per_node 8 --rdzv_backend c10d --rdzv_endpoint "$MASTER_ADDR":"${MASTER_PORT:-29500}" \
+  -m torchtitan.train --module planned_model --config planned \
+  --training.seq_len 8192 \
+  --training.mixed_precision_param bfloat16 \
+  --training.dtype float32 \
+  --optimizer.implementation fused \
+  --parallelism.spmd_backend partial_dtensor \
+  --parallelism.data_parallel_replicate_degree 1 \
+  --parallelism.data_parallel_shard_degree 128 \
+  --parallelism.fsdp_reshard_after_forward default \
+  --parallelism.tensor_parallel_degree 2 \
+  --parallelism.context_parallel_degree 1 \
+  --parallelism.pipeline_parallel_degree 1 \
+  --parallelism.expert_parallel_degree 1 \
+  --training.global_batch_size 512 \
+  --training.local_batch_size 4 \
+  --compile.enable_async_tensor_parallel \
+  --compile.enable \
+  --compile.components model,loss \
+  --metrics.log_freq 1 \
+  --hf_assets_path "${TOKENIZER:-./assets/hf}" --dataloader.dataset "${DATASET:-c4}" \
+  --training.steps "${STEPS:-100}" "$@" \
+  activation-checkpoint:full
