@@ -27,7 +27,7 @@ def combine(leaf: Callable[..., Column], *tables: Table) -> Table:
 
 
 def stack(rows: Sequence[Table], index: Array) -> Table:
-    """One table from distinct rows; `index` says which row each job has."""
+    """Merge the distinct `rows` into one table of all jobs. `index` says which row each job has."""
     if len(rows) == 1:
         return rows[0]
     return combine(lambda *values: np.array(values)[index], *rows)
@@ -44,7 +44,10 @@ def take(table: Table, index: Array) -> Table:
 
 
 def any_job(condition: Column) -> bool:
-    """Whether any job needs a term. It may only skip work, as no price may depend on the other jobs."""
+    """Whether the condition holds for any job of the table.
+
+    Use it only to skip a term that would be zero: a job's price must not depend on the other jobs.
+    """
     return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
 
 
@@ -53,11 +56,12 @@ def maximum(*columns: Column) -> Column:
 
 
 def plus(one: Column, other: Column) -> Column:
-    """`one + other`, but quick for a plain zero. Adding those would take half of a search's time."""
+    """`one + other`, skipping a scalar zero. Adding those zeros would take half of a search's time."""
     return other if _is_zero(one) else one if _is_zero(other) else np.add(one, other, dtype=float)
 
 
 def times(one: Column, other: Column) -> Column:
+    """`one * other`, but a scalar zero stays a scalar, so that `plus` can skip it."""
     return 0.0 if _is_zero(one) or _is_zero(other) else one * other
 
 

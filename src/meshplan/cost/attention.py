@@ -1,4 +1,4 @@
-"""Attention and the other token mixers, besides their matmuls."""
+"""Attention and the other token mixers, apart from their projections, which are ordinary matmuls."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,8 @@ from meshplan.spec.runtime import FLASH1, FLASH2, FLASH3, NAIVE
 
 AMPERE_FLOPS, HOPPER_FLOPS, V5P_FLOPS = 312e12, 989e12, 459e12  # the chips that the kernels were written for
 _HOPPER_ATTENTION_FLOPS = 600e12  # the speed at which softmax_width and attention_edge are stated
-_SCORES_AGAIN = 1.25  # a flash kernel's backward pass has five matmuls, of which four count as FLOPs
+# Flash's backward pass recomputes the scores, so it has five matmuls where the FLOP count has four.
+_SCORES_AGAIN = 1.25
 
 
 def attention_operations(jobs: Jobs, recomputed: Recomputed) -> Iterator[Operation]:
@@ -38,34 +39,35 @@ def attention_seconds(jobs: Jobs, k: Constants, attention: Attention) -> Passes:
 
 
 def _scan(jobs: Jobs, k: Constants, tokens: Column) -> Column:
-    """Linear attention and state spaces. The state moves along a sequence in order, however few heads."""
+    """Seconds of the recurrence in linear attention or Mamba.
+
+    It steps through the sequence in order, and that part of its time does not shrink with fewer heads.
+    """
     mixing = jobs.model.mixing
-    against_hopper = jobs.machine.bf16_flops / HOPPER_FLOPS
-    # A scan is not bound by matmuls, so it gains little from a faster chip. A slower one keeps its share.
-    rate = (
-        HOPPER_FLOPS * k["scan_efficiency"] * np.minimum(against_hopper, against_hopper ** k["scan_growth"])
-    )
-    in_order = (mixing.scan_flops > 0) * (1 - mixing.softmax_share) * jobs.seq_len / jobs.layout.cp
-    return tokens * mixing.scan_flops / rate + in_order * k["scan_step"]
+    peak_ratio = jobs.machine.bf16_flops / HOPPER_FLOPS
+    # A scan gains little from a chip faster than an H100. On a slower chip it slows in proportion.
+    rate = HOPPER_FLOPS * k["scan_efficiency"] * np.minimum(peak_ratio, peak_ratio ** k["scan_growth"])
+    serial_steps = (mixing.scan_flops > 0) * (1 - mixing.softmax_share) * jobs.seq_len / jobs.layout.cp
+    return tokens * mixing.scan_flops / rate + serial_steps * k["scan_step"]
 
 
 def _flash_kernel(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     """The flash kernel's generation, and the share of the peak that it reaches."""
     machine = jobs.machine
-    # AMD's own kernels are written for its chips, whatever generation they are named after. Torch's are not.
+    # AMD's own kernels are tuned for its chips, so they count as the newest. Torch's stock kernels are not.
     stock = machine.amd & jobs.runtime.fsdp2 & (jobs.runtime.attention_kernel < FLASH3)
     kernel = np.where(machine.amd & np.logical_not(stock), FLASH3, jobs.runtime.attention_kernel)
-    at_home = np.where(
+    native_efficiency = np.where(
         kernel == FLASH1,
         k["flash1_efficiency"],
         np.where(kernel == FLASH2, k["flash2_efficiency"], k["flash3_efficiency"]),
     )
-    # On a later chip a kernel gains less than the peak does: softmax and old instructions hold it back.
-    newer = np.maximum(machine.bf16_flops / np.where(kernel == FLASH3, HOPPER_FLOPS, AMPERE_FLOPS), 1.0)
+    # On a newer chip a kernel speeds up less than the peak does, as softmax and old instructions limit it.
+    peak_ratio = np.maximum(machine.bf16_flops / np.where(kernel == FLASH3, HOPPER_FLOPS, AMPERE_FLOPS), 1.0)
     lag: Column = np.where(kernel == FLASH3, k["softmax_lag"], k["old_kernel_lag"])
     on_gpu = (
-        at_home
-        * newer**-lag
+        native_efficiency
+        * peak_ratio**-lag
         * np.where(stock, k["amd_stock_attention"], np.where(machine.amd, k["amd_attention"], 1.0))
         * np.minimum(machine.bf16_efficiency / 0.75, 1.0)
     )
@@ -74,6 +76,7 @@ def _flash_kernel(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
 
 
 def _flash(jobs: Jobs, k: Constants, queries: Column) -> Column:
+    """Seconds of a flash kernel's forward pass."""
     mixing, machine = jobs.model.mixing, jobs.machine
     kernel, efficiency = _flash_kernel(jobs, k)
 
@@ -84,18 +87,18 @@ def _flash(jobs: Jobs, k: Constants, queries: Column) -> Column:
         )
 
     rate = machine.bf16_flops * efficiency
-    # Softmax and edges are counted in matmul FLOPs, so they weigh more where matmuls are faster.
-    other_work = np.where(machine.torus, 1.0, np.sqrt(rate / _HOPPER_ATTENTION_FLOPS))
+    # Softmax and masked keys are counted as matmul FLOPs, so a faster kernel counts more of them.
+    overhead_scale = np.where(machine.torus, 1.0, np.sqrt(rate / _HOPPER_ATTENTION_FLOPS))
     # The efficiencies are for heads of 128; softmax costs the same whatever their width.
-    softmax = k["softmax_width"] * other_work
+    softmax = k["softmax_width"] * overhead_scale
     per_key = 2 * (width(mixing.qk_dim) + width(mixing.v_dim) + softmax) * 256 / (256 + softmax)
-    # Blocks on the mask's edge are computed whole, and each ring step has edges of its own.
-    edge = np.where(machine.torus, k["tpu_attention_edge"], k["attention_edge"] * other_work)
+    # Blocks that the mask cuts through are computed whole, and each step of ring attention adds more.
+    edge = np.where(machine.torus, k["tpu_attention_edge"], k["attention_edge"] * overhead_scale)
     ring_steps = (jobs.layout.cp - 1) * np.logical_not(jobs.recipe.has("cp_exchange", "all-to-all"))
     keys = mixing.keys + edge * (1 + k["ring_edge"] * ring_steps)
     rate = rate * np.where(jobs.recipe.fp8_attention, k["fp8_attention_speedup"], 1.0)
-    busy = queries + k["attention_idle_waves"] * machine.cores * 128
-    return busy * keys * per_key / (rate * clock(jobs, k)) + k["attention_start"]
+    padded_queries = queries + k["attention_idle_waves"] * machine.cores * 128
+    return padded_queries * keys * per_key / (rate * clock(jobs, k)) + k["attention_start"]
 
 
 def _naive(jobs: Jobs, k: Constants, queries: Column) -> tuple[Column, Column]:

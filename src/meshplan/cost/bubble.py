@@ -1,11 +1,12 @@
-"""The pipeline bubble: closed forms of what the simulator finds for even stages, over arrays.
+"""The pipeline bubble: formulas, over arrays, for the idle time that the simulator finds for equal stages.
 
-A step lasts as long as its longest chain of dependent work, so each form is the longest of a few chains.
-They are within 2% of the simulated step while a hop takes at most a tenth of a chunk's forward pass and,
-for the three schedules that defer weight gradients, while W <= F <= 1.1 B. GPipe and 1F1B are exact always.
+A step lasts as long as its longest chain of dependent work, so each formula is the longest of a few chains.
 
 p, v and m are pp, vpp and microbatches. f, b and w are the seconds of a forward pass, of the input's gradient
 and of the weights' gradient. h is a hop: one send between neighbouring stages.
+
+GPipe and 1F1B are always exact. The others are within 2% of the simulated step while a hop takes at most a
+tenth of a chunk's forward pass and, for the three that defer weight gradients, while w <= f <= 1.1 b.
 """
 
 import numpy as np
@@ -24,8 +25,10 @@ def idle_time(
     backward_weight_s: ArrayLike,
     hop_s: ArrayLike = 0.0,
 ) -> Array:
-    """Seconds for which a rank waits in a step. The times given are for one microbatch, over all its
-    chunks."""
+    """Seconds for which a rank waits in a step.
+
+    The times given are for one microbatch, summed over all of the rank's chunks.
+    """
     kind, *columns = map(
         np.asarray, (schedule, pp, vpp, microbatches, forward_s, backward_input_s, backward_weight_s, hop_s)
     )
@@ -45,7 +48,7 @@ def _stalls(p: Array, count: Array) -> Array:
 
 
 def round_size(p: Array, m: Array) -> Array:
-    """An interleaved schedule sends microbatches through all its chunks in rounds of about pp each."""
+    """Microbatches in a round, about pp. A round goes through all of a rank's chunks before the next."""
     return np.asarray(m / np.maximum(np.floor(m / p), 1))
 
 
@@ -58,8 +61,8 @@ def _one_forward_one_backward(
     """
     fill, later_chunks, group = p - 1, v - 1, round_size(p, m)
     # In a first or last round of at most pp microbatches, no other work is left to hide the hops.
-    bare_rounds = 1.0 * (group <= p) + (group < p + 1)
-    hops = 2 * (fill + _stalls(p, m) * ((v == 1) & (kind != GPIPE))) + later_chunks * p * bare_rounds
+    exposed_rounds = 1.0 * (group <= p) + (group < p + 1)
+    hops = 2 * (fill + _stalls(p, m) * ((v == 1) & (kind != GPIPE))) + later_chunks * p * exposed_rounds
     return np.asarray((fill + later_chunks * np.maximum(p - m, 0)) * (f + b + w) / v + hops * h * (p > 1))
 
 

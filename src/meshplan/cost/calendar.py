@@ -20,7 +20,8 @@ from meshplan.spec.quantity import parse_quantity
 DAY_S = 86400
 LLAMA_3_MTBF_HOURS = round(16384 * 54 * 24 / 419)  # 419 unplanned stops in 54 days on 16,384 GPUs
 ASSUMED_H100_PRICE = 2.5
-_HOPELESS = 30  # mean times between failures that one restart and interval may span
+# Give up if a restart and one checkpoint interval take this many times the mean time between failures.
+_HOPELESS = 30
 
 _Number = Annotated[float, BeforeValidator(parse_quantity)]
 
@@ -59,7 +60,7 @@ def checkpoint_interval_s(chips: int, reliability: Reliability) -> float:
         return reliability.checkpoint_every_minutes * 60
     mtbf = _cluster_mtbf_s(chips, reliability)
     low, high = 0.0, 1.0
-    for _ in range(60):  # x = T/M solves -ln(1 - x) - x = C/M
+    for _ in range(60):  # bisection for the best x = T/M, which solves -ln(1 - x) - x = C/M
         middle = (low + high) / 2
         if middle < 1 and -math.log1p(-middle) - middle < reliability.checkpoint_seconds / mtbf:
             low = middle

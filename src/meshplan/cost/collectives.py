@@ -1,7 +1,10 @@
-"""Seconds that a group of ranks spends in a collective, from where its ranks sit.
+"""Seconds that a group of ranks spends in a collective, given where its ranks sit.
 
-Ranks are numbered with tp fastest, then cp, dp and pp; experts use etp, ep, then their own dp.
-A group is `size` ranks that lie `stride` apart. All groups of a kind communicate at once.
+Ranks are numbered with tp varying fastest, then cp, dp and pp; experts use etp, ep, then their own dp. A
+group is `size` ranks that lie `stride` apart. All groups of a kind communicate at once.
+
+A domain is the chips that fast links join: a node, an NVLink rack or a TPU slice. "Inside" and "scale-up"
+mean those links. "Outside" and "scale-out" mean the network between domains.
 """
 
 from dataclasses import dataclass
@@ -19,12 +22,14 @@ class Span:
     """How a group of `size` ranks lies over nodes, NVLink domains or slices."""
 
     size: Column
-    inside: Column  # members on one fast fabric
+    inside: Column  # members in each domain
     domains: Column
 
 
 @dataclass(frozen=True)
 class Route:
+    """A collective's cost: seconds for each byte, and seconds for each call."""
+
     per_byte: Column
     latency: Column
 
@@ -34,14 +39,14 @@ class Route:
 
 def span_of(machine: Machine, size: Column, stride: Column) -> Span:
     domains = np.ceil(size / np.maximum(np.floor(machine.domain / stride), 1))
-    # Groups of three in nodes of eight: some straddle two nodes, and all wait for those.
+    # A group that does not divide a node, such as 3 in 8, sometimes straddles two, and all wait for it.
     straddles = (machine.domain % (size * stride) > 0) & (machine.chips > machine.domain) & (size > 1)
     domains = np.where(straddles & (machine.domain <= LARGEST_HOST) & (domains == 1), 2.0, domains)
     return Span(size, size / domains, domains)
 
 
 def _torus_axes(machine: Machine, span: Span) -> Column:
-    """A group takes the share of the torus's axes that its size has of the slice."""
+    """How many axes a group can use: all if it fills the slice, and half if it has the square root."""
     return np.maximum(machine.axes * np.log(span.inside) / np.log(np.maximum(machine.domain, 2)), 1.0)
 
 
@@ -73,7 +78,7 @@ def all_gather_route(machine: Machine, k: Constants, span: Span) -> Route:
     """An all-gather or a reduce-scatter, per byte of the whole array. An all-reduce is one of each."""
     ring = (span.size - 1) / span.size
     inside = ring * (span.inside > 1) / (scale_up_rate(machine, k, span) * k["measured_inside_gather"])
-    # A GPU ring carries every shard across each node's edge; a torus reduces within the slice first.
+    # On GPUs every shard crosses the network. TPUs reduce within the slice first, so fewer bytes cross.
     crossing = np.where(machine.torus, (span.domains - 1) / span.domains, ring * (span.domains > 1))
     outside = crossing / (span.inside * scale_out_rate(machine, k, span) * k["measured_outside_gather"])
     return Route(np.maximum(inside, outside), _latency(machine, k, span))
@@ -94,12 +99,14 @@ def all_to_all_route(machine: Machine, k: Constants, span: Span) -> Route:
 
 
 def forwarding_route(machine: Machine, k: Constants, span: Span, copies: Column) -> Route:
-    """An all-to-all of `copies` of each token, in which only one copy travels to each node and to each rank.
+    """The all-to-all of DeepEP and HybridEP, for tokens that each go to `copies` experts.
 
-    A copy that crosses the network is then forwarded within the node, so the two links overlap only in part.
+    A token is sent only once to each node and to each rank. After it has crossed the network it is forwarded
+    within the node, so the two links overlap only in part.
     """
 
     def sent(places: Column) -> Column:
+        """The share of the copies that must travel, if each goes to one of `places` at random."""
         reached = places * (1 - (1 - 1 / places) ** copies)
         return reached * (places - 1) / places / np.maximum(copies, 1)
 
@@ -125,8 +132,8 @@ def send_route(machine: Machine, k: Constants, stride: Column, size: Column) -> 
 
 
 def exposed(traffic: Column, window: Column, share: Column) -> Column:
-    """What is left of `traffic` seconds when up to `share` of it can hide behind `window` seconds of work.
+    """The seconds of `traffic` that stay exposed when it overlaps with `window` seconds of computation.
 
-    The two never line up perfectly, so their minimum is a smooth one.
+    The hidden part is `share` times a smooth minimum of the two, as they never line up perfectly.
     """
     return traffic - share * traffic * window / np.sqrt(traffic * traffic + window * window + 1e-30)

@@ -19,7 +19,7 @@ def key_value_bytes(jobs: Jobs) -> Column:
 
 
 def _swapped_bytes(jobs: Jobs) -> Column:
-    """Ulysses trades the sequence split for a head split, on queries, keys, values and the output."""
+    """Bytes of Ulysses' all-to-alls, which turn a split by sequence into a split by head, and back."""
     mixing, layout = jobs.model.mixing, jobs.layout
     heads = mixing.heads / layout.tp + np.maximum(mixing.kv_heads / layout.tp, layout.cp)
     return jobs.tokens * heads * (mixing.qk_dim + mixing.v_dim) * jobs.machine.element_bytes
@@ -30,27 +30,30 @@ def _uses(jobs: Jobs, exchange: str) -> Column:
 
 
 def cp_operations(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:
-    machine, cp, tp, again = jobs.machine, jobs.layout.cp, jobs.layout.tp, recomputed.attention
+    machine, cp, tp, redone = jobs.machine, jobs.layout.cp, jobs.layout.tp, recomputed.attention
     span = span_of(machine, cp, tp)
     if any_job(ring := _uses(jobs, "ring")):  # on the way back, gradients travel with the keys and values
         sent = key_value_bytes(jobs) * (1 - 1 / cp)
         route = send_route(machine, k, tp, cp)
-        yield Collective(Passes(1.0, 2.0, recomputed=again) * ring, "cp", "send_recv", sent, route, cp - 1)
+        yield Collective(Passes(1.0, 2.0, recomputed=redone) * ring, "cp", "send_recv", sent, route, cp - 1)
     if any_job(gathers := _uses(jobs, "all-gather")):
         size, route = key_value_bytes(jobs), all_gather_route(machine, k, span)
         runs = Passes(
-            1.0, np.logical_not(jobs.runtime.keeps_gathered_input), recomputed=again + recomputed.alternate
+            1.0, np.logical_not(jobs.runtime.keeps_gathered_input), recomputed=redone + recomputed.alternate
         )
         yield Collective(runs * gathers, "cp", "all_gather", size, route)
         yield Collective(Passes(backward=gathers), "cp", "reduce_scatter", size, route)
-    if any_job(swaps := _uses(jobs, "all-to-all")):
-        runs = Passes(1.0, 1.0, recomputed=again) * swaps
+    if any_job(ulysses := _uses(jobs, "all-to-all")):
+        runs = Passes(1.0, 1.0, recomputed=redone) * ulysses
         route = all_to_all_route(machine, k, span)
         yield Collective(runs, "cp", "all_to_all", _swapped_bytes(jobs), route, 4.0)
 
 
 def cp_saved_bytes(jobs: Jobs) -> Column:
-    """What attention saves besides: the other ranks' keys and values, or its output in both splits."""
+    """Extra bytes that attention saves under cp.
+
+    These are the other ranks' keys and values, or under Ulysses a second copy of its output.
+    """
     mixing, layout = jobs.model.mixing, jobs.layout
     keeps = _uses(jobs, "all-gather") & jobs.runtime.keeps_gathered_input
     output = jobs.tokens * mixing.heads * mixing.v_dim / layout.tp * jobs.machine.element_bytes
@@ -58,7 +61,7 @@ def cp_saved_bytes(jobs: Jobs) -> Column:
 
 
 def exposed_cp(jobs: Jobs, k: Constants, traffic: Passes, attention: Passes) -> Passes:
-    """A ring hides behind attention. Ranks that gather wait for whichever has most of the causal triangle."""
+    """A ring overlaps with attention. After an all-gather, all wait for the rank with most unmasked keys."""
     share = _uses(jobs, "ring") * k["cp_overlap"]
     forward = exposed(traffic.forward, attention.forward, share)
     recomputed = traffic.recomputed * (forward / np.maximum(traffic.forward, 1e-30))

@@ -23,20 +23,21 @@ _SCALARS = 8.0  # bytes of the loss and of the gradient's norm
 
 @dataclass(frozen=True)
 class StateOperations:
-    """Grouped by how often they run. An operation can overlap the pass that it is listed under.
+    """Operations on weights and gradients, grouped by how often they run.
 
-    The all-reduce over replicas comes last, so it is listed under `weight`.
+    Each can overlap the pass that its `runs` list it under. The all-reduce over replicas comes last, so it is
+    listed under `weight`.
     """
 
     each_microbatch: list[Operation] = field(default_factory=list)
     once: list[Operation] = field(default_factory=list)
-    update: list[Operation] = field(default_factory=list)  # nothing hides these
-    refetch: list[Operation] = field(default_factory=list)  # these run `refetch_count` times
-    refetch_ends: list[Operation] = field(default_factory=list)  # and these `ends_refetch_count` times
+    update: list[Operation] = field(default_factory=list)  # at the optimizer step; never overlapped
+    refetch: list[Operation] = field(default_factory=list)  # all-gathers of layers, `refetch_count` times
+    refetch_ends: list[Operation] = field(default_factory=list)  # the same for the embedding and the head
 
 
 def _add(operations: StateOperations, each: Column, operation: Collective | HostTransfer) -> None:
-    """Add an operation that runs for every microbatch where `each`, and elsewhere once a step."""
+    """Add an operation that runs for every microbatch in jobs where `each` holds, and else once a step."""
     for listed, chosen in ((operations.each_microbatch, each), (operations.once, np.logical_not(each))):
         if any_job(chosen) and any_job(operation.runs.total):
             listed.append(replace(operation, runs=operation.runs * chosen))
@@ -52,8 +53,10 @@ def _add_group_traffic(
     head: Params,
     calls: Column,
 ) -> None:
-    """Add the all-gathers and reductions of one group's `params`. The `head` stays gathered between
-    passes."""
+    """Add the all-gathers and reductions of one group's `params`.
+
+    `head` is the part of them that stays gathered from the forward to the backward pass.
+    """
     layout, runtime = jobs.layout, jobs.runtime
     weights, gradients = state.total("gathered", params), state.total("wire", params)
     route = all_gather_route(jobs.machine, k, group.shards)
@@ -66,14 +69,20 @@ def _add_group_traffic(
     each_pass = regathers(jobs)
     always_syncs = runtime.syncs_each_microbatch & (layout.pp == 1)
     _add(operations, each_pass | always_syncs, collective(Passes(forward=gathers), "all_gather", weights))
-    freed = weights - state.total("gathered", head)
-    _add(operations, True, collective(Passes(backward=gathers & each_pass), "all_gather", freed))
+    regathered = weights - state.total("gathered", head)
+    _add(operations, True, collective(Passes(backward=gathers & each_pass), "all_gather", regathered))
 
     reduces_each = reduces_every_microbatch(jobs) | always_syncs
-    whole = layout.zero <= runtime.all_reduces_up_to
-    _add(operations, reduces_each, collective(Passes(backward=has_peers & whole), "all_reduce", gradients))
+    all_reduces = layout.zero <= runtime.all_reduces_up_to
     _add(
-        operations, reduces_each, collective(Passes(backward=has_peers & ~whole), "reduce_scatter", gradients)
+        operations,
+        reduces_each,
+        collective(Passes(backward=has_peers & all_reduces), "all_reduce", gradients),
+    )
+    _add(
+        operations,
+        reduces_each,
+        collective(Passes(backward=has_peers & ~all_reduces), "reduce_scatter", gradients),
     )
     if any_job(replicated := group.replicas.size > 1):
         shard = collective(Passes(weight=replicated), "all_reduce", gradients / group.shards.size)
@@ -95,10 +104,11 @@ def _add_group_traffic(
 
 
 def refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
-    """How often the average chunk is gathered again, where a rank has more chunks than torch keeps.
+    """How many extra times a step all-gathers the average chunk, in torch's pipelines.
 
-    In each round of microbatches a rank runs its chunks first to last, and then last to first. Only the three
-    nearest to each change of direction are still gathered when they are needed again.
+    Torch keeps only three chunks gathered. In each round of microbatches a rank runs its chunks first to
+    last, and then last to first, so only the three nearest to each change of direction are still gathered
+    when they are needed again.
     """
     layout = jobs.layout
     rounds = np.maximum(np.floor(jobs.microbatches / jobs.layout.pp), 1)
@@ -121,12 +131,13 @@ def ends_refetch_count(jobs: Jobs, rank: Column = 0) -> Column:
 def _add_shared_weight_traffic(
     jobs: Jobs, k: Constants, footprint: Footprint, state: State, stage: Stage, operations: StateOperations
 ) -> None:
-    """Gradients of the weights that several tensor-parallel ranks, or both ends of a pipeline, hold."""
+    """Sum the gradients of weights that are replicated over tp, or tied across a pipeline's two ends."""
     model, layout, trained = jobs.model, jobs.layout, jobs.trains_weights
     if any_job(split := (layout.tp > 1) & trained):
         counts = part_counts(jobs, stage.layers, stage.leading)
         each = reduces_every_microbatch(jobs)
-        # With sp, every replicated weight sees different tokens on each rank. Without, only q/k norms do.
+        # With sp, each rank applies the replicated weights to different tokens, so all their gradients need
+        # summing. Without sp, only those of the query and key norms do.
         whole = sum(count * part.whole_params for part, count in zip(model.parts, counts, strict=True))
         norms = counts[0] * (model.mixer.normed > 0) * 2 * model.mixing.qk_dim
         params = np.where(layout.sp, whole + stage.has_head * model.output_params, norms)
@@ -146,7 +157,8 @@ def _add_offload_traffic(jobs: Jobs, state: State, params: Params, operations: S
     gradients = state.total("host_gradients", params)
     _add(operations, regathers(jobs), HostTransfer(Passes(1.0, regathers(jobs)), weights))
     operations.each_microbatch.append(HostTransfer(Passes(backward=1.0), gradients))
-    # The host's update needs the gradients, and returns the weights. A compiler fetches the state instead.
+    # An update on the host takes the gradients there and brings the weights back. XLA instead brings the
+    # optimizer's state to the chip, and back again.
     updated = state.total("updated", params) * jobs.machine.element_bytes * offloads(jobs, "optimizer")
     exchanged = updated * (gradients == 0) + updated * ~offloads(jobs, "weights")
     streamed = 2 * state.total("host_optimizer", params)
@@ -156,6 +168,7 @@ def _add_offload_traffic(jobs: Jobs, state: State, params: Params, operations: S
 
 
 def _update(jobs: Jobs, k: Constants, state: State, stage: Stage, params: Params) -> Iterator[Operation]:
+    """The optimizer step on the chip."""
     on_chip = jobs.runtime.whole_graph | ~offloads(jobs, "optimizer")
     touched = (
         state.total("optimizer", params)

@@ -1,4 +1,4 @@
-"""A model reduced to the few numbers that its cost follows from, so that models can share a table."""
+"""A model reduced to the few numbers that set its cost, so that one table can hold different models."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,8 +24,8 @@ class Weight:
     column: Column = False
     row: Column = False
     routed: Column = False
-    uses: Column = 1.0  # rows that one token adds
-    count: Column = 0.0  # how many the average part has
+    uses: Column = 1.0  # rows of the matmul's input for each token, such as top_k for an expert
+    count: Column = 0.0  # how many such matrices the average part has
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class PartShape:
     per_layer: Column  # how many the average layer has
     weights: tuple[Weight, ...]
     adapters: tuple[Adapter, ...]  # one for each of LoRA's targets
-    split_params: Column
-    whole_params: Column
-    routed_params: Column
-    norms: Column  # over the whole residual stream
+    split_params: Column  # split by tp
+    whole_params: Column  # replicated on every tp rank
+    routed_params: Column  # of all the routed experts
+    norms: Column  # how many norms are as wide as the residual stream
     wide_qk_norms: Column  # those of `norms` that are over the queries or the keys
-    normed: Column  # queries and keys that have norms of their own
-    latent: Column  # outputs of replicated matmuls
+    normed: Column  # width of the queries and keys, if they have norms of their own
+    latent: Column  # outputs of matmuls that tp does not split, such as MLA's compressed vectors
     projected: Column  # outputs of column-split matmuls, and whatever else the part saves
     activated: Column  # inputs of row-split matmuls
     routed_projected: Column
@@ -66,12 +66,12 @@ class PartShape:
 class Mixing:
     """What the average token mixer does per token besides its projections: attention proper, or a scan."""
 
-    softmax_share: Column
+    softmax_share: Column  # the share of the mixers that are softmax attention; the rest are scans
     heads: Column
     kv_heads: Column
     qk_dim: Column
     v_dim: Column
-    keys: Column  # that a query meets, after causal and window masks
+    keys: Column  # how many keys the average query attends to, after causal and window masks
     scan_flops: Column  # linear attention and state spaces
 
 
@@ -83,13 +83,13 @@ class Dimensions:
     mtp_layers: Column
     hidden: Column
     vocab: Column
-    gated: Column
-    tied: Column
+    gated: Column  # the MLP has a gate, as in SwiGLU
+    tied: Column  # the head shares the embedding's matrix
     scales_norms_in_fp32: Column  # in Hugging Face's code for the family
     caps_logits: Column
     mixer: PartShape
     dense: PartShape
-    sparse: PartShape
+    sparse: PartShape  # the MoE block
     mixing: Mixing
     experts: Column
     top_k: Column
@@ -130,11 +130,13 @@ def _matrices_by_target(part: Part) -> Iterator[tuple[str, Tensor, int]]:
 
 def _adapters(parts: Counter[Part], model: Model) -> tuple[Adapter, ...]:
     sums = {target: [0.0] * 7 for target in LAYER_TARGETS}
-    followers = {target for fused in BY_FAMILY.get(model.family or "", {}).values() for target in fused[1:]}
+    merged_targets = {
+        target for fused in BY_FAMILY.get(model.family or "", {}).values() for target in fused[1:]
+    }
     for part, number in parts.items():
         for target, tensor, outputs in _matrices_by_target(part):
             inputs, plain = tensor.shape[-1], not tensor.experts
-            merged = plain and target in followers
+            merged = plain and target in merged_targets
             stacked = model.gated and target in ("gate", "up")
             added = (
                 *(plain, plain * inputs, plain * outputs, tensor.experts * (inputs + outputs)),
@@ -211,12 +213,12 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
     """`seq_len` is how far attention reaches: a document's length, where documents are masked."""
     blocks = model.blocks
     mixers: Counter[Part] = Counter()
-    forwards: Counter[Part] = Counter()
+    feed_forwards: Counter[Part] = Counter()
     for block, layers in model.block_counts:
-        for parts, part in ((mixers, block.mixer), (forwards, block.feed_forward)):
+        for parts, part in ((mixers, block.mixer), (feed_forwards, block.feed_forward)):
             if part:
                 parts[part] += layers
-    sparse = Counter({part: number for part, number in forwards.items() if part.routing})
+    sparse = Counter({part: number for part, number in feed_forwards.items() if part.routing})
     routing = next((part.routing for part in sparse), None) or Routing(1, 0, 0)
     first_sparse = next((i for i, block in enumerate(blocks) if block.feed_forward in sparse), 0)
     embedding = model.vocab * model.hidden
@@ -234,7 +236,7 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
         scales_norms_in_fp32=(model.family or "").startswith(_FP32_NORM_FAMILIES),
         caps_logits=model.family in ("gemma2", "gemma4_text"),
         mixer=_part_shape(mixers, model),
-        dense=_part_shape(forwards - sparse, model),
+        dense=_part_shape(feed_forwards - sparse, model),
         sparse=_part_shape(sparse, model),
         mixing=_mixing(mixers, seq_len),
         experts=float(routing.experts),
@@ -250,7 +252,7 @@ def dimensions_of(model: Model, seq_len: int) -> Dimensions:
 
 
 def aligned(models: list[Dimensions]) -> list[Dimensions]:
-    """Pad the lists of weights with absent ones, so that all models have one structure."""
+    """Pad each model's list of weights with empty ones, so that all models can be stacked in one table."""
     if len(models) == 1:
         return models
     longest = [max(len(model.parts[kind].weights) for model in models) for kind in range(3)]

@@ -21,7 +21,7 @@ _TILE_TOKENS = 4096  # trl/kernels/chunked_logprob.py
 
 
 def _under_autocast(jobs: Jobs) -> Column:
-    """Whether what is trained is fp32 in the forward pass. FSDP and DeepSpeed give it 16-bit copies."""
+    """Whether the trained weights are fp32 and autocast casts them. FSDP and DeepSpeed use 16-bit copies."""
     return has_master(jobs) & ~jobs.recipe.has("sharded_by", "fsdp", "deepspeed")
 
 
@@ -36,12 +36,18 @@ def residual_element_bytes(jobs: Jobs) -> Column:
 
 
 def _copies_inputs(jobs: Jobs) -> Column:
-    """PEFT casts an adapter's input to fp32, and autocast casts it back. Its quantised layers skip that."""
+    """Whether each matmul saves its own cast copy of its input, instead of sharing one.
+
+    PEFT casts an adapter's input to fp32, and autocast casts it back. Its quantised layers skip that.
+    """
     return runs_in_fp32(jobs) | (_under_autocast(jobs) & ~is_quantised(jobs) & ~jobs.trains_weights)
 
 
 def _norm_bytes(jobs: Jobs, size: Column) -> Column:
-    """For each element of `size` bytes: the input in fp32, and the normalised one if the scale is trained."""
+    """Bytes that a norm saves for each element of its input, which has `size` bytes.
+
+    Unfused, that is the input in fp32, and also the normalised value if the norm's scale is trained.
+    """
     normalised = np.where(jobs.model.scales_norms_in_fp32, 4.0, size) * jobs.trains_weights
     unfused = 4.0 + normalised * jobs.model.gated  # ungated models have LayerNorm, which is one operator
     return np.where(jobs.recipe.fused_kernels, size, unfused)
@@ -57,21 +63,21 @@ def _saved_inputs(jobs: Jobs, part: PartShape, targets: tuple[str, ...], matrice
 
 def _expert_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     size, trained = jobs.machine.element_bytes, jobs.trains_weights
-    first, last = (trained | jobs.recipe.has("lora_targets", name) for name in ("up", "down"))
-    activations = 1.0 * last + (jobs.model.gated & ~jobs.recipe.fused_kernels)
+    trains_up, trains_down = (trained | jobs.recipe.has("lora_targets", name) for name in ("up", "down"))
+    activations = 1.0 * trains_down + (jobs.model.gated & ~jobs.recipe.fused_kernels)
     inner = (
         routed_tokens(jobs, k)
         / jobs.layout.etp
         * (part.routed_projected + part.routed_activated * activations)
     )
     # PEFT adds an adapter's product to the stacked weights, and autograd keeps that sum.
-    merged = (2.0 * first + last) / 3 * part.routed_params * (stacks_experts(jobs) & ~trained)
-    return (inner + routed_elements(jobs, k) * (1.0 + first + stacks_experts(jobs)) + merged) * size
+    merged = (2.0 * trains_up + trains_down) / 3 * part.routed_params * (stacks_experts(jobs) & ~trained)
+    return (inner + routed_elements(jobs, k) * (1.0 + trains_up + stacks_experts(jobs)) + merged) * size
 
 
 def saved_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     """What a part keeps for its backward pass, without recomputation."""
-    model, size, split = jobs.model, jobs.machine.element_bytes, jobs.tokens / jobs.layout.tp
+    model, size, tokens_over_tp = jobs.model, jobs.machine.element_bytes, jobs.tokens / jobs.layout.tp
     is_mixer, has_matrices = part is model.mixer, part.split_params > 0
     norms = _norm_bytes(jobs, residual_element_bytes(jobs)) * (part.norms - part.wide_qk_norms)
     inputs = _saved_inputs(
@@ -80,16 +86,16 @@ def saved_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     saved = jobs.tokens * (model.hidden * (norms + inputs * size) + 2 * part.latent * size)
     if any_job(jobs.recipe.lora_rank):
         saved = saved + jobs.tokens * jobs.recipe.lora_rank * adapters_of(jobs, part).count * size
-    last = _saved_inputs(jobs, part, OUTPUT_TARGETS, 1.0 * has_matrices)
+    output_copies = _saved_inputs(jobs, part, OUTPUT_TARGETS, 1.0 * has_matrices)
     if is_mixer:
         # Attention keeps its own output, which the last matmul shares unless an adapter copies it.
-        outputs = 1.0 + last * (_copies_inputs(jobs) & ~runs_in_fp32(jobs))
+        outputs = 1.0 + output_copies * (_copies_inputs(jobs) & ~runs_in_fp32(jobs))
         mixing = model.mixing
         scores = mixing.heads * jobs.seq_len * mixing.softmax_share * (jobs.runtime.attention_kernel == NAIVE)
         inner = (part.projected + part.activated * outputs) * size + part.normed * _norm_bytes(jobs, size)
-        return saved + split * (inner + scores * _SCORE_BYTES) + cp_saved_bytes(jobs)
-    activations = last + (model.gated & ~jobs.recipe.fused_kernels)
-    saved = saved + split * (part.projected + part.activated * activations) * size
+        return saved + tokens_over_tp * (inner + scores * _SCORE_BYTES) + cp_saved_bytes(jobs)
+    activations = output_copies + (model.gated & ~jobs.recipe.fused_kernels)
+    saved = saved + tokens_over_tp * (part.projected + part.activated * activations) * size
     return (
         saved + _expert_bytes(jobs, k, part) * (part.routed_params > 0)
         if any_job(part.routed_params)
@@ -98,14 +104,15 @@ def saved_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
 
 
 def backward_workspace(jobs: Jobs, k: Constants) -> Column:
-    """The most that a layer adds to what it has saved: in its feed-forward part, or in a last norm."""
+    """The most that a layer's backward pass adds to what it saved: in its MLP, or in a closing norm."""
     model, recipe, size = jobs.model, jobs.recipe, jobs.machine.element_bytes
     residual, eager = jobs.tokens * model.hidden, ~recipe.fused_kernels
     adapted = recipe.has("lora_targets", "down")
-    # Three gradients of the inner width take the place of the last matmul's input. Liger's are in place.
+    # Three gradients of the MLP's width replace the last matmul's saved input. Liger computes them in place.
     widths = np.where(eager & model.gated | adapted, 3.0 - (jobs.trains_weights | adapted), 1.0)
-    # An fp32 adapter peaks in the forward pass instead: its input in both types, the part's input and its
-    # output, and the embedding's output, which the model holds until the last layer is done.
+    # With an fp32 adapter the peak is in the forward pass instead. Alive then are the adapter's input in both
+    # types, the part's input and output, and the embedding's output, which is held until the last layer is
+    # done.
     casts = adapted & _copies_inputs(jobs) & ~runs_in_fp32(jobs)
     widths = np.where(casts, 3.0, widths)
     inner = jobs.tokens / jobs.layout.tp * np.maximum(model.dense.activated, model.sparse.activated) * widths
@@ -131,7 +138,10 @@ def head_gradient_bytes(jobs: Jobs) -> Column:
 
 
 def loss_bytes(jobs: Jobs, whole_loss: Column) -> Column:
-    """At the fullest point between the last layer and its backward pass. `whole_loss` is for whole logits."""
+    """The peak from the last layer's forward pass to its backward pass.
+
+    `whole_loss` is the peak of a loss that is not chunked.
+    """
     model, size, chunked = jobs.model, jobs.machine.element_bytes, jobs.recipe.has("loss", "chunked")
     residual, tile = jobs.tokens * model.hidden, jobs.runtime.loss_tile
     # A tile is worked on in place. Liger's chunks have about as many logits as the residual has elements.

@@ -1,4 +1,4 @@
-"""What the libraries around a Hugging Face model hold beyond, or short of, the plain count of its state."""
+"""Corrections to the memory of Hugging Face models, for what DDP, DeepSpeed and FSDP add or free early."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ from meshplan.cost.sharding import regathers
 from meshplan.cost.sharding_memory import COPIES
 from meshplan.spec.columns import FULL
 
-# Elements, by default: deepspeed/runtime/zero/config.py.
+# DeepSpeed's default sizes, in elements, from deepspeed/runtime/zero/config.py.
 _BUCKET, _LIVE_PARAMETERS, _SUB_GROUP = 5e8, 1e9, 1e9
 _EMBEDDING_GRADIENT, _BUCKETS = "the embedding's gradient", "communication buckets"
 
@@ -60,7 +60,7 @@ def _unsharded(rank: Rank, applies: Column) -> Iterator[Buffer]:
 def _under_deepspeed(rank: Rank, applies: Column) -> Iterator[Buffer]:
     jobs, zero, size = rank.jobs, rank.jobs.layout.zero, rank.jobs.machine.element_bytes
     bucket = applies * _BUCKET * jobs.recipe.pick("gradients", {"fp32": 4.0, "bf16": size})
-    # Stage 3 keeps one bucket. The earlier stages take two in turn, during the backward pass.
+    # ZeRO-3 always holds one bucket. ZeRO-1 and ZeRO-2 alternate between two, during the backward pass.
     yield Buffer(_BUCKETS, bucket * (zero == 3))
     yield Buffer(
         _BUCKETS, 2 * bucket * ((zero == 1) | (zero == 2)), (HEAD, TOP_LAYER, BOTTOM_LAYER, EMBEDDING)
@@ -68,6 +68,7 @@ def _under_deepspeed(rank: Rank, applies: Column) -> Iterator[Buffer]:
     # Weights that the backward pass will soon need again stay gathered.
     live = np.minimum(rank.whole("gathered"), _LIVE_PARAMETERS * size) - rank.embedding("gathered")
     yield Buffer(COPIES, (applies & (zero == 3)) * np.maximum(live, 0.0), (LOSS, HEAD))
+    # ZeRO-3 updates one sub-group of parameters at a time, so only that one has temporaries.
     updated = np.maximum(rank.whole("updated"), 1.0)
     later = np.maximum(1 - _SUB_GROUP / updated, 0.0) * rank.whole("update_workspace")
     yield Buffer("the optimizer's temporaries", -later * (applies & (zero == 3)), (UPDATE,))

@@ -16,9 +16,9 @@ _DEEPEP_NODE = 8  # DeepEP uses NVLink among this many ranks, even in a larger N
 
 
 def expert_load(jobs: Jobs, k: Constants) -> Column:
-    """Tokens on the fullest rank, against the mean. All wait for that rank, and it is the first to run out.
+    """The busiest rank's tokens, as a multiple of the mean. That rank sets both the time and the memory.
 
-    The fullest of n ranks lies about √(2 ln n) standard deviations above the mean.
+    The busiest of n ranks lies about √(2 ln n) standard deviations above the mean.
     """
     model, recipe = jobs.model, jobs.recipe
     spread = k["rank_load_spread"] * np.sqrt(2 * np.log(jobs.layout.ep))
@@ -28,7 +28,7 @@ def expert_load(jobs: Jobs, k: Constants) -> Column:
 
 
 def routed_tokens(jobs: Jobs, k: Constants) -> Column:
-    """Tokens that a rank's experts receive, each counted once however many experts it visits."""
+    """Tokens that a rank's experts receive, before multiplying by top_k."""
     return jobs.tokens * jobs.layout.etp / jobs.layout.tp * expert_load(jobs, k)
 
 
@@ -45,7 +45,10 @@ def gathered_token_bytes(jobs: Jobs) -> Column:
 
 
 def _redoes_output(jobs: Jobs) -> Column:
-    """Recomputation that stops early goes past the routed experts only to reach shared ones."""
+    """Whether recomputation repeats the collective that returns the experts' outputs.
+
+    If it stops once it has all that the backward pass needs, it gets that far only to reach shared experts.
+    """
     return np.logical_not(jobs.runtime.stops_recompute_early) | (jobs.model.sparse.split_params > 0)
 
 
@@ -54,19 +57,20 @@ def _dispatch(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Oper
     machine, layout, recipe = jobs.machine, jobs.layout, jobs.recipe
     received = routed_elements(jobs, k) * machine.element_bytes
     there_and_back = Passes(2.0, 2.0, recomputed=2 * recomputed.moe)
-    spread = layout.ep > 1
+    has_ep = layout.ep > 1
     gathers = Passes(1.0, 1.0, recomputed=recomputed.moe + recomputed.alternate)
     scatters = Passes(1.0, 1.0, recomputed=recomputed.moe * _redoes_output(jobs))
-    if any_job(plain := recipe.has("dispatcher", "alltoall")):
-        # Under expert tensor parallelism, torch pools the tokens first; others pool the copies afterwards.
+    if any_job(uses_all_to_all := recipe.has("dispatcher", "alltoall")):
+        # With etp, torch all-gathers the tokens before it dispatches them. Others all-gather after the
+        # dispatch.
         sent = np.where(jobs.runtime.fsdp2, received, received / layout.etp)
         route = all_to_all_route(machine, k, span_of(machine, layout.ep, layout.etp))
-        yield Collective(there_and_back * (plain & spread), "ep", "all_to_all", sent, route)
-        if any_job(pools := plain & (layout.etp > 1)):
-            pooled = np.where(jobs.runtime.fsdp2, jobs.residual_bytes / layout.tp * layout.etp, received)
+        yield Collective(there_and_back * (uses_all_to_all & has_ep), "ep", "all_to_all", sent, route)
+        if any_job(has_etp := uses_all_to_all & (layout.etp > 1)):
+            gathered = np.where(jobs.runtime.fsdp2, jobs.residual_bytes / layout.tp * layout.etp, received)
             route = all_gather_route(machine, k, span_of(machine, layout.etp, 1))
-            yield Collective(gathers * pools, "ep", "all_gather", pooled, route)
-            yield Collective(scatters * pools, "ep", "reduce_scatter", pooled, route)
+            yield Collective(gathers * has_etp, "ep", "all_gather", gathered, route)
+            yield Collective(scatters * has_etp, "ep", "reduce_scatter", gathered, route)
     group = layout.ep * layout.etp
     if any_job(fused := recipe.has("dispatcher", "deepep", "hybridep") & (group > 1)):
         node = np.where(
@@ -75,33 +79,33 @@ def _dispatch(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Oper
         span = span_of(replace(machine, domain=node), group, 1)
         route = forwarding_route(machine, k, span, jobs.model.top_k * layout.etp)
         yield Collective(there_and_back * fused, "ep", "all_to_all", received, route)
-    if any_job(to_all := recipe.has("dispatcher", "allgather") & (group > 1)):
+    if any_job(uses_all_gather := recipe.has("dispatcher", "allgather") & (group > 1)):
         size = gathered_token_bytes(jobs)
         route = all_gather_route(machine, k, span_of(machine, group, 1))
-        yield Collective(gathers * to_all, "ep", "all_gather", size, route)
-        yield Collective(scatters * to_all, "ep", "reduce_scatter", size, route)
+        yield Collective(gathers * uses_all_gather, "ep", "all_gather", size, route)
+        yield Collective(scatters * uses_all_gather, "ep", "reduce_scatter", size, route)
 
 
 def _routing(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:
     """Scoring tokens, sorting them by expert and back, and launching the experts."""
     recipe, runtime, size = jobs.recipe, jobs.runtime, jobs.machine.element_bytes
-    stock = np.where(runtime.fuses_routing, 1.0, k["stock_routing"])
-    again = recomputed.moe + recomputed.alternate
+    unfused_factor = np.where(runtime.fuses_routing, 1.0, k["stock_routing"])
+    redone = recomputed.moe + recomputed.alternate
     # The fused dispatchers sort as they send, where the others sort before and after.
     sorts = np.where(
         recipe.has("dispatcher", "deepep", "hybridep"), k["fused_permute_passes"], k["permute_passes"]
     )
-    moved = routed_elements(jobs, k) * size * sorts * stock + gathered_token_bytes(jobs)
-    yield MemoryPass(Passes(1.0, 1.5, recomputed=again), moved)
-    runs = Passes(1 / 3, 2 / 3, recomputed=again / 3)
+    moved = routed_elements(jobs, k) * size * sorts * unfused_factor + gathered_token_bytes(jobs)
+    yield MemoryPass(Passes(1.0, 1.5, recomputed=redone), moved)
+    runs = Passes(1 / 3, 2 / 3, recomputed=redone / 3)
     experts = jobs.model.experts / jobs.layout.ep
-    each = np.where(
+    kernels_per_expert = np.where(
         recipe.has("expert_kernels", "looped"),
         k["looped_kernels"],
         runtime.launches_each_expert * k["expert_kernels"],
     )
-    yield Launches(runs, k["moe_kernels"] * stock / 2)
-    yield Launches(runs, k["moe_kernels"] * stock / 2 + each * experts, dynamic=True)
+    yield Launches(runs, k["moe_kernels"] * unfused_factor / 2)
+    yield Launches(runs, k["moe_kernels"] * unfused_factor / 2 + kernels_per_expert * experts, dynamic=True)
 
 
 def expert_operations(jobs: Jobs, k: Constants, recomputed: Recomputed) -> Iterator[Operation]:

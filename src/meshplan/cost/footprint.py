@@ -44,17 +44,19 @@ class Layer:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The sizes on one chip from which its memory is added up."""
+
     leading: Layer  # a dense layer before the first with experts
     body: Layer  # the average of the rest
     inputs: Params  # before the first layer
     outputs: Params  # after the last
     embedding: Params  # the vocabulary × hidden matrix alone, of which `inputs` and `outputs` each have one
     offloaded_bytes: Column  # what a layer saves on the host
-    working_bytes: Column  # of the layer that is in its backward pass
+    working_bytes: Column  # the extra that a layer needs while it is in its backward pass
     deferred_bytes: Column  # gradients of a layer's matmul outputs, kept while its weight gradients wait
     loss_bytes: Column
     logit_bytes: Column
-    boundary_bytes: Column  # a layer's input: what a chip holds of the residual stream
+    boundary_bytes: Column  # a layer's input, that is, the chip's share of the residual stream
 
     def params_of(self, jobs: Jobs, stage: Stage) -> Params:
         tied = stage.has_embedding & stage.has_head & jobs.model.tied
@@ -101,13 +103,16 @@ def footprint_of(jobs: Jobs, k: Constants) -> Footprint:
 
     def layer_bytes(lead: float) -> tuple[Column, Column]:
         counted = list(zip(part_counts(jobs, 1.0, lead), saved, strict=True))
-        everything, kept = (sum(times(count, each[at]) for count, each in counted) for at in (0, 1))
-        return everything, np.maximum(kept + recomputed.layers * boundary, boundary)
+        without_recompute, kept = (sum(times(count, each[at]) for count, each in counted) for at in (0, 1))
+        return without_recompute, np.maximum(kept + recomputed.layers * boundary, boundary)
 
-    (everything, kept), (leading, body) = layer_bytes(0.0), layer_params(jobs)
+    (without_recompute, kept), (leading, body) = layer_bytes(0.0), layer_params(jobs)
     on_chip = 1 - offloaded
     working = (
-        everything - kept + backward_workspace(jobs, k, everything) + LAYERS_IN_TRANSIT * offloaded * kept
+        without_recompute
+        - kept
+        + backward_workspace(jobs, k, without_recompute)
+        + LAYERS_IN_TRANSIT * offloaded * kept
     )
     embedding = model.vocab * model.hidden / jobs.layout.tp
     loss, logits = loss_bytes(jobs, k)

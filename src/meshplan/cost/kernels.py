@@ -28,11 +28,11 @@ def matmul_rate(jobs: Jobs, k: Constants, *, quantised: bool) -> Column:
     machine = jobs.machine
     peak = machine.peak_flops if quantised else machine.bf16_flops
     best = machine.efficiency if quantised else machine.bf16_efficiency
-    affordable = k["gpu_sustained"] * machine.density ** -k["throttle_exponent"]
+    power_limited = k["gpu_sustained"] * machine.density ** -k["throttle_exponent"]
     if quantised:
-        affordable = affordable * np.where(machine.four_bit, k["fp4_affordable"], k["fp8_affordable"])
+        power_limited = power_limited * np.where(machine.four_bit, k["fp4_affordable"], k["fp8_affordable"])
         peak = peak * np.where(machine.scales_in_software, k["software_scaling_efficiency"], 1.0)
-    on_gpu = (best**-6.0 + affordable**-6.0) ** (-1 / 6)  # the smaller of the two, with a rounded corner
+    on_gpu = (best**-6.0 + power_limited**-6.0) ** (-1 / 6)  # a smooth minimum of the two
     return peak * np.where(machine.torus, best * k["tpu_sustained"], on_gpu) * clock(jobs, k)
 
 
@@ -52,7 +52,7 @@ class GemmTimer:
         self.grouped_efficiency = np.where(jobs.machine.torus, k["tpu_grouped_efficiency"], on_gpu)
 
     def seconds(self, gemm: Gemm) -> Column:
-        """A fixed start, then a roofline over whole tiles, with a part-filled last wave and a ramp."""
+        """A fixed start, plus a smooth maximum of arithmetic and memory traffic. See docs/model.md."""
         k, machine = self.k, self.jobs.machine
         rows, columns, depth = (padded(side, TILE) for side in (gemm.rows, gemm.columns, gemm.depth))
         rate: Column = np.where(gemm.quantised, self.low_rate, self.plain_rate)
@@ -63,7 +63,7 @@ class GemmTimer:
             ramp = ramp + grouped * k["grouped_ramp"]
         outputs = rows * columns
         math = (gemm.groups * outputs + self.idle_outputs) * (depth + ramp) * per_flop
-        # Operands are read again for each block of outputs that the cache can serve.
+        # The cache holds the operands of only one block of outputs, so each block reads its own from memory.
         operands = depth * np.maximum(rows + columns, outputs * (2 / k["cache_block"]))
         read = np.where(gemm.quantised, machine.operand_bytes, machine.element_bytes)
         traffic = (operands * read + outputs * gemm.output_bytes) * (gemm.groups * self.per_byte)

@@ -22,20 +22,21 @@ def _elementwise(jobs: Jobs, k: Constants, part: PartShape, recomputed: Recomput
     """Norms, residual adds, activations and rotary embeddings, with the casts and adapters beside them."""
     model, layout, runtime, size = jobs.model, jobs.layout, jobs.runtime, jobs.machine.element_bytes
     fused = np.where(runtime.whole_graph, k["whole_graph_traffic"], 1.0) * size
-    # LayerNorm and GELU are single kernels anyway. It is RMSNorm, rotary and gating that come apart.
+    # Ungated models have LayerNorm and GELU, which are single kernels anyway. Only RMSNorm, rotary embeddings
+    # and gating run as several kernels when unfused.
     is_eager = np.logical_not(jobs.recipe.fused_kernels) & model.gated
     unfused = fused * np.where(is_eager, k["eager_traffic"], 1.0)
-    again = recomputed.whole(jobs, part) + recomputed.alternate
+    redone = recomputed.whole(jobs, part) + recomputed.alternate
     residual = jobs.residual_tokens * (model.hidden * np.maximum(part.norms, 1) + part.latent)
     per_element = k["residual_passes"] * np.where(runtime.fuses_norms, fused, unfused)
     yield MemoryPass(Passes(1.0, 1.5, recomputed=recomputed.norms), residual * per_element)
     inner = jobs.tokens * (part.projected + part.activated) / layout.tp
-    inner_again = (
+    inner_redone = (
         recomputed.mla_up + recomputed.alternate
         if part is model.mixer
-        else np.maximum(recomputed.activation, again)
+        else np.maximum(recomputed.activation, redone)
     )
-    yield MemoryPass(Passes(1.0, 1.5, recomputed=inner_again), inner * (k["inner_passes"] * unfused))
+    yield MemoryPass(Passes(1.0, 1.5, recomputed=inner_redone), inner * (k["inner_passes"] * unfused))
     elements, params = residual + inner, part.split_params / layout.tp
     if any_job(part.routed_params):
         routed = routed_tokens(jobs, k) / layout.etp * (part.routed_projected + part.routed_activated)
@@ -44,28 +45,28 @@ def _elementwise(jobs: Jobs, k: Constants, part: PartShape, recomputed: Recomput
         elements = elements + routed + routed_elements(jobs, k) * (part.routed_params > 0)
         params = params + part.routed_params / (layout.ep * layout.etp)
     if any_job(
-        adds := np.logical_not(runtime.fuses_accumulation | runtime.whole_graph) & jobs.trains_weights
+        accumulates := np.logical_not(runtime.fuses_accumulation | runtime.whole_graph) & jobs.trains_weights
     ):
-        yield MemoryPass(Passes(weight=adds), params * k["accumulation_bytes"])
+        yield MemoryPass(Passes(weight=accumulates), params * k["accumulation_bytes"])
     # A gated block has about twice the operators of a plain one. Unfused, each is a kernel to launch.
-    stepwise = np.logical_not(jobs.recipe.fused_kernels) | runtime.calls_each_operator
-    kernels = np.where(stepwise, np.where(model.gated, k["eager_kernels"], k["ungated_eager_kernels"]), 1.0)
+    op_by_op = np.logical_not(jobs.recipe.fused_kernels) | runtime.calls_each_operator
+    kernels = np.where(op_by_op, np.where(model.gated, k["eager_kernels"], k["ungated_eager_kernels"]), 1.0)
     kernels = kernels + k["parallel_kernels"] * ((layout.tp > 1) + np.log2(layout.cp))
-    yield Launches(Passes(1 / 3, 2 / 3, recomputed=again / 3), kernels / 2)
+    yield Launches(Passes(1 / 3, 2 / 3, recomputed=redone / 3), kernels / 2)
     if any_job(jobs.machine.quantised):
-        yield from cast_operations(jobs, k, elements, params, again)
+        yield from cast_operations(jobs, k, elements, params, redone)
     if any_job(jobs.recipe.lora_rank):
-        yield from lora_operations(jobs, k, part, params, again)
+        yield from lora_operations(jobs, k, part, params, redone)
 
 
 def part_operations(jobs: Jobs, k: Constants) -> list[list[Operation]]:
-    """For each of the model's three kinds of part, the operations of one such part."""
+    """The operations of one token mixer, of one dense MLP and of one MoE block, in that order."""
     model, recomputed, route = jobs.model, recomputed_shares(jobs), tp_route(jobs, k)
 
-    def of(part: PartShape) -> Iterator[Operation]:
+    def operations_of(part: PartShape) -> Iterator[Operation]:
         for weight in part.weights:
-            again = recomputed.matmul(jobs, part, weight)
-            yield from matmul_operations(jobs, k, weight, recomputed=again, quantised=jobs.machine.quantised)
+            redone = recomputed.matmul(jobs, part, weight)
+            yield from matmul_operations(jobs, k, weight, recomputed=redone, quantised=jobs.machine.quantised)
         yield from _elementwise(jobs, k, part, recomputed)
         if any_job(jobs.layout.tp > 1):
             yield from tp_operations(jobs, route, part, recomputed)
@@ -75,11 +76,11 @@ def part_operations(jobs: Jobs, k: Constants) -> list[list[Operation]]:
         if part is model.sparse:
             yield from expert_operations(jobs, k, recomputed)
 
-    return [list(of(part)) if any_job(part.per_layer) else [] for part in model.parts]
+    return [list(operations_of(part)) if any_job(part.per_layer) else [] for part in model.parts]
 
 
 def embedding_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
-    """The lookup itself is too small to count."""
+    """Only the collectives of a split embedding: the lookup itself is too small to count."""
     if any_job(jobs.layout.tp > 1):
         yield from row_parallel_collectives(jobs, tp_route(jobs, k), 1.0)
 

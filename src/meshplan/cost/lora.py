@@ -12,7 +12,7 @@ from meshplan.cost.table import Constants, Jobs
 
 # Bytes per frozen weight. NF4 has a byte of scale for 64 weights (Dettmers et al. 2023, arXiv 2305.14314).
 _BASE_BYTES = {"16bit": 2.0, "8bit": 1.0, "4bit": 0.5 + 0.127 / 8, "fp32": 4.0}
-_DEEP = 4096.0
+_DEEP = 4096.0  # an inner dimension at which a matmul runs at full speed
 OUTPUT_TARGETS = ("o", "down")  # the others read the part's normed input
 
 
@@ -22,7 +22,7 @@ def stacks_experts(jobs: Jobs) -> Column:
 
 
 def adapters_of(jobs: Jobs, part: PartShape, targets: tuple[str, ...] = LAYER_TARGETS) -> Adapter:
-    """The sum over those of `targets` that the job adapts."""
+    """The adapters of those `targets` that the job trains, summed into one."""
     chosen = [
         (jobs.recipe.has("lora_targets", name), adapter)
         for name, adapter in zip(LAYER_TARGETS, part.adapters, strict=True)
@@ -83,10 +83,11 @@ def _active_width(jobs: Jobs, adapters: Adapter) -> Column:
 def lora_operations(
     jobs: Jobs, k: Constants, part: PartShape, params: Column, recomputed: Column
 ) -> Iterator[Operation]:
-    """For a part with `params` frozen weights. An adapter's two thin matmuls are memory-bound."""
+    """What adapters, and a quantised base, add to a part that has `params` frozen weights."""
     adapters, size, rank = adapters_of(jobs, part), jobs.machine.element_bytes, jobs.recipe.lora_rank
     width = _active_width(jobs, adapters) / jobs.layout.tp
-    # Their FLOPs go at the rate of a deep matmul. What their thin shape costs is in the memory passes.
+    # An adapter's two matmuls are thin. Their FLOPs are priced at full speed, and their slowness as memory
+    # traffic.
     yield Gemm(Passes(1.0, 1.0, 1.0, recomputed) * (rank / _DEEP), jobs.tokens, width, _DEEP)
     passes = np.where(jobs.recipe.fused_kernels, k["fused_lora_passes"], k["lora_passes"])
     yield MemoryPass(Passes(1.0, 1.5, recomputed=recomputed), jobs.tokens * width * size * passes)
@@ -97,7 +98,7 @@ def lora_operations(
 
 
 def flops_saved(jobs: Jobs) -> Column:
-    """FLOPs per token that LoRA spares: the frozen weights' gradients, less the adapters' own passes."""
+    """FLOPs per token that LoRA saves: the frozen weights' gradients, less the adapters' own FLOPs."""
     model = jobs.model
     widths = sum(part.per_layer * _active_width(jobs, adapters_of(jobs, part)) for part in model.parts)
     adapted = model.layers * jobs.recipe.lora_rank * widths + head_adapter_params(jobs) * jobs.layout.tp

@@ -23,7 +23,7 @@ def _logits(jobs: Jobs) -> Column:
 
 
 def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
-    """They run once more for each multi-token prediction layer."""
+    """The head's matmuls and the loss, which run once more for each multi-token prediction layer."""
     model, recipe, heads = jobs.model, jobs.recipe, 1 + jobs.model.mtp_layers
     # A chunk's matmul is smaller, and adds to the head's gradient each time.
     head = Weight(model.vocab, model.hidden, column=True, uses=1 / _chunks(jobs), count=heads * _chunks(jobs))
@@ -37,7 +37,8 @@ def head_operations(jobs: Jobs, k: Constants) -> Iterator[Operation]:
     if any_job(split := jobs.layout.tp > 1):
         route = tp_route(jobs, k)
         yield from column_parallel_collectives(jobs, route, heads)
-        # A split loss shares each token's largest logit, its sum and its target's logit, in fp32.
+        # With a split vocabulary, ranks all-reduce three fp32 numbers for each token: the largest logit, the
+        # sum of exponentials and the target's logit.
         yield Collective(
             Passes(heads * (split & recipe.loss_parallel)), "tp", "all_reduce", 12 * jobs.tokens, route
         )
@@ -53,13 +54,14 @@ def loss_bytes(jobs: Jobs, k: Constants) -> tuple[Column, Column]:
     fused = np.where(
         in_place, k["in_place_logit_bytes"], k["fused_logit_bytes"] + jobs.runtime.spare_logit_bytes
     )
-    # In place, one fp32 copy joins the 16-bit logits. Torch's own loss has three copies, and four when split.
+    # Bytes per logit. An in-place loss has 16-bit logits and one fp32 copy. Torch's own has three fp32
+    # copies, or four when the vocabulary is split.
     copied = np.where(in_place, 6.0, 12.0 + 4.0 * (is_split & recipe.has("loss", "plain")))
-    each = np.where(recipe.has("loss", "fused") | jobs.runtime.whole_graph, fused, copied)
-    peak = logits * each * (1 + jobs.model.mtp_layers / 2)
-    alone = logits * jobs.machine.element_bytes
+    per_logit = np.where(recipe.has("loss", "fused") | jobs.runtime.whole_graph, fused, copied)
+    peak = logits * per_logit * (1 + jobs.model.mtp_layers / 2)
+    logits_only = logits * jobs.machine.element_bytes
     if any_job(eager := jobs.runtime.eager_modules):
         # The footprint adds the input and the output of the last norm, which these figures already have.
         peak = np.where(eager, eager_modules.loss_bytes(jobs, peak) - 2 * jobs.residual_bytes, peak)
-        alone = np.where(eager & recipe.has("loss", "chunked"), 0.0, alone)
-    return peak, alone
+        logits_only = np.where(eager & recipe.has("loss", "chunked"), 0.0, logits_only)
+    return peak, logits_only

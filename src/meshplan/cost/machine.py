@@ -29,25 +29,25 @@ class Machine:
     four_bit: Column
     scales_in_software: Column  # block scales that the tensor cores cannot apply
     keeps_transpose: Column  # the backward pass needs its own quantised copy of a weight
-    element_bytes: Column  # of any other element
+    element_bytes: Column  # of an element of any other activation or working weight
     power_share: Column  # of the chip's rated power
-    density: Column  # rated FLOPs per joule, against an H100's
+    density: Column  # peak FLOPs per joule, relative to an H100. A higher one throttles more
     cores: Column
     devices: Column  # that software sees in a TPU chip, each of which gathers weights for itself
     amd: Column
     hbm_bytes: Column
     hbm_bandwidth: Column
     domain: Column  # chips on one fast fabric: a node, an NVLink domain or a slice
-    up_bandwidth: Column
-    out_bandwidth: Column
+    up_bandwidth: Column  # scale-up: within a domain
+    out_bandwidth: Column  # scale-out: the network between domains
     host_bandwidth: Column
     host_bytes: Column  # for each chip; infinite where it is not known
     host_chips: Column
-    mesh: Column
+    mesh: Column  # these three say which kind of fast links it has; see `Hardware.fabric`
     pcie: Column
-    torus: Column
-    axes: Column
-    wraps: Column
+    torus: Column  # true for TPUs
+    axes: Column  # of the torus
+    wraps: Column  # the torus's axes close into rings
 
 
 def host_size(cluster: Cluster) -> int:
@@ -68,7 +68,11 @@ def peak_of(chip: Hardware, precision: str) -> float:
 
 
 def _density(chip: Hardware) -> float:
-    """A catalogue chip keeps its rated figures here, so that overriding its speed does not throttle it."""
+    """Peak FLOPs per joule, relative to an H100.
+
+    A known chip uses the catalogue's figures, so that a user who overrides its speed does not also throttle
+    it.
+    """
     rated = hardware_named(chip.name) if chip.name in hardware_names() else chip
     h100 = hardware_named("h100")
     if chip.vendor == "other" and not rated.tdp_w:

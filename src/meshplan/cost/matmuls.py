@@ -18,16 +18,16 @@ def matmul_operations(
     layout, count, size = jobs.layout, weight.count, jobs.machine.element_bytes
     tokens = np.where(weight.column | weight.row, jobs.tokens, jobs.residual_tokens) * weight.uses
     groups: Column = 1.0
-    ways = layout.tp
+    split_degree = layout.tp
     if any_job(weight.routed):
         experts = np.where(weight.routed, jobs.model.experts / layout.ep, 1.0)
         tokens = np.where(weight.routed, routed_tokens(jobs, k) * weight.uses / experts, tokens)
-        ways = np.where(weight.routed, layout.etp, layout.tp)
+        split_degree = np.where(weight.routed, layout.etp, layout.tp)
         looped = jobs.recipe.has("expert_kernels", "looped")
         groups = np.where(looped, 1.0, experts)
         count = count * np.where(looped, experts, 1.0)
-    outputs = weight.outputs / np.where(weight.column, ways, 1)
-    inputs = weight.inputs / np.where(weight.row, ways, 1)
+    outputs = weight.outputs / np.where(weight.column, split_degree, 1)
+    inputs = weight.inputs / np.where(weight.row, split_degree, 1)
     ragged = (outputs % TILE > 0) | (inputs % TILE > 0)
     yield Gemm(
         Passes(forward=count, recomputed=count * recomputed),

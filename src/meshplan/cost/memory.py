@@ -33,6 +33,7 @@ from meshplan.cost.whole_graph_memory import whole_graph_buffers
 
 
 def _state(rank: Rank) -> Iterator[Buffer]:
+    """Weights, gradients and the optimizer's state."""
     jobs, runtime = rank.jobs, rank.jobs.runtime
     yield Buffer("weights", rank.whole("weights"), (LOADING, *TRAINING), "weights")
     yield Buffer(GRADIENTS, rank.whole("gradients"), kind="gradients")
@@ -47,6 +48,7 @@ def _state(rank: Rank) -> Iterator[Buffer]:
 
 
 def _microbatch(rank: Rank) -> Iterator[Buffer]:
+    """Activations, logits, and the temporaries of the backward pass."""
     footprint = rank.footprint
     has_head = rank.stage.has_head
     fused = rank.jobs.runtime.fuses_accumulation
@@ -59,7 +61,7 @@ def _microbatch(rank: Rank) -> Iterator[Buffer]:
     # FSDP reduces the head's gradient only once the logits are gone.
     yield Buffer("logits", has_head * footprint.logit_bytes * ~reduces_by_layer(rank.jobs), (HEAD,))
     yield Buffer("the head's gradient", has_head * rank.embedding("fresh"), (HEAD,))
-    if any_job(fused):  # it hands autograd a stand-in gradient for each shape of weight, and keeps them
+    if any_job(fused):  # the real gradient is summed in place, so autograd gets a cached dummy for each shape
         shapes = rank.state.total("fresh", replace(footprint.body.params, experts=0.0))
         yield Buffer("stand-in gradients", fused * shapes)
         yield Buffer("stand-in gradients", (fused & has_head) * rank.embedding("fresh"), (LOSS,))
@@ -109,7 +111,7 @@ def host_bytes(rank: Rank) -> Column:
 
 
 def _average_stage(jobs: Jobs, footprint: Footprint) -> Params:
-    """Its layers' parameters. The fullest stage has at least these, under any schedule."""
+    """The layers' parameters on the average stage. The fullest stage has at least as many."""
     model, pp = jobs.model, jobs.layout.pp
     leading: Params = footprint.leading.params * (model.leading_dense / pp)
     body: Params = footprint.body.params * ((model.layers - model.leading_dense) / pp)
@@ -123,7 +125,7 @@ def least_host_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
 def least_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
     """A lower bound on the peak under any schedule."""
     model, pp, params = jobs.model, jobs.layout.pp, _average_stage(jobs, footprint)
-    standing = (
+    permanent = (
         state.total("weights", params)
         + state.total("optimizer", params)
         + state.total("fixed_copies", params)
@@ -132,10 +134,10 @@ def least_bytes(jobs: Jobs, footprint: Footprint, state: State) -> Column:
     saved = np.minimum(footprint.body.saved_bytes, footprint.leading.saved_bytes) * model.layers / pp
     # Rank r has at least min(m, pp - r) of m microbatches in flight: on average, over min(m, pp) / 2.
     in_flight = np.maximum(np.minimum(jobs.microbatches, pp) / 2, 1)
-    comes_late = jobs.runtime.frees_gradients & (jobs.microbatches < 2 * pp)
+    gradients_come_late = jobs.runtime.frees_gradients & (jobs.microbatches < 2 * pp)
     active = saved * in_flight + (pp == 1) * np.maximum(footprint.working_bytes, footprint.loss_bytes)
-    passing = np.where(comes_late, np.maximum(gradients * (pp == 1), active), gradients + active)
-    return standing + np.where(jobs.runtime.whole_graph, 0.0, passing)  # a compiler saves other tensors
+    transient = np.where(gradients_come_late, np.maximum(gradients * (pp == 1), active), gradients + active)
+    return permanent + np.where(jobs.runtime.whole_graph, 0.0, transient)  # XLA saves other tensors
 
 
 def runtime_bytes(jobs: Jobs, k: Constants) -> Column:
@@ -153,24 +155,27 @@ def capacity_of(jobs: Jobs, k: Constants) -> Column:
 
 
 def needed(jobs: Jobs, k: Constants, allocated: Column) -> Column:
-    """The least that the allocator can make do with, once it has given back all that it only caches."""
+    """The least memory that the job runs in: its live tensors, plus fragmentation."""
     return allocated * (1 + np.where(jobs.runtime.whole_graph, 0.0, k["fragmentation"])) * k["measured_need"]
 
 
 def _pooled(jobs: Jobs, k: Constants, footprint: Footprint, allocated: Column) -> Column:
-    """FSDP2 makes gradients on a stream of their own, where they cannot reuse what activations have freed.
+    """The bytes that the allocator's pools must hold, which can be more than are ever alive at once.
 
-    So even a step of one microbatch takes the room of both at once, as a step of two would.
+    FSDP2 makes gradients on a CUDA stream of their own, whose pool cannot reuse what activations have freed.
+    So even a step of one microbatch needs room for both at once, as a step of two would.
     """
-    if not any_job(apart := jobs.runtime.fsdp2 & reduces_by_layer(jobs) & (jobs.microbatches == 1)):
+    if not any_job(separate_pools := jobs.runtime.fsdp2 & reduces_by_layer(jobs) & (jobs.microbatches == 1)):
         return allocated
-    twice = replace(
+    two_microbatches = replace(
         jobs,
         global_batch=2 * jobs.global_batch,
         recipe=replace(jobs.recipe, reduce_each_microbatch=np.array(True)),
     )
-    peak = peak_bytes(Rank(twice, k, footprint, state_of(twice), stage_of(twice, 0)))
-    return np.where(apart, np.maximum(peak, allocated), allocated)
+    peak = peak_bytes(
+        Rank(two_microbatches, k, footprint, state_of(two_microbatches), stage_of(two_microbatches, 0))
+    )
+    return np.where(separate_pools, np.maximum(peak, allocated), allocated)
 
 
 def reserved(jobs: Jobs, k: Constants, footprint: Footprint, allocated: Column) -> Column:

@@ -9,7 +9,7 @@ from meshplan.cost.collectives import exposed
 from meshplan.cost.operations import HostTransfer, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
 
-LAYERS_IN_TRANSIT = 2  # whose offloaded activations are on the chip: one in use, and one on its way
+LAYERS_IN_TRANSIT = 2  # layers whose offloaded activations are on the chip: one in use, one being copied
 
 
 def offloads(jobs: Jobs, what: str) -> Column:
@@ -33,7 +33,7 @@ def exposed_offload(k: Constants, traffic: Passes, work: Passes) -> Passes:
 def host_update_seconds(jobs: Jobs, k: Constants, params: Column) -> Column:
     """An offloaded optimizer runs on the host's cores, which all its chips share.
 
-    A compiler instead streams the state through the chip, which is counted as traffic.
+    XLA instead streams the state through the chip, which is counted as traffic.
     """
     on_host = offloads(jobs, "optimizer") & np.logical_not(jobs.runtime.whole_graph)
     return on_host * params * jobs.machine.host_chips / k["host_update_rate"]

@@ -14,7 +14,7 @@ CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_a
 
 @dataclass(frozen=True, slots=True)
 class Passes:
-    """A figure for each pass of a microbatch: how often an operation runs in it, or seconds."""
+    """One number for each pass of a microbatch: either how often an operation runs in it, or its seconds."""
 
     forward: Column = 0.0
     backward: Column = 0.0  # the gradient of the input
@@ -59,7 +59,7 @@ class Gemm:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """A token mixer's work besides its projections. One run is the FLOPs of its forward pass."""
+    """A token mixer's work apart from its projections. `runs` counts in units of one forward pass."""
 
     runs: Passes
     queries: Column  # tokens × heads
@@ -83,7 +83,7 @@ class Collective:
     kind: CollectiveKind
     bytes: Column
     route: Route
-    calls: Column = 1.0  # that the bytes are divided among
+    calls: Column = 1.0  # how many calls carry those bytes; each pays the latency
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,18 +105,20 @@ class Launches:
 
 Operation = Gemm | Attention | MemoryPass | Collective | HostTransfer | Launches
 
-# The moments of a step at which memory can peak, in order: loading the model; the loss; the backward pass of
-# the head, of the last layer, of the first layer and of the embedding; the last gradient reduction; the
-# update.
+# The moments of a step at which memory can peak, in order: loading the model; the loss; the backward passes
+# of the head, of the last (top) layer, of the first (bottom) layer and of the embedding; the last gradient
+# reduction; the optimizer's update.
 LOADING, LOSS, HEAD, TOP_LAYER, BOTTOM_LAYER, EMBEDDING, REDUCTION, UPDATE = range(8)
 MOMENT_NAMES = ("loading", "loss", *["start of backward"] * 2, *["end of backward"] * 3, "optimizer step")
-EARLY = (LOSS, HEAD, TOP_LAYER)
+EARLY = (LOSS, HEAD, TOP_LAYER)  # while all the saved activations are still alive
 BACKWARD = (*EARLY, BOTTOM_LAYER, EMBEDDING)
 TRAINING = (*BACKWARD, REDUCTION, UPDATE)
 
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
+    """Bytes that are in memory at the moments in `alive`. Negative bytes correct another of that name."""
+
     name: str
     bytes: Column
     alive: tuple[int, ...] = TRAINING

@@ -10,7 +10,7 @@ from meshplan.cost.dimensions import PartShape
 from meshplan.cost.operations import Collective, Gemm, Operation, Passes
 from meshplan.cost.table import Constants, Jobs
 
-# Tensors of a weight's size. Adafactor's row and column sums are too small to count.
+# Moments kept for each weight. Adafactor's row and column sums are too small to count.
 _MOMENT_COUNTS = {"adamw": 2.0, "muon": 1.0, "lion": 1.0, "adafactor": 0.0, "sgd": 0.0}
 _MOMENT_BYTES = {"fp32": 4.0, "bf16": 2.0, "8bit": 1.0 + 4 / 256}  # 8 bits have an fp32 scale for each block
 _NEWTON_SCHULZ_STEPS = 5  # Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks"
@@ -32,13 +32,15 @@ def has_master(jobs: Jobs) -> Column:
 def master_bytes(jobs: Jobs) -> Column:
     """What the optimizer keeps for each weight besides its moments."""
     recipe, runtime = jobs.recipe, jobs.runtime
-    short = runtime.stores_master_remainders & ~recipe.has("optimizer_state", "fp32") & ~recipe.fp8_weights
-    own_copy = np.logical_not(runtime.weights_are_master) * np.where(short, 2.0, 4.0)
+    remainder_only = (
+        runtime.stores_master_remainders & ~recipe.has("optimizer_state", "fp32") & ~recipe.fp8_weights
+    )
+    own_copy = np.logical_not(runtime.weights_are_master) * np.where(remainder_only, 2.0, 4.0)
     return has_master(jobs) * (own_copy + runtime.master_gradient_bytes)
 
 
 def update_workspace_bytes(jobs: Jobs) -> Column:
-    """Temporaries for each weight that is updated. Master weights need their 16-bit gradients widened."""
+    """Temporary bytes for each weight that is updated, such as an fp32 copy of its 16-bit gradient."""
     recipe, runtime = jobs.recipe, jobs.runtime
     widens = has_master(jobs) & recipe.has("gradients", "bf16") & recipe.has("optimizer_state", "fp32")
     widens = widens & (runtime.master_gradient_bytes == 0) & np.logical_not(runtime.weights_are_master)
@@ -73,7 +75,8 @@ def muon_collectives(
     """Muon needs whole matrices, which sharded gradients are not."""
     machine = jobs.machine
     muon = jobs.recipe.has("optimizer", "muon") & (jobs.layout.zero > 0) & (wire_bytes > 0)
-    # Sharded weights trade their slices there and back. Otherwise each rank owns whole layers, and gathers.
+    # If weights are sharded, one all-to-all makes the matrices whole and another returns the slices.
+    # Otherwise each rank owns whole layers, and all-gathers their gradients.
     sliced = jobs.runtime.weights_are_master | (jobs.layout.zero > 1)
     own = params / shards.size * machine.element_bytes
     yield Collective(

@@ -21,7 +21,7 @@ def trace(timeline: Timeline) -> dict[str, Any]:
 
 
 def _slice(event: Event) -> dict[str, Any]:
-    # Perfetto drops a slice that overlaps the one before by a nanosecond, so both ends are put on its grid.
+    # Perfetto drops a slice that overlaps the one before by a nanosecond, so round to whole nanoseconds.
     start, end = round(event.start_s * 1e9), round(event.end_s * 1e9)
     return {
         "ph": "X",

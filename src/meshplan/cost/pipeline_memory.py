@@ -16,7 +16,10 @@ _DEFERRED = "gradients that wait for a deferred pass"
 
 
 def has_few_microbatches(rank: Rank) -> Column:
-    """Under two microbatches a stage: torch's chunks then go backward in turn, each reduced as it ends."""
+    """Whether torch's pipeline has under two microbatches for each stage.
+
+    A rank then finishes the backward passes of one chunk, and reduces its gradients, before the next chunk's.
+    """
     layout = rank.jobs.layout
     return rank.jobs.runtime.fsdp2 & (layout.pp > 1) & (rank.jobs.microbatches < 2 * layout.pp)
 
@@ -27,73 +30,87 @@ def _last_chunk(rank: Rank) -> Column:
     return np.where(vpp > 1, (stage.layers - stage.first_chunk) / np.maximum(vpp - 1, 1), stage.layers)
 
 
-def _link_buffers(rank: Rank, used: Column) -> Iterator[Buffer]:
-    """Receive buffers exist for every microbatch. Schedules of several chunks also keep all they send."""
-    layout, stage, each = rank.jobs.layout, rank.stage, rank.footprint.boundary_bytes
+def _link_buffers(rank: Rank, torch_pipeline: Column) -> Iterator[Buffer]:
+    """Torch has a receive buffer for each microbatch. With several chunks it also keeps what it sends."""
+    layout, stage, message_bytes = rank.jobs.layout, rank.stage, rank.footprint.boundary_bytes
     links = 2 * layout.vpp - stage.has_embedding - stage.has_head * 1
-    turns = 2 * ((layout.schedule >= ZBV) & (stage.rank == layout.pp - 1))
+    local_links = 2 * ((layout.schedule >= ZBV) & (stage.rank == layout.pp - 1))
     looped = layout.schedule >= INTERLEAVED
-    buffers = used * each * (links + looped * (links - turns)) * rank.jobs.microbatches
+    buffers = (
+        torch_pipeline * message_bytes * (links + looped * (links - local_links)) * rank.jobs.microbatches
+    )
     yield Buffer(_LINKS, buffers)
-    # For a chunk in flight, its input is among the saved activations, and its gradient is yet to be sent.
-    counted = np.minimum(np.minimum(looped * 2 * rank.chunks * each, rank.saved), buffers)
-    yield Buffer(_LINKS, -counted, EARLY)
-    yield Buffer(_LINKS, -counted * ~has_few_microbatches(rank), (EMBEDDING,))
+    # Avoid counting twice: a chunk in flight has its input among the saved activations, and has not yet sent
+    # its gradient.
+    counted_twice = np.minimum(np.minimum(looped * 2 * rank.chunks * message_bytes, rank.saved), buffers)
+    yield Buffer(_LINKS, -counted_twice, EARLY)
+    yield Buffer(_LINKS, -counted_twice * ~has_few_microbatches(rank), (EMBEDDING,))
 
 
-def _deferred(rank: Rank, used: Column) -> Iterator[Buffer]:
-    """Until its weight gradient, a chunk keeps its activations and the gradients of its matmuls' outputs.
+def _deferred(rank: Rank, torch_pipeline: Column) -> Iterator[Buffer]:
+    """What zero-bubble schedules hold because they defer weight gradients.
 
-    That gradient then stays beside the fp32 sum until the chunk's next backward pass.
+    Until its weight gradient is computed, a chunk keeps its activations and the gradients of its matmuls'
+    outputs. The weight gradient then stays beside the fp32 sum until the chunk's next backward pass.
     """
-    footprint, stage, layout, count = rank.footprint, rank.stage, rank.jobs.layout, rank.jobs.microbatches
-    if not any_job(splits := used & ((layout.schedule == ZERO_BUBBLE) | (layout.schedule == ZBV))):
+    footprint, stage, layout, microbatches = (
+        rank.footprint,
+        rank.stage,
+        rank.jobs.layout,
+        rank.jobs.microbatches,
+    )
+    if not any_job(splits := torch_pipeline & ((layout.schedule == ZERO_BUBBLE) | (layout.schedule == ZBV))):
         return
-    put_off = (layout.schedule == ZERO_BUBBLE) * np.minimum(stage.rank, count - 1)
-    chunk = footprint.deferred_bytes * np.where(
+    deferred_chunks = (layout.schedule == ZERO_BUBBLE) * np.minimum(stage.rank, microbatches - 1)
+    chunk_bytes = footprint.deferred_bytes * np.where(
         stage.has_head, np.floor(stage.layers / layout.vpp), stage.layers / layout.vpp
     )
     begun = np.where(
         has_few_microbatches(rank), _last_chunk(rank), stage.layers - stage.has_embedding * stage.first_chunk
     )
-    unsummed = (begun * rank.layer("fresh") + stage.has_head * rank.embedding("fresh")) * (count > 2)
-    waiting = splits * (put_off * chunk + unsummed)
+    unsummed = (begun * rank.layer("fresh") + stage.has_head * rank.embedding("fresh")) * (microbatches > 2)
+    waiting = splits * (deferred_chunks * chunk_bytes + unsummed)
     yield Buffer(_DEFERRED, waiting, EARLY)
     yield Buffer(_DEFERRED, waiting * ~has_few_microbatches(rank), (EMBEDDING,))
-    in_layer = footprint.working_bytes + chunk / 2 + 3 * stage.has_head * footprint.logit_bytes
+    in_layer = footprint.working_bytes + chunk_bytes / 2 + 3 * stage.has_head * footprint.logit_bytes
     more = splits * (stage.layers > 0) * (in_layer - rank.layer_workspace)
     yield Buffer("a layer's backward pass", more, (TOP_LAYER,))
     yield Buffer("a layer's backward pass", more * has_few_microbatches(rank), (BOTTOM_LAYER,))
     yield Buffer("the head's gradient", splits * -(stage.has_head * rank.embedding("fresh")), (HEAD,))
 
 
-def _in_turn(rank: Rank, reducing: Column) -> Iterator[Buffer]:
-    """In a starved pipeline: the gradients that are not yet made, and what the later chunks have freed."""
+def _few_microbatch_buffers(rank: Rank, reducing: Column) -> Iterator[Buffer]:
+    """Corrections where `has_few_microbatches`: gradients not yet made, and what later chunks have freed."""
     if not any_job(few := has_few_microbatches(rank)):
         return
-    footprint, stage, layout, count = rank.footprint, rank.stage, rank.jobs.layout, rank.jobs.microbatches
+    footprint, stage, layout, microbatches = (
+        rank.footprint,
+        rank.stage,
+        rank.jobs.layout,
+        rank.jobs.microbatches,
+    )
     saved = footprint.body.saved_bytes
     gradients = rank.whole("gradients")
-    alone = layout.vpp == 1
-    last = _last_chunk(rank)
-    made = last * rank.layer("gradients") + (stage.has_head | (alone & stage.has_embedding)) * rank.embedding(
-        "gradients"
-    )
+    one_chunk = layout.vpp == 1
+    last_layers = _last_chunk(rank)
+    made = last_layers * rank.layer("gradients") + (
+        stage.has_head | (one_chunk & stage.has_embedding)
+    ) * rank.embedding("gradients")
     # If all forward passes come first, the first microbatch frees activations as it makes those gradients.
     made = (
         made
-        - (rank.chunks >= layout.vpp * count) * last * saved
-        + (count == 1) * (reducing - rank.layer_workspace)
+        - (rank.chunks >= layout.vpp * microbatches) * last_layers * saved
+        + (microbatches == 1) * (reducing - rank.layer_workspace)
     )
     yield Buffer(GRADIENTS, few * (np.clip(made, 0, gradients) - gradients), EARLY, "gradients")
-    # In a V, the later chunk is not done when the earlier begins.
-    behind = (layout.schedule >= ZBV) * np.maximum(count - (layout.pp - stage.rank), 0)
-    left = ((count - 1) * stage.first_chunk + np.maximum(behind - 1, 0) * last) * saved
+    # In ZBV and DualPipe, a rank's later chunk is not done when its earlier one starts going backward.
+    behind = (layout.schedule >= ZBV) * np.maximum(microbatches - (layout.pp - stage.rank), 0)
+    left = ((microbatches - 1) * stage.first_chunk + np.maximum(behind - 1, 0) * last_layers) * saved
     yield Buffer(ACTIVATIONS, few * np.maximum(left - saved, -saved), (BOTTOM_LAYER,), "activations")
     yield Buffer(
         ACTIVATIONS, few * np.maximum(left - stage.first_chunk * saved, 0), (EMBEDDING,), "activations"
     )
-    later, head = stage.layers - stage.first_chunk, stage.has_head & ~alone
+    later, head = stage.layers - stage.first_chunk, stage.has_head & ~one_chunk
     whole, shard = (
         later * rank.layer(what) + head * rank.embedding(what) for what in ("gradients", "weights")
     )
@@ -108,7 +125,8 @@ def pipeline_buffers(rank: Rank) -> Iterator[Buffer]:
     jobs, stage = rank.jobs, rank.stage
     if not any_job(piped := jobs.layout.pp > 1):
         return
-    # The first stage's embedding goes backward in a full pipeline, once its chunk has freed one microbatch.
+    # The embedding's backward pass runs while the pipeline is still full: only one microbatch of the first
+    # chunk has been freed.
     others = np.maximum(rank.saved - stage.first_chunk * rank.footprint.body.saved_bytes, 0)
     yield Buffer(
         ACTIVATIONS,
@@ -119,20 +137,22 @@ def pipeline_buffers(rank: Rank) -> Iterator[Buffer]:
     yield Buffer(
         "the embedding's gradient", (piped & stage.has_embedding) * rank.embedding("fresh"), (EMBEDDING,)
     )
-    if not any_job(used := piped & jobs.runtime.fsdp2):
+    if not any_job(torch_pipeline := piped & jobs.runtime.fsdp2):
         return
     extra = {unit: unit("reducing") - unit("fresh") for unit in (rank.embedding, rank.layer)}
     reducing = np.maximum(
         (stage.has_embedding | stage.has_head) * extra[rank.embedding], (stage.layers > 0) * extra[rank.layer]
     )
-    yield Buffer(REDUCING, used * reducing, (REDUCTION,))
+    yield Buffer(REDUCING, torch_pipeline * reducing, (REDUCTION,))
     # The first stage reduces its embedding last, when the gradients of its later chunks are shards already.
-    later = (used & stage.has_embedding & ~stage.has_head & ~has_few_microbatches(rank)) * (
+    later = (torch_pipeline & stage.has_embedding & ~stage.has_head & ~has_few_microbatches(rank)) * (
         stage.layers - stage.first_chunk
     )
     shrunk = np.minimum(rank.layer("weights") - rank.layer("gradients"), 0)
     yield Buffer(GRADIENTS, later * shrunk, (REDUCTION,), "gradients")
-    yield Buffer("logits", (used & stage.has_head) * rank.footprint.logit_bytes, (LOSS, HEAD, TOP_LAYER))
-    yield from _link_buffers(rank, used)
-    yield from _deferred(rank, used)
-    yield from _in_turn(rank, reducing)
+    yield Buffer(
+        "logits", (torch_pipeline & stage.has_head) * rank.footprint.logit_bytes, (LOSS, HEAD, TOP_LAYER)
+    )
+    yield from _link_buffers(rank, torch_pipeline)
+    yield from _deferred(rank, torch_pipeline)
+    yield from _few_microbatch_buffers(rank, reducing)

@@ -29,7 +29,11 @@ def working_weight_bytes(jobs: Jobs) -> Column:
 
 
 def cached_weight_bytes(jobs: Jobs) -> Column:
-    """Quantised copies of a weight that stay between microbatches: one for each direction that lacks one."""
+    """Bytes per weight of the quantised copies that are cached between microbatches.
+
+    The forward pass needs one unless weights are stored quantised, and the backward pass may need a
+    transpose.
+    """
     machine = jobs.machine
     copies = 1.0 * np.logical_not(jobs.recipe.fp8_weights) + machine.keeps_transpose
     return (machine.quantised & jobs.runtime.caches_quantised_weights) * copies * machine.operand_bytes

@@ -1,4 +1,4 @@
-"""The whole model: a table of jobs to their seconds and bytes."""
+"""The cost model's entry point: from a table of jobs to their seconds and bytes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,8 +42,10 @@ class Price:
         layer = [(part.per_layer, operation) for part, operations in parts for operation in operations]
         if any_job(jobs.recipe.has("offload", "activations")):
             layer += [(1.0, operation) for operation in activation_transfers(self.footprint.offloaded_bytes)]
-        fetching = np.where(jobs.runtime.whole_graph, 0.0, k["microbatch_time"])
-        head = work_of(jobs, k, ((1.0, operation) for operation in head_operations(jobs, k)), fetching)
+        microbatch_overhead = np.where(jobs.runtime.whole_graph, 0.0, k["microbatch_time"])
+        head = work_of(
+            jobs, k, ((1.0, operation) for operation in head_operations(jobs, k)), microbatch_overhead
+        )
         return (
             work_of(jobs, k, layer),
             head,
@@ -76,7 +78,7 @@ class Price:
 
     @property
     def fullness(self) -> Column:
-        """What the allocator needs over what it can have. A job fits up to 1."""
+        """The memory that a job needs, divided by the chip's capacity. Above 1 it runs out."""
         return self.fullness_at(self.allocated)
 
     def fullness_at(self, allocated: Column) -> Column:
@@ -88,7 +90,7 @@ class Price:
         return maximum(*map(host_bytes, self.ranks))
 
     def knowing(self, **figures: object) -> "Price":
-        """Fill cached properties with figures that are already known from a larger table."""
+        """Preset some cached properties, to reuse figures that were computed for a larger table."""
         self.__dict__.update(figures)
         return self
 

@@ -1,4 +1,4 @@
-"""One chip of a pipeline stage, as the buffers of each technique see it."""
+"""One chip of a pipeline stage: the sizes that every count of memory buffers starts from."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,8 @@ from meshplan.cost.stages import Stage
 from meshplan.cost.table import Constants, Jobs
 from meshplan.spec.columns import ZBV
 
-FIRST_GRADIENTS = 0.27  # of a layer's weights: its last matmul's, which exist while its activations still do
+# The share of a layer's weight gradients (its last matmul's) that exist before its activations are freed.
+FIRST_GRADIENTS = 0.27
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,11 @@ class Rank:
         return self.footprint.params_of(self.jobs, self.stage)
 
     def whole(self, what: str) -> Column:
-        """A field of `Storage`, over all that the chip holds."""
+        """Bytes of one field of `Storage`, such as "gradients", over all the chip's parameters."""
         return self.state.total(what, self.params)
 
     def layer(self, what: str) -> Column:
+        """The same over one average layer."""
         return self.state.total(what, self.footprint.body.params)
 
     def embedding(self, what: str) -> Column:
@@ -48,7 +50,7 @@ class Rank:
         chunks = chunks_in_flight(
             layout.schedule, layout.pp, layout.vpp, self.jobs.microbatches, self.stage.rank
         )
-        # Running a forward pass beside a backward pass takes one more.
+        # ep_overlap runs a forward pass beside a backward pass, so one more chunk is in flight.
         return np.minimum(
             chunks + (self.jobs.recipe.ep_overlap & (layout.schedule < ZBV) & (layout.pp > 1)),
             layout.vpp * self.jobs.microbatches,
@@ -57,19 +59,29 @@ class Rank:
     @cached_property
     def layers_in_flight(self) -> Column:
         """The same, counted in layers. Chunks can be uneven, and a rank's first is in flight the longest."""
-        layout, stage, count, chunks = self.jobs.layout, self.stage, self.jobs.microbatches, self.chunks
+        layout, stage, microbatches, chunks = (
+            self.jobs.layout,
+            self.stage,
+            self.jobs.microbatches,
+            self.chunks,
+        )
         # With ep_overlap, one layer of the next microbatch is in flight too.
-        paired = self.jobs.recipe.ep_overlap & (layout.pp == 1) & (count > 1)
+        overlapped_layer = self.jobs.recipe.ep_overlap & (layout.pp == 1) & (microbatches > 1)
         if not any_job(layout.pp > 1):
-            return stage.layers + paired
-        others = (stage.layers - stage.first_chunk) / np.maximum(layout.vpp - 1, 1)
-        group = np.ceil(round_size(layout.pp, count))
-        first_is_larger = (stage.first_chunk > others) & np.logical_not(stage.has_head)
-        firsts = np.where(first_is_larger, np.minimum(np.minimum(2 * group, chunks - 1), count), group)
-        firsts = np.where(layout.schedule >= ZBV, np.maximum(chunks - stage.rank - 1, chunks / 2), firsts)
-        interleaved = firsts * stage.first_chunk + (chunks - firsts) * others
+            return stage.layers + overlapped_layer
+        other_chunk_layers = (stage.layers - stage.first_chunk) / np.maximum(layout.vpp - 1, 1)
+        group = np.ceil(round_size(layout.pp, microbatches))
+        first_is_larger = (stage.first_chunk > other_chunk_layers) & np.logical_not(stage.has_head)
+        first_chunks = np.where(
+            first_is_larger, np.minimum(np.minimum(2 * group, chunks - 1), microbatches), group
+        )
+        first_chunks = np.where(
+            layout.schedule >= ZBV, np.maximum(chunks - stage.rank - 1, chunks / 2), first_chunks
+        )
+        interleaved = first_chunks * stage.first_chunk + (chunks - first_chunks) * other_chunk_layers
         return (
-            np.where(layout.vpp > 1, interleaved, np.where(layout.pp > 1, chunks, 1) * stage.layers) + paired
+            np.where(layout.vpp > 1, interleaved, np.where(layout.pp > 1, chunks, 1) * stage.layers)
+            + overlapped_layer
         )
 
     @cached_property

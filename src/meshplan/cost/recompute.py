@@ -12,10 +12,10 @@ from meshplan.spec.columns import FULL, SELECTIVE
 
 @dataclass(frozen=True)
 class Recomputed:
-    """For each piece of a layer, the share of the layers that redo it."""
+    """For each piece of a layer, the share of the layers that recompute it, from 0 to 1."""
 
     layers: Column  # the whole layer
-    alternate: Column  # every other matmul, and all that lies between matmuls
+    alternate: Column  # torchtitan's selective policy: every other matmul, and all between matmuls
     attention: Column
     norms: Column
     activation: Column
@@ -25,20 +25,21 @@ class Recomputed:
     moe: Column
 
     def whole(self, jobs: Jobs, part: PartShape) -> Column:
-        """The share that redo all of this part."""
+        """The share of the layers that recompute all of this part."""
         return self.layers if part is jobs.model.mixer else self.mlp if part is jobs.model.dense else self.moe
 
     def matmul(self, jobs: Jobs, part: PartShape, weight: Weight) -> Column:
+        """The share of the layers that recompute this weight's forward matmul."""
         model = jobs.model
-        # The every-other-matmul policy counts torch's plain `mm`, which a quantised matmul is not.
+        # The every-other-matmul policy acts on torch's plain `mm`, which quantised matmuls do not call.
         alternate = self.alternate * (weight.routed | np.logical_not(jobs.machine.quantised))
         if part is model.mixer:
-            # Of q, k, v and the output projection, every other one is k and the output.
+            # Of q, k, v and the output projection, the policy recomputes k and the output projection.
             keys = model.mixing.kv_heads * model.mixing.qk_dim
             every_other = np.where(weight.row, 1.0, keys / np.maximum(part.projected, keys))
             expands = weight.column & (part.latent > 0)
             return np.where(expands, self.mla_up, self.layers) + alternate * every_other
-        # Of gate, up and down it is up. Neither grouped matmuls nor the router's are kept.
+        # Of gate, up and down, it recomputes up. It always recomputes grouped matmuls and the router's.
         every_other = np.where(weight.routed, 1.0, weight.column * np.where(model.gated, 0.5, 0.0))
         every_other = np.where(weight.column | weight.row, every_other, 1.0)
         is_last = jobs.runtime.stops_recompute_early & weight.row & np.logical_not(weight.routed)

@@ -29,7 +29,7 @@ class _Elements:
 
     part: PartShape
     is_mixer: bool
-    split: Column  # for each unit of a width that tensor parallelism splits
+    split: Column  # tokens / tp: multiply by a width that tp splits to get its elements
     residual: Column  # the chip's share of the residual stream
     whole: Column  # the residual stream, gathered
     normed: Column  # the input of the first matmuls
@@ -72,72 +72,83 @@ def _input_copies(jobs: Jobs, part: PartShape, targets: tuple[str, ...]) -> Colu
     )
 
 
-def _saved_tensors(jobs: Jobs, k: Constants, t: _Elements, recomputed: Recomputed) -> Saved:
-    part, runtime, size, operand = t.part, jobs.runtime, jobs.machine.element_bytes, saved_operand_bytes(jobs)
-    # Eager mode also keeps what lies between its kernels: the gate's activation, and fp32 inside norms.
+def _saved_tensors(jobs: Jobs, k: Constants, sizes: _Elements, recomputed: Recomputed) -> Saved:
+    part, runtime, size, operand = (
+        sizes.part,
+        jobs.runtime,
+        jobs.machine.element_bytes,
+        saved_operand_bytes(jobs),
+    )
+    # Unfused kernels also save their intermediates: the gate's activation, and fp32 values inside norms.
     eager = np.logical_not(jobs.recipe.fused_kernels) & jobs.model.gated
     in_norms = k["eager_norm_bytes"] * (eager & np.logical_not(runtime.fuses_norms))
-    normed = t.normed * operand * _input_copies(jobs, part, _INPUT_TARGETS)
+    normed = sizes.normed * operand * _input_copies(jobs, part, _INPUT_TARGETS)
     saved: Saved = [
-        (t.residual * part.norms * size + 2 * jobs.residual_tokens * part.latent * size, recomputed.layers),
-        (normed + t.residual * part.norms * in_norms, recomputed.norms),
+        (
+            sizes.residual * part.norms * size + 2 * jobs.residual_tokens * part.latent * size,
+            recomputed.layers,
+        ),
+        (normed + sizes.residual * part.norms * in_norms, recomputed.norms),
     ]
-    if t.is_mixer:
+    if sizes.is_mixer:
         mixing = jobs.model.mixing
-        scores = t.split * mixing.heads * jobs.seq_len * mixing.softmax_share * SCORE_BYTES
-        projected = t.projected * np.where(jobs.recipe.fp8_attention, 1.0, size)
+        scores = sizes.split * mixing.heads * jobs.seq_len * mixing.softmax_share * SCORE_BYTES
+        projected = sizes.projected * np.where(jobs.recipe.fp8_attention, 1.0, size)
         return [
             *saved,
             (projected, np.where(part.latent > 0, recomputed.mla_up, recomputed.layers)),
-            (t.split * part.normed * size * eager, recomputed.norms),
+            (sizes.split * part.normed * size * eager, recomputed.norms),
             (scores * (runtime.attention_kernel == NAIVE) + cp_saved_bytes(jobs), recomputed.attention),
             # The output projection needs attention's output, unless a compiler redoes attention for it too.
-            (t.activated * size, np.where(runtime.whole_graph, recomputed.attention, recomputed.layers)),
+            (sizes.activated * size, np.where(runtime.whole_graph, recomputed.attention, recomputed.layers)),
         ]
     whole = recomputed.whole(jobs, part)
     activated = operand * _input_copies(jobs, part, OUTPUT_TARGETS) + size * eager
     saved += [
-        (t.projected * size, whole),
-        (t.activated * activated, np.maximum(recomputed.activation, whole)),
+        (sizes.projected * size, whole),
+        (sizes.activated * activated, np.maximum(recomputed.activation, whole)),
     ]
     if any_job(part.routed_params):
         inputs = operand * jobs.trains_weights
         outputs = np.where(runtime.combines_experts_in_fp32, 4.0, size)
         outputs = outputs * np.logical_not(runtime.scales_inside_experts)
         saved += [
-            (t.dispatched * (inputs + outputs) + t.routed_projected * size, whole),
-            (t.routed_activated * (inputs + size * eager), recomputed.expert_activation),
+            (sizes.dispatched * (inputs + outputs) + sizes.routed_projected * size, whole),
+            (sizes.routed_activated * (inputs + size * eager), recomputed.expert_activation),
         ]
     return saved
 
 
-def _every_other_matmul(jobs: Jobs, t: _Elements) -> Column:
-    """Elements that this selective policy keeps: every other matmul's output, and collectives' results.
+def _every_other_matmul(jobs: Jobs, sizes: _Elements) -> Column:
+    """Elements that torchtitan's selective policy keeps: every other matmul's output, and collectives'.
 
     Measured peaks, and a count of torchtitan's own step, show that a low precision keeps no more.
     """
-    model, layout, part = jobs.model, jobs.layout, t.part
-    scattered = t.residual * (layout.sp & (layout.tp > 1))
-    if t.is_mixer:
-        keys = t.split * np.minimum(model.mixing.kv_heads * model.mixing.qk_dim, part.projected / 2)
-        return t.residual + t.projected + t.activated + scattered - keys
-    first = t.projected * np.where(model.gated, 0.5, 1.0)
+    model, layout, part = jobs.model, jobs.layout, sizes.part
+    scattered = sizes.residual * (layout.sp & (layout.tp > 1))
+    if sizes.is_mixer:
+        keys = sizes.split * np.minimum(model.mixing.kv_heads * model.mixing.qk_dim, part.projected / 2)
+        return sizes.residual + sizes.projected + sizes.activated + scattered - keys
+    first = sizes.projected * np.where(model.gated, 0.5, 1.0)
     # Nothing needs the last matmul's output, so a compiler drops it.
     last = (
-        (t.whole * model.gated + scattered)
+        (sizes.whole * model.gated + scattered)
         * (part.split_params > 0)
         * np.logical_not(jobs.recipe.fused_kernels)
     )
-    returned = t.split * model.hidden * (layout.etp > 1) * (part.routed_params > 0)
-    return first + last + 2 * t.dispatched * (layout.ep > 1) + returned
+    returned = sizes.split * model.hidden * (layout.etp > 1) * (part.routed_params > 0)
+    return first + last + 2 * sizes.dispatched * (layout.ep > 1) + returned
 
 
 def saved_bytes(jobs: Jobs, k: Constants, part: PartShape, recomputed: Recomputed) -> tuple[Column, Column]:
-    """Without recomputation, and with the job's. The second leaves out the input of a recomputed layer."""
+    """Bytes saved without any recomputation, and bytes saved with the job's recomputation.
+
+    The second leaves out the input of a recomputed layer, which the caller adds.
+    """
     if not any_job(eager := jobs.runtime.eager_modules):
         return _saved_by_kernels(jobs, k, part, recomputed)
     everything = eager_modules.saved_bytes(jobs, k, part)
-    # A recomputed layer's input is counted elsewhere in 16 bits.
+    # The caller counts a recomputed layer's input in 16 bits. Add the rest here if it is fp32.
     wider = (
         jobs.tokens
         * jobs.model.hidden
@@ -167,27 +178,29 @@ def _saved_by_kernels(
 
 def deferred_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     """Gradients of the matmuls' outputs, which stay while the weight gradients wait."""
-    t = _Elements.of(jobs, k, part)
-    inner = t.projected + t.routed_projected + t.split * part.normed + t.dispatched
-    return (inner + t.whole * (part.split_params > 0) + t.residual * part.norms) * jobs.machine.element_bytes
+    sizes = _Elements.of(jobs, k, part)
+    inner = sizes.projected + sizes.routed_projected + sizes.split * part.normed + sizes.dispatched
+    return (
+        inner + sizes.whole * (part.split_params > 0) + sizes.residual * part.norms
+    ) * jobs.machine.element_bytes
 
 
 def backward_workspace(jobs: Jobs, k: Constants, layer_bytes: Column) -> Column:
     """The most that gradients of activations add to the `layer_bytes` that a layer has saved."""
     model = jobs.model
     workspace = layer_bytes * k["backward_workspace"] + jobs.residual_bytes
-    if any_job(stepwise := jobs.runtime.frees_gradients & np.logical_not(jobs.recipe.fused_kernels)):
+    if any_job(op_by_op := jobs.runtime.frees_gradients & np.logical_not(jobs.recipe.fused_kernels)):
         # Where each operator runs alone, the tensors can be counted.
-        t = _Elements.of(jobs, k, model.sparse)
-        inner = t.split * np.maximum(model.dense.activated, model.sparse.activated)
-        combining = np.where(jobs.runtime.combines_experts_in_fp32, 4, 2) * t.dispatched
-        routed = np.maximum(combining, 2 * t.routed_activated - t.dispatched)
-        largest = np.maximum(inner + np.maximum(inner, t.whole * jobs.layout.sp * (inner > 0)), routed)
-        workspace = np.where(stepwise, (t.residual + largest) * jobs.machine.element_bytes, workspace)
+        sizes = _Elements.of(jobs, k, model.sparse)
+        inner = sizes.split * np.maximum(model.dense.activated, model.sparse.activated)
+        combining = np.where(jobs.runtime.combines_experts_in_fp32, 4, 2) * sizes.dispatched
+        routed = np.maximum(combining, 2 * sizes.routed_activated - sizes.dispatched)
+        largest = np.maximum(inner + np.maximum(inner, sizes.whole * jobs.layout.sp * (inner > 0)), routed)
+        workspace = np.where(op_by_op, (sizes.residual + largest) * jobs.machine.element_bytes, workspace)
     if any_job(eager := jobs.runtime.eager_modules):
-        # An unfused norm saves a copy of its input, so a recomputed layer's own input is there besides.
-        apart = (jobs.layout.recompute == FULL) & ~jobs.recipe.fused_kernels
+        # An unfused norm saves a copy of its input, so a recomputed layer holds its input twice.
+        input_twice = (jobs.layout.recompute == FULL) & ~jobs.recipe.fused_kernels
         workspace = np.where(
-            eager, eager_modules.backward_workspace(jobs, k) + apart * jobs.residual_bytes, workspace
+            eager, eager_modules.backward_workspace(jobs, k) + input_twice * jobs.residual_bytes, workspace
         )
     return workspace + 2 * gathered_token_bytes(jobs) if any_job(model.top_k) else workspace

@@ -18,7 +18,10 @@ _W = ("W", _OLDEST)
 
 
 def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int) -> list[list[Work]]:
-    """Pieces of work. A piece waits for all its inputs, and sends its outputs when it ends."""
+    """The rank's work in order, as pieces of one pass each, or two where F& joins them.
+
+    A piece waits for all its inputs, and sends its outputs when it ends.
+    """
     # The V-shaped orders need enough microbatches to fill the V; with fewer, the absent ones are skipped.
     if schedule == "zbv":
         passes = _zbv(pp, max(microbatches, 2 * pp - 1), rank)
@@ -36,7 +39,7 @@ def rank_order(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: i
 
 
 def _numbered(passes: list[Pass]) -> list[Work]:
-    """Each chunk takes the microbatches in order."""
+    """Give each pass its microbatch's number. Each chunk takes the microbatches in order."""
     done: Counter[Pass] = Counter()
     deferred: list[Work] = []
     order = []
@@ -55,7 +58,7 @@ def _numbered(passes: list[Pass]) -> list[Work]:
 
 
 def _looped(schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int) -> list[Pass]:
-    """Some forwards, then a forward and a backward by turns, then the backwards that are left."""
+    """Some forward passes to warm up, then forward and backward by turns, then the remaining backwards."""
     # Microbatches go round in groups of pp. A remainder is shared among them, as a short group would stall.
     rounds = max(microbatches // pp, 1)
     size, spare = divmod(microbatches, rounds)
@@ -116,7 +119,7 @@ def _dualpipe(pp: int, microbatches: int, rank: int) -> list[Pass]:
 def refetches(
     schedule: Schedule, pp: int, vpp: int, microbatches: int, rank: int, kept_chunks: int
 ) -> list[int]:
-    """How often torch gathers each of a rank's chunks again. It keeps only the next few that it will need."""
+    """How many extra times torch all-gathers each of a rank's chunks. It keeps only the next few needed."""
     order = rank_order(schedule, pp, vpp, microbatches, rank)
     local_chunks = [
         local_chunk

@@ -26,6 +26,7 @@ class Group:
 
 
 def _group(jobs: Jobs, stride: Column) -> Group:
+    """`stride` is the number of neighbouring ranks that split a weight: tp, or for experts ep × etp."""
     layout = jobs.layout
     stage = 1.0 * layout.dp * layout.cp * layout.tp
     one_copy = np.where(layout.zero > 0, 1.0 * layout.shard * layout.cp * layout.tp, stage)
@@ -62,11 +63,11 @@ class Storage:
     host_weights: Column = 0.0
     host_gradients: Column = 0.0
     host_optimizer: Column = 0.0
-    # While its layer is at work.
-    gathered: Column = 0.0  # a whole weight as it travels, if it ever does
+    # Only while its layer is running.
+    gathered: Column = 0.0  # an all-gathered weight; 0 if it is never gathered
     fresh: Column = 0.0  # a gradient as autograd makes it
-    wire: Column = 0.0  # a gradient as it travels
-    reducing: Column = 0.0  # the buffer of a reduction, and beside it its source or its result
+    wire: Column = 0.0  # a gradient as it is sent
+    reducing: Column = 0.0  # a reduction's buffer, plus the larger of its input and its output
     # In the optimizer step.
     updated: Column = 0.0  # the share of the parameter that this chip updates
     update_workspace: Column = 0.0
@@ -74,14 +75,14 @@ class Storage:
 
 @dataclass(frozen=True)
 class State:
-    """A `Storage` and a `Group` for each field of `Params`."""
+    """A `Storage` for each field of `Params`, and the groups that shard the parameters."""
 
     kinds: tuple[Storage, Storage, Storage, Storage]
-    ordinary: Group  # context-parallel ranks share these weights too
+    ordinary: Group  # for all but the routed experts; it includes the cp ranks
     experts: Group
 
     def total(self, what: str, params: Params) -> Column:
-        """One field of `Storage`, over some parameters."""
+        """Bytes of one field of `Storage`, such as "gradients", over some parameters."""
         total: Column = 0.0
         for count, kind in zip(params.counts, self.kinds, strict=True):
             total = plus(total, times(count, getattr(kind, what)))
@@ -101,41 +102,46 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
     stays_whole = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (stored > size))
     torch_pipeline = runtime.fsdp2 & piped  # it keeps only a few chunks gathered
     copies = working * stays_whole * np.where(torch_pipeline, np.minimum(GATHERED_CHUNKS / layout.vpp, 1), 1)
-    kept, wire = (
+    gradient_bytes, wire = (
         np.maximum(jobs.recipe.pick(key, _GRADIENT_BYTES), size) for key in ("gradients", "gradient_traffic")
     )
-    kept = np.where(torch_pipeline & (share < 1), np.maximum(kept, wire), kept)
-    # Until it is reduced, a sharded gradient adds up in a whole one. Torch's pipelines, and the Trainer's
-    # FSDP, make the shard only then.
-    adds_up = (zero >= 2) & (share < 1) & np.logical_not(reduces_every_microbatch(jobs))
+    gradient_bytes = np.where(torch_pipeline & (share < 1), np.maximum(gradient_bytes, wire), gradient_bytes)
+    # Gradients that are not reduced after each microbatch accumulate unsharded. Torch's pipelines, and FSDP
+    # under Hugging Face's Trainer, allocate the shard only when they reduce.
+    accumulates_whole = (zero >= 2) & (share < 1) & np.logical_not(reduces_every_microbatch(jobs))
     shard = (
         np.where(torch_pipeline, 1.0, np.where(zero >= 2, share, 1.0))
-        * (kept + runtime.spare_gradient_bytes)
+        * (gradient_bytes + runtime.spare_gradient_bytes)
         * trained
     )
-    whole = (adds_up & np.logical_not(torch_pipeline) & trained) * np.where(piped, kept, wire)
+    whole = (accumulates_whole & np.logical_not(torch_pipeline) & trained) * np.where(
+        piped, gradient_bytes, wire
+    )
     weights = stored * np.where(sharded, share, 1.0)
     updated = np.where(zero >= 1, share, 1.0) * trained
     optimizer = (moment_bytes(jobs, in_layers=in_layers) + master_bytes(jobs)) * updated
-    away_weights, away_optimizer = offloads(jobs, "weights"), offloads(jobs, "optimizer")
-    away_gradients = np.logical_not(runtime.whole_graph) & away_optimizer & (away_weights | (zero >= 2))
+    offloads_weights, offloads_optimizer = offloads(jobs, "weights"), offloads(jobs, "optimizer")
+    offloads_gradients = (
+        np.logical_not(runtime.whole_graph) & offloads_optimizer & (offloads_weights | (zero >= 2))
+    )
     cached = cached_weight_bytes(jobs) * np.logical_not(regathers(jobs)) if in_layers else 0.0
-    result = share + (share == 1)  # a lone rank divides into a further copy
+    result = share + (share == 1)  # with one rank, averaging makes another whole copy
     return Storage(
-        weights=weights * ~away_weights,
-        gradients=shard * ~(away_gradients | (adds_up & runtime.eager_modules & runtime.fsdp2)) + whole,
-        optimizer=optimizer * ~away_optimizer,
+        weights=weights * ~offloads_weights,
+        gradients=shard * ~(offloads_gradients | (accumulates_whole & runtime.eager_modules & runtime.fsdp2))
+        + whole,
+        optimizer=optimizer * ~offloads_optimizer,
         copies=copies,
         fixed_copies=cached + runtime.flat_buffer_bytes * ((zero > 0) & (share < 1) & trained),
-        host_weights=times(weights, away_weights),
-        host_gradients=times(shard, away_gradients) if any_job(away_optimizer) else 0.0,
-        host_optimizer=times(optimizer, away_optimizer),
-        gathered=working * (sharded | away_weights | trained),
+        host_weights=times(weights, offloads_weights),
+        host_gradients=times(shard, offloads_gradients) if any_job(offloads_optimizer) else 0.0,
+        host_optimizer=times(optimizer, offloads_optimizer),
+        gathered=working * (sharded | offloads_weights | trained),
         fresh=size * trained,
         wire=wire * trained,
         reducing=(wire + np.maximum(size, wire * result)) * trained,
         updated=updated,
-        update_workspace=update_workspace_bytes(jobs) * updated * ~away_optimizer,
+        update_workspace=update_workspace_bytes(jobs) * updated * ~offloads_optimizer,
     )
 
 

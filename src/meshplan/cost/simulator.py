@@ -15,12 +15,12 @@ from meshplan.spec.stages import rank_of_chunk
 MAX_EVENTS = 400_000
 
 _KINDS: dict[str, Literal["F", "B", "W"]] = {"F": "F", "B": "B", "BW": "B", "W": "W"}
-_HOLDS = {"F": 1, "B": 0, "BW": -1, "W": -1}
+_HOLDS = {"F": 1, "B": 0, "BW": -1, "W": -1}  # how each pass changes the number of chunks in flight
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A B that has no W of its own includes the weight gradient."""
+    """One pass of one chunk. In schedules without W events, B includes the weight gradient."""
 
     rank: int
     chunk: int
@@ -48,7 +48,7 @@ def simulate(
     backward_weight_s: Sequence[float],
     hop_s: float = 0.0,
 ) -> Timeline:
-    """One step. Times are per chunk and microbatch. A hop delays its data but busies no rank."""
+    """One step. Times are for each chunk and microbatch. A send takes `hop_s`, and occupies no rank."""
     _check_shape(schedule, pp, vpp, microbatches)
     _check_times(pp * vpp, hop_s, forward_s, backward_input_s, backward_weight_s)
     both = [b + w for b, w in zip(backward_input_s, backward_weight_s, strict=True)]

@@ -22,7 +22,10 @@ class Stage:
 
 
 def _slots(jobs: Jobs) -> tuple[Column, Column]:
-    """Layers that every chunk has, and chunks that have one more. Layers that the ends give up count too."""
+    """How many layers every chunk gets, and how many chunks get one more.
+
+    The layers that the first and last stages give up are dealt out as if they were there.
+    """
     layout = jobs.layout
     slots = jobs.model.layers + layout.first_stage_less + layout.last_stage_less
     each = np.floor(slots / (layout.pp * layout.vpp))
@@ -32,7 +35,7 @@ def _slots(jobs: Jobs) -> tuple[Column, Column]:
 def stage_of(jobs: Jobs, rank: Column) -> Stage:
     model, layout = jobs.model, jobs.layout
     pp, vpp = layout.pp, layout.vpp
-    each, spare = _slots(jobs)
+    per_chunk, spare = _slots(jobs)
     v_shaped = ((layout.schedule == ZBV) | (layout.schedule == DUALPIPE)) & (pp > 1)
     extra = np.where(
         v_shaped, 1.0 * (rank < spare) + (2 * pp - 1 - rank < spare), np.ceil((spare - rank) / pp)
@@ -40,9 +43,9 @@ def stage_of(jobs: Jobs, rank: Column) -> Stage:
     has_embedding = rank == 0
     has_head = rank == np.where(v_shaped, 0, pp - 1)
     given_up = has_embedding * layout.first_stage_less
-    layers = each * vpp + extra - given_up + has_head * (model.mtp_layers - layout.last_stage_less)
-    first_chunk = each + (rank < spare) - given_up
-    start = np.maximum(rank * each + np.minimum(rank, spare) - layout.first_stage_less, 0) * (rank > 0)
+    layers = per_chunk * vpp + extra - given_up + has_head * (model.mtp_layers - layout.last_stage_less)
+    first_chunk = per_chunk + (rank < spare) - given_up
+    start = np.maximum(rank * per_chunk + np.minimum(rank, spare) - layout.first_stage_less, 0) * (rank > 0)
     leading = np.clip(model.leading_dense - start, 0, np.minimum(first_chunk, layers))
     return Stage(rank, layers, leading, first_chunk, has_embedding, has_head)
 
@@ -57,22 +60,24 @@ def typical_stage(jobs: Jobs) -> Stage:
 
 
 def slowest_candidates(jobs: Jobs) -> list[Stage]:
-    """The slowest rank is one of these: spare layers go to the early ranks, and the head to the last."""
+    """The stages that could be slowest: early ranks get the leftover layers, and the last has the head."""
     last = jobs.layout.pp - 1
     ranks = [0 * last, *[last] * any_job(last), *[np.minimum(last, 1)] * any_job(last > 1)]
     return [stage_of(jobs, rank) for rank in ranks]
 
 
 def fullest_candidates(jobs: Jobs) -> list[Stage]:
-    """The fullest rank is one of these. A job that does not need one of the ranks looks at rank 0 again."""
+    """The stages that could need most memory. Where one does not apply to a job, rank 0 stands in."""
     model, layout, ranks = jobs.model, jobs.layout, []
-    last, (each, spare) = layout.pp - 1, _slots(jobs)
+    last, (per_chunk, spare) = layout.pp - 1, _slots(jobs)
     # The first rank that has experts in every layer.
     if any_job(leads := (model.leading_dense > 0) & (last > 1)):
-        ahead = model.leading_dense + layout.first_stage_less
-        clear = np.ceil(np.maximum(ahead / (each + 1), (ahead - spare) / np.maximum(each, 1)))
-        ranks.append(np.clip(clear, 0, last) * leads)
-    # These hold more the later the rank: put-off weight gradients, and torch's pipelines of few microbatches.
+        slots_before = model.leading_dense + layout.first_stage_less
+        first_all_moe = np.ceil(
+            np.maximum(slots_before / (per_chunk + 1), (slots_before - spare) / np.maximum(per_chunk, 1))
+        )
+        ranks.append(np.clip(first_all_moe, 0, last) * leads)
+    # Later ranks can hold more if weight gradients are deferred, or in torch's pipelines of few microbatches.
     grows = (layout.schedule >= ZERO_BUBBLE) | (jobs.runtime.fsdp2 & (jobs.microbatches < 2 * layout.pp))
     if any_job(defers := grows & (last > 1)):
         ranks += [np.maximum(spare % layout.pp - 1, 0) * defers, (last - 1) * defers]

@@ -124,7 +124,8 @@ def _pipeline(jobs: Jobs, k: Constants, times: MicrobatchTimes, slowest: Column)
     layout, layer = jobs.layout, times.layer
     if not any_job(layout.pp > 1):
         return 0.0, 0.0
-    # The slowest stage never waits once it is fed, so filling and draining go at the others' pace.
+    # The slowest stage never waits after its first microbatch, so the other stages set the fill and drain
+    # time.
     others = np.maximum(_whole_model(jobs, times) - slowest, 0) / np.maximum(layout.pp - 1, 1)
     forward = others * (layer.forward / layer.total)
     weight = others * (layer.weight / layer.total)
@@ -137,7 +138,7 @@ def _pipeline(jobs: Jobs, k: Constants, times: MicrobatchTimes, slowest: Column)
 
 
 def _dp_overlap(jobs: Jobs, k: Constants) -> Column:
-    """Buckets hide behind the layers that follow, so the first and the last cannot."""
+    """The share of dp traffic that can be hidden. The first and last transfers have nothing to overlap."""
     runtime = jobs.runtime
     layers = np.ceil(jobs.model.layers / jobs.layout.pp)
     overlaps = runtime.overlaps_dp & (runtime.overlaps_sharded_dp | (jobs.layout.zero == 0))
@@ -156,30 +157,32 @@ def _exposed_over_step(
 ) -> Column:
     """Seconds of traffic in a step that computation does not hide.
 
-    A microbatch's forward and backward passes are two windows, and each transfer uses up some of one.
+    `each` runs for every microbatch and `once` runs once. A microbatch's forward and backward passes are two
+    windows of computation, and each transfer that hides in one leaves less of it for the next.
     """
-    layout, count = jobs.layout, jobs.microbatches
+    layout, microbatches = jobs.layout, jobs.microbatches
     share_forward = times.layer.forward / times.layer.total
     total = 0.0
     windows = {"forward": 0.0, "backward": 0.0}
-    # What runs once has more room: an interleaved rank finishes with its later chunks a whole round early.
+    # Traffic that runs once has a longer window: an interleaved rank is done with its later chunks a whole
+    # round before the step ends.
     head_start = slowest * (layout.pp - 1) * (1 - 1 / layout.vpp)
-    for traffic, repeats, more in ((each, count, slowest), (once, 1.0, head_start)):
-        windows["forward"] = windows["forward"] + more * share_forward
-        windows["backward"] = windows["backward"] + more * (1 - share_forward)
-        for seconds, window, hides in (
+    for traffic, repeats, extra_window in ((each, microbatches, slowest), (once, 1.0, head_start)):
+        windows["forward"] = windows["forward"] + extra_window * share_forward
+        windows["backward"] = windows["backward"] + extra_window * (1 - share_forward)
+        for seconds, window, hidden_share in (
             (traffic.forward, "forward", share),
             (traffic.backward, "backward", share),
             (traffic.weight, "backward", share * k["replica_overlap"]),
         ):
             if any_job(seconds):
-                left = exposed(seconds, windows[window], hides)
-                windows[window], total = windows[window] - (seconds - left), total + left * repeats
+                unhidden = exposed(seconds, windows[window], hidden_share)
+                windows[window], total = windows[window] - (seconds - unhidden), total + unhidden * repeats
     return total
 
 
 def _jitter(jobs: Jobs, k: Constants) -> Column:
-    """Every collective waits for its slowest rank, and the slowest of many is slower."""
+    """The share that stragglers add: collectives wait for the slowest rank, and more ranks make it slower."""
     return np.where(jobs.machine.torus, k["tpu_jitter"], k["gpu_jitter"]) * np.log2(jobs.machine.chips)
 
 
@@ -215,9 +218,9 @@ def least_step_time(
     state: StateTimes | None = None,
     bubble_share: Column = 0.0,
 ) -> Column:
-    """A bound that no schedule beats, and without `state` no sharding either.
+    """A lower bound on the step time under any schedule and, without `state`, under any sharding.
 
-    `bubble_share` is the least that any schedule idles, against the other stages' time for a microbatch.
+    `bubble_share` is the smallest bubble of any schedule, as a share of 1F1B's.
     """
     slowest, count = least_stage_time(jobs, times), jobs.microbatches
     stage = slowest * (1 + _jitter(jobs, k))

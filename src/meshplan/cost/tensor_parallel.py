@@ -1,4 +1,4 @@
-"""Tensor parallelism: each split part gathers its input and sums its output."""
+"""Tensor parallelism: each split part of a layer all-gathers its input and reduces its output."""
 
 from collections.abc import Iterator
 
@@ -21,14 +21,14 @@ def column_parallel_collectives(
 ) -> Iterator[Operation]:
     """Before column-split matmuls. With sequence parallelism their input is gathered."""
     size = jobs.residual_bytes * count * (jobs.layout.tp > 1)
-    split = jobs.layout.sp
+    sp = jobs.layout.sp
     # The weight gradient needs the whole input too, so a trainer that saved only its share gathers it again.
-    again = np.logical_not(jobs.runtime.keeps_gathered_input) & jobs.trains_weights
+    gathers_again = np.logical_not(jobs.runtime.keeps_gathered_input) & jobs.trains_weights
     yield Collective(
-        Passes(1.0, again, recomputed=recomputed) * split, "tp", "all_gather", size, route, count
+        Passes(1.0, gathers_again, recomputed=recomputed) * sp, "tp", "all_gather", size, route, count
     )
-    yield Collective(Passes(backward=split), "tp", "reduce_scatter", size, route, count)
-    yield Collective(Passes(backward=~split), "tp", "all_reduce", size, route, count)
+    yield Collective(Passes(backward=sp), "tp", "reduce_scatter", size, route, count)
+    yield Collective(Passes(backward=~sp), "tp", "all_reduce", size, route, count)
 
 
 def row_parallel_collectives(
@@ -36,21 +36,21 @@ def row_parallel_collectives(
 ) -> Iterator[Operation]:
     """After a row-split matmul, whose partial results are summed."""
     size = jobs.residual_bytes * count * (jobs.layout.tp > 1)
-    split = jobs.layout.sp
-    yield Collective(Passes(1.0, recomputed=recomputed) * split, "tp", "reduce_scatter", size, route, count)
-    yield Collective(Passes(backward=split), "tp", "all_gather", size, route, count)
+    sp = jobs.layout.sp
+    yield Collective(Passes(1.0, recomputed=recomputed) * sp, "tp", "reduce_scatter", size, route, count)
+    yield Collective(Passes(backward=sp), "tp", "all_gather", size, route, count)
     yield Collective(
-        Passes(1.0, recomputed=recomputed_without_sp) * ~split, "tp", "all_reduce", size, route, count
+        Passes(1.0, recomputed=recomputed_without_sp) * ~sp, "tp", "all_reduce", size, route, count
     )
 
 
 def tp_operations(jobs: Jobs, route: Route, part: PartShape, recomputed: Recomputed) -> Iterator[Operation]:
     whole, is_split = recomputed.whole(jobs, part), 1.0 * (part.split_params > 0)
-    sums = 1.0 if part is jobs.model.mixer else np.logical_not(jobs.runtime.stops_recompute_early)
+    redoes_reduction = 1.0 if part is jobs.model.mixer else np.logical_not(jobs.runtime.stops_recompute_early)
     yield from column_parallel_collectives(jobs, route, is_split, whole + recomputed.alternate)
-    # A policy that keeps every other matmul also keeps what was scattered.
+    # The every-other-matmul policy keeps the result of a reduce-scatter, but repeats an all-reduce.
     yield from row_parallel_collectives(
-        jobs, route, is_split, whole * sums, (whole + recomputed.alternate) * sums
+        jobs, route, is_split, whole * redoes_reduction, (whole + recomputed.alternate) * redoes_reduction
     )
 
 

@@ -29,7 +29,7 @@ _ARITHMETIC = ("matmul", "attention", "memory_bound")
 
 
 def raw_seconds(jobs: Jobs, k: Constants, operations: Counted) -> dict[str, Passes]:
-    """By cause, as if nothing ran beside anything else. Launches are left to `work_of`."""
+    """Seconds by cause, before any overlap. Launches are left to `work_of`."""
     seconds: dict[str, Passes] = defaultdict(Passes)
     timer = None
     for count, operation in operations:
@@ -57,14 +57,14 @@ class Work:
     passes: Passes  # their sum
 
     def by_cause(self) -> dict[str, Column]:
-        """With recomputed arithmetic as a cause of its own."""
+        """Total seconds by cause, with recomputation taken out of the others as a cause of its own."""
         recomputed = {cause: self.causes[cause].recomputed for cause in _ARITHMETIC}
         totals = {cause: each.total - recomputed.get(cause, 0.0) for cause, each in self.causes.items()}
         return totals | {"recompute": sum(recomputed.values())}
 
 
 def work_of(jobs: Jobs, k: Constants, operations: Counted, fixed_s: Column = 0.0) -> Work:
-    """`fixed_s` is host time that nothing hides."""
+    """Seconds of some operations after overlap. `fixed_s` is host time that is never hidden."""
     operations = list(operations)
     seconds = raw_seconds(jobs, k, operations)
     arithmetic = seconds["matmul"] + seconds["attention"] + seconds["memory_bound"]
@@ -72,7 +72,7 @@ def work_of(jobs: Jobs, k: Constants, operations: Counted, fixed_s: Column = 0.0
         seconds["tp"] = exposed_tp(jobs, k, seconds["tp"], seconds["matmul"])
     if "cp" in seconds:
         seconds["cp"] = exposed_cp(jobs, k, seconds["cp"], seconds["attention"])
-    # These two run beside all that comes before them, so that no second of work hides two transfers.
+    # Expert and offload traffic can overlap all the time counted so far, including exposed traffic.
     busy = arithmetic + seconds.get("tp", Passes()) + seconds.get("cp", Passes())
     if "ep" in seconds:
         seconds["ep"] = exposed_ep(jobs, k, seconds["ep"], busy.total)

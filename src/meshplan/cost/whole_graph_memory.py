@@ -1,7 +1,7 @@
 """The buffers of a step that XLA compiles whole, and whose memory it plans ahead.
 
-The layers are one loop, so what they save is one stacked array that lives until the loop ends, beside the
-stacked gradients. Each count below is that of XLA's own list of buffers: see docs/trainers/maxtext.md.
+The layers run as one loop, so what they save is one stacked array that lives until the loop ends, as do the
+stacked gradients. Each count below matches XLA's own list of buffers: see docs/trainers/maxtext.md.
 """
 
 from collections.abc import Iterator
@@ -34,14 +34,14 @@ from meshplan.spec.runtime import NAIVE
 _LAYER_PASS = "a layer's backward pass"
 _DISPATCHED_COPIES = 3  # the routed tokens, the experts' outputs and one gradient
 _GATHERED_AT_ONCE = 0.5  # of a layer's dense weights
-_FEWEST_TOGETHER = 2  # layers of a turn that stay alive however short memory is
+_FEWEST_ALIVE = 2  # layers of one loop iteration that stay alive however short memory is
 _MEMORY_LIMIT = 0.95  # of a chip: libtpu's xla_jf_rematerialization_percent_shared_memory_limit
 _LANES = 128
-_GAPS = 0.03  # that packing the temporaries into one block leaves, against their sum
+_GAPS = 0.03  # the share that is lost when XLA packs the temporaries into one block
 
 
 def _routed_share(jobs: Jobs) -> Column:
-    """Room for routed tokens, against an even load. Shapes are fixed, so it is for the worst case."""
+    """Room for routed tokens, as a multiple of an even load. Shapes are fixed, so it is the worst case."""
     model, recipe, ep = jobs.model, jobs.recipe, jobs.layout.ep
     worst = np.minimum(ep, model.experts / np.maximum(model.top_k, 1))
     dropless = np.where(recipe.has("dispatcher", "allgather"), ep, worst)
@@ -65,18 +65,18 @@ def _attention_output(jobs: Jobs) -> Column:
     return jobs.model.mixer.activated * _padded(jobs, jobs.model.mixing.v_dim) / jobs.model.mixing.v_dim
 
 
-def _has_midpoint(jobs: Jobs) -> Column:
+def _is_sequential_block(jobs: Jobs) -> Column:
     """Whether the feed-forward part follows attention. In a parallel block they share one input."""
     return jobs.model.dense.norms + jobs.model.sparse.norms > 0
 
 
-def _named_bytes(jobs: Jobs) -> Column:
-    """What the average layer keeps beside its input. Only outputs of matmuls can be kept."""
+def _saved_bytes(jobs: Jobs) -> Column:
+    """What the average layer saves besides its input. Only the outputs of matmuls can be saved."""
     model, recomputed, sparse = jobs.model, recomputed_shares(jobs), jobs.model.sparse
     # A feed-forward part that is redone starts from attention's output, where that is kept.
     from_context = (1 - recomputed.attention) * np.where(sparse.per_layer > 0, recomputed.moe, recomputed.mlp)
     attention = (
-        model.hidden * _has_midpoint(jobs) * (1 - from_context)
+        model.hidden * _is_sequential_block(jobs) * (1 - from_context)
         + _attention_inputs(jobs) * (1 - recomputed.mla_up)
         + model.mixer.latent * recomputed.mla_up * jobs.layout.tp
         + _attention_output(jobs) * (1 - recomputed.attention)
@@ -102,13 +102,13 @@ def _working_bytes(jobs: Jobs) -> Column:
         sparse.projected + sparse.activated + share * (sparse.routed_projected + sparse.routed_activated)
     )
     dispatched = _DISPATCHED_COPIES * share * model.top_k * model.routed_width
-    # Under a capacity, one-hot matrices over a sequence's slots dispatch the tokens and combine them.
+    # With a capacity factor, tokens are dispatched and combined by multiplying with one-hot matrices.
     one_hot = 2 * recipe.capacity_factor * model.top_k * jobs.seq_len
     feed_forward = np.maximum(
         (model.dense.projected + model.dense.activated) / tp, experts / tp + dispatched + one_hot
     )
     # The input and output of each part's norm, and two gradients.
-    residual = (4 + 2 * _has_midpoint(jobs)) * model.hidden
+    residual = (4 + 2 * _is_sequential_block(jobs)) * model.hidden
     width = residual + attention / tp + feed_forward
     scores = (jobs.runtime.attention_kernel == NAIVE) * model.mixing.heads / tp * jobs.seq_len * SCORE_BYTES
     gathers_keys = recipe.has("cp_exchange", "all-gather") & (jobs.layout.cp > 1)
@@ -143,8 +143,11 @@ def _weights_and_gradients(rank: Rank) -> Iterator[Buffer]:
         yield Buffer(GRADIENTS, others * stored, (TOP_LAYER,), "gradients")
 
 
-def _together(jobs: Jobs) -> Column:
-    """The layers in one turn of the loop, which is recomputed whole: a pipeline's chunk, or a cycle."""
+def _layers_per_iteration(jobs: Jobs) -> Column:
+    """The layers in one iteration of the loop, which is recomputed whole.
+
+    That is a pipeline's chunk, or else one repeat of the model's pattern of layers.
+    """
     model, layout = jobs.model, jobs.layout
     return np.where(layout.pp > 1, model.layers / (layout.pp * layout.vpp), model.cycle)
 
@@ -168,33 +171,37 @@ def _forward(rank: Rank) -> Iterator[Buffer]:
         rank.jobs.layout,
         rank.footprint.boundary_bytes,
     )
-    piped, together = layout.pp > 1, _together(jobs)
-    each = _named_bytes(jobs) + boundary / np.where(piped, 1.0, together)
-    # A pipeline saves in every turn of its loop, the idle ones too.
-    turns = jobs.microbatches * layout.vpp + layout.pp - 1
-    layers = np.where(piped, turns * together, model.layers)
-    on_chip = layers - offloaded_share(jobs) * (layers - together)
-    yield Buffer(ACTIVATIONS, on_chip * each + piped * turns * boundary, EARLY, "activations")
+    piped, per_iteration = layout.pp > 1, _layers_per_iteration(jobs)
+    each = _saved_bytes(jobs) + boundary / np.where(piped, 1.0, per_iteration)
+    # A pipeline saves activations in every iteration of its loop, even the idle ones.
+    iterations = jobs.microbatches * layout.vpp + layout.pp - 1
+    layers = np.where(piped, iterations * per_iteration, model.layers)
+    on_chip = layers - offloaded_share(jobs) * (layers - per_iteration)
+    yield Buffer(ACTIVATIONS, on_chip * each + piped * iterations * boundary, EARLY, "activations")
     yield Buffer(COPIES, _gathers(jobs) * rank.embedding("gathered"), (LOSS,))
     # The softmax is fused, so only 16-bit logits and their gradient exist.
     yield Buffer("logits", (2 + model.mtp_layers) * _logit_bytes(rank) + 2 * jobs.residual_bytes, (LOSS,))
 
 
 def _backward(rank: Rank, room: Column) -> Iterator[Buffer]:
-    """Where these pass `room`, XLA drops the waiting logits and runs some of a turn's layers once more."""
-    jobs, layer, together = rank.jobs, rank.footprint.body.params, _together(rank.jobs)
+    """The backward pass's buffers.
+
+    If they exceed `room`, XLA drops the waiting logits and recomputes some of an iteration's layers once
+    more.
+    """
+    jobs, layer, per_iteration = rank.jobs, rank.footprint.body.params, _layers_per_iteration(rank.jobs)
     # Dense matrices are gathered one after another, but the experts' kernel takes all of theirs.
     at_once = replace(layer, layers=layer.layers * _GATHERED_AT_ONCE)
     in_turn = (jobs.layout.pp == 1) | jobs.recipe.reduce_each_microbatch
     gathered = _gathers(jobs) * in_turn * rank.state.total("gathered", at_once)
     working = _working_bytes(jobs)
-    fewest = np.minimum(together, _FEWEST_TOGETHER)
+    fewest = np.minimum(per_iteration, _FEWEST_ALIVE)
     # The head's gradient is put off until the layers are done, unless tensor parallelism needs it reduced.
     logits = _logit_bytes(rank) * (jobs.recipe.has("loss", "plain") & (jobs.layout.tp == 1))
     spare = room - fewest * (working + gathered) - jobs.model.mtp_layers * gathered
-    wanted = (together - fewest) * (working + gathered) + logits
+    wanted = (per_iteration - fewest) * (working + gathered) + logits
     granted = np.clip(spare / np.maximum(wanted, 1.0), 0.0, 1.0)
-    layers = fewest + granted * (together - fewest)
+    layers = fewest + granted * (per_iteration - fewest)
     yield Buffer(_LAYER_PASS, layers * working, (TOP_LAYER,))
     yield Buffer(COPIES, (layers + jobs.model.mtp_layers) * gathered, (TOP_LAYER,))
     yield Buffer("logits", granted * logits, (TOP_LAYER,))

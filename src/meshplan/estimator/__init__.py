@@ -1,1 +1,1 @@
-"""Jobs to estimates that a person can read: the cost model joined to its evidence."""
+"""Estimates for people to read: the cost model's figures, with intervals, similar runs and notes."""

@@ -42,16 +42,16 @@ def _estimates(jobs: Sequence[Job], tuning: Tuning, profile: Profile | None) -> 
     }
     widths = half_widths(jobs, tuning.runs)
     tokens_per_s = table.seq_len * table.global_batch / step
-    per_flop = tokens_per_s / (table.machine.chips * table.machine.peak_flops)
-    spared = flops_saved(table)
+    mfu_per_flop = tokens_per_s / (table.machine.chips * table.machine.peak_flops)
+    saved_by_lora = flops_saved(table)
     numbers = np.column_stack(
         [
             step,
             step * np.exp(-widths),
             step * np.exp(widths),
             tokens_per_s,
-            per_flop * (table.model.flops_per_token - spared),
-            per_flop * (table.model.unmasked_flops_per_token - spared),
+            mfu_per_flop * (table.model.flops_per_token - saved_by_lora),
+            mfu_per_flop * (table.model.unmasked_flops_per_token - saved_by_lora),
         ]
     ).tolist()
     estimates = []

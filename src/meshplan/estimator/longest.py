@@ -10,13 +10,18 @@ from meshplan.cost.price import Price
 from meshplan.cost.table import Constants, Jobs
 from meshplan.spec.job import Job
 
-# Lengths are multiples of _STEP tokens for each cp rank, as kernels like them.
+# Lengths are multiples of _STEP tokens for each cp rank, which suits the kernels.
 _STEP, _MOST_STEPS = 128, 2**17
 _TRIED = 8  # lengths in each round
 
 
 def longest_sequences(jobs: Sequence[Job], table: Jobs, k: Constants, own_fits: Sequence[bool]) -> list[int]:
-    """0 where not even the shortest fits. The microbatch stays, and no model's own limit is applied."""
+    """For each job, the longest sequence that does not run out of memory, or 0 if none fits.
+
+    `own_fits` says whether the job's own length fits. The microbatch stays as it is, and the model's context
+    limit is ignored. Each round tries several lengths between the longest that fits and the shortest that
+    fails.
+    """
     unit = _STEP * table.layout.cp
     own = np.array([job.workload.seq_len for job in jobs])
     # In units: the longest that is known to fit, and the shortest that is known not to.

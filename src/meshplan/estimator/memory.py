@@ -65,7 +65,7 @@ class _Stages:
         return np.broadcast_to(column, self.numbers.shape)
 
     def largest(self, column: Column) -> Array:
-        """For each job, over its stages."""
+        """For each job, the largest value over its stages."""
         return np.maximum.reduceat(self.spread(column), self.starts)
 
     def reports(self) -> list[tuple[StageMemory, ...]]:
@@ -99,9 +99,10 @@ class _Stages:
 
 
 def _largest_micro_batches(jobs: Sequence[Job], table: Jobs, k: Constants, fits: Array) -> list[int]:
-    """If the job's own microbatch does not fit, the answer is a smaller one.
+    """For each job, the largest microbatch that does not run out of memory, or 0.
 
-    A larger one might fit even so, as a step of one microbatch needs no room for summed gradients.
+    If the job's own does not fit, only smaller ones count. A larger one might fit even so, as a step of one
+    microbatch needs no room for accumulated gradients.
     """
     options = [_divisors(job.workload.global_batch // job.layout.dp) for job in jobs]
     owner = np.repeat(np.arange(len(jobs)), [len(each) for each in options])

@@ -17,6 +17,7 @@ NEAR = 2.0  # a run further off than this says little about the job
 
 @cache
 def _timed() -> tuple[list[dict[str, Any]], list[Traits]]:
+    """The published runs that have a step time, and their traits."""
     rows = [row for row in published_rows() if "step_time_s" in row["measured"]]
     return rows, [traits_of_row(row) for row in rows]
 

@@ -14,7 +14,8 @@ from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 
 
-def _idle_keys(job: Job) -> Iterator[str]:
+def _keys_without_effect(job: Job) -> Iterator[str]:
+    """Notes on keys that the job sets, but that have no effect on it."""
     layout = job.layout
     if layout.pp == 1 and layout.schedule != "1f1b":
         yield f"The {layout.schedule} schedule has no effect without a pipeline."
@@ -68,7 +69,7 @@ def notes_on(job: Job, memory: Memory, profile: Profile | None) -> tuple[str, ..
         )
     notes += filter(None, [no_such_slice(job.cluster)])
     notes += _rack_notes(job)
-    notes += _idle_keys(job)
+    notes += _keys_without_effect(job)
     if is_stored_in_4_bits(job.model.name) and not (job.recipe.lora and job.recipe.lora.base == "4bit"):
         notes.append(
             f"{job.model.name} loads only as a frozen 4-bit base, so this is the price of its "

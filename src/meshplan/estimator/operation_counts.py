@@ -38,9 +38,16 @@ class OperationCounts:
 
 def step_operations(rank: Rank, refetched: tuple[float, float]) -> Iterator[tuple[Column, Operation]]:
     """Each operation of the rank's step, with how many there are of it."""
-    jobs, k, stage, layout, count = rank.jobs, rank.k, rank.stage, rank.jobs.layout, rank.jobs.microbatches
+    jobs, k, stage, layout, microbatches = (
+        rank.jobs,
+        rank.k,
+        rank.stage,
+        rank.jobs.layout,
+        rank.jobs.microbatches,
+    )
     state = state_operations(jobs, k, rank.footprint, rank.state, stage)
-    # The ends of the pipeline send only one way, and the turn of a V stays on its rank.
+    # The ends of the pipeline send only one way. In ZBV and DualPipe, the last rank's two chunks are
+    # neighbours, so nothing is sent between them.
     sends = (
         layout.vpp
         - (1.0 * stage.has_embedding + stage.has_head) / 2
@@ -53,16 +60,19 @@ def step_operations(rank: Rank, refetched: tuple[float, float]) -> Iterator[tupl
         (sends, [pipeline_send(jobs, k)]),
         (1.0, state.each_microbatch),
     ]
-    yield from ((number * count, each) for number, operations in each_microbatch for each in operations)
+    yield from (
+        (number * microbatches, each) for number, operations in each_microbatch for each in operations
+    )
     yield from ((1.0, each) for each in (*state.once, *state.update))
-    for again, operations in zip(refetched, (state.refetch, state.refetch_ends), strict=True):
-        yield from ((again, each) for each in operations)
+    for repeats, operations in zip(refetched, (state.refetch, state.refetch_ends), strict=True):
+        yield from ((repeats, each) for each in operations)
 
 
 def _refetched(job: Job, stage: int) -> tuple[float, float]:
-    """How often a stage gathers its average layer again, and its embedding or head.
+    """How many extra times a stage all-gathers its average layer, and its embedding or head.
 
-    The price uses closed forms for even chunks. A rehearsal can have uneven ones, so this walks the schedule.
+    The estimate's formulas assume equal chunks. A rehearsal can have unequal ones, so this walks the
+    schedule.
     """
     layout = job.layout
     if layout.vpp <= GATHERED_CHUNKS:

@@ -84,7 +84,7 @@ class Memory:
     host_gib: float = 0.0  # offloaded to one host, by all its chips
     peak_moment: str = ""  # when in the step the peak comes
     alive: tuple[Alive, ...] = ()  # what makes up `allocated_gib` then, largest first
-    needed_gib: float = 0.0  # the figure that decides: `allocated_gib`, and what fragmentation always takes
+    needed_gib: float = 0.0  # `allocated_gib` plus fragmentation; the verdict goes by this
     range_gib: tuple[float, float] = (0.0, 0.0)  # its 80% interval
     fit_probability: float = 0.0  # "fits" means at least 0.95
     max_seq_len: int = 0  # the longest sequence that does not run out, at this microbatch

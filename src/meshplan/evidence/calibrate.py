@@ -21,12 +21,12 @@ from meshplan.spec.hardware import Hardware
 from meshplan.spec.job import Job, Measured
 from meshplan.spec.profile import Profile
 
-# Standard deviations of logarithms: of one run, and of a whole cluster.
+# Standard deviations of log(time): of one run's noise, and of a cluster's overall speed.
 _RUN_NOISE, _CLUSTER_NOISE = 0.02, 0.1
 _UNSHARED = 0.1  # the part of a run's leftover error that a repeat of the run would not share
-_WILD = 1.0  # a larger error in the logarithm is likely a wrong unit, and must not move similar jobs
-_SLIP = 300  # times the estimate: no fault slows a run so much, but milliseconds read as seconds do
-# A cluster's own links stray much further from the usual than its chips do.
+_MOST_LOG_ERROR = 1.0  # the most log error that passes on to similar jobs; more is likely a wrong unit
+_WRONG_UNIT_RATIO = 300  # A run this many times slower than its estimate was probably given in milliseconds.
+# Links vary between clusters much more than chips do, so these constants get a wider prior.
 _LINKS = ("scale_up_efficiency", "scale_out_efficiency")
 _LINK_SPREAD = 0.5
 _ACTIVATIONS = Constant(1.0, 1.0, 0.2, 0.25, 4.0, "memory", "Saved activations against the model's count")
@@ -64,7 +64,7 @@ def check_possible(runs: Sequence[Job]) -> None:
                 f"{chip.hbm_bytes / GIB:.1f} GiB. Check the unit, or set cluster.hbm_gib."
             )
     for place, ratio in outlying(runs, Tuning(fitted_values())).items():
-        if ratio > _SLIP and (measured := runs[place].measured or Measured()).step_time_s:
+        if ratio > _WRONG_UNIT_RATIO and (measured := runs[place].measured or Measured()).step_time_s:
             raise InputError(
                 f"{_name(runs[place], place + 1)}: measured.step_time_s is {measured.step_time_s:g}, "
                 f"{ratio:,.0f} times the estimate. If that is in milliseconds, give it in seconds."
@@ -72,6 +72,7 @@ def check_possible(runs: Sequence[Job]) -> None:
 
 
 def _free(kind: str, k: Mapping[str, float]) -> dict[str, Constant]:
+    """The constants that are fitted to `kind` ("time" or "memory"), with `k` as their priors."""
     return {
         name: replace(each, prior=k[name], spread=max(each.spread, _LINK_SPREAD * (name in _LINKS)))
         for name, each in constants().items()
@@ -84,7 +85,7 @@ def adjusted(
 ) -> Tuning:
     """Fit the constants to the runs, with `k` as the prior, and an overall speed factor for each chip.
 
-    What is then left of each run's error passes on to similar jobs.
+    The error that remains for each run then corrects similar jobs, by Gaussian process regression.
     """
     observed, values = Observed.of(runs, figures), dict(k)
     names, groups = np.unique([run.cluster.hardware_name for run in runs], return_inverse=True)
@@ -104,12 +105,14 @@ def adjusted(
     known = [runs[row] for row in own]
     traits = list(work_traits_of(known))
     covariance = likeness(traits, traits) + _UNSHARED * np.eye(len(own))
-    pulls = np.linalg.solve(covariance, -observed.time_errors(values)[own].clip(-_WILD, _WILD))
+    pulls = np.linalg.solve(
+        covariance, -observed.time_errors(values)[own].clip(-_MOST_LOG_ERROR, _MOST_LOG_ERROR)
+    )
     return Tuning(values, figures, tuple(known), tuple(pulls.tolist()))
 
 
 def _measured_chip(profile: Profile) -> Hardware:
-    """A chip that the catalogue lacks is known only by its figures, and by the runs that name it."""
+    """The chip that the profile's links were measured on. One not in the catalogue gets placeholders."""
     if profile.hardware in hardware_names():
         return with_figures(hardware_named(profile.hardware), profile.figures, at="figures")
     speed = max(link.bus_bandwidth for link in profile.links) / 0.7
@@ -119,13 +122,13 @@ def _measured_chip(profile: Profile) -> Hardware:
 
 
 def _before_runs(profile: Profile, hardware: str) -> tuple[Tuning, list[Job]]:
-    """What the figures and the links alone say of a chip, and the runs to learn the rest from."""
+    """The tuning from the profile's figures and links alone, and the runs that are still to be fitted."""
     k, own = fitted_values(), hardware == profile.hardware
     figures = dict(profile.figures) if own else {}
     if own and profile.links:
         chip = _measured_chip(profile)
         k |= link_factors(profile.links, chip, k)
-        # The factors are against these speeds, so they replace whatever a job says of the same links.
+        # The factors are relative to these bandwidths, so these override any that a job states.
         if any(link.nodes == 1 for link in profile.links):
             figures["scale_up_bandwidth"] = chip.scale_up_bandwidth
         if any(link.nodes > 1 for link in profile.links):
@@ -140,14 +143,15 @@ def _untimed(run: Job) -> Job:
 
 
 def tuned(profile: Profile, hardware: str) -> Tuning:
+    """Calibrate to a profile. Outlying step times are kept out of the fit, and move only their own job."""
     check_measured(profile.runs)
     prior, runs = _before_runs(profile, hardware)
     if not runs:
         return prior
-    far = {} if profile.spread else outlying(runs, prior)
-    sound = [_untimed(run) if place in far else run for place, run in enumerate(runs)]
-    tuning = adjusted(prior.constants, sound, hardware, prior.figures)
-    own = [runs[place] for place in far if runs[place].cluster.hardware_name == hardware]
+    outliers = {} if profile.spread else outlying(runs, prior)
+    usable = [_untimed(run) if place in outliers else run for place, run in enumerate(runs)]
+    tuning = adjusted(prior.constants, usable, hardware, prior.figures)
+    own = [runs[place] for place in outliers if runs[place].cluster.hardware_name == hardware]
     return with_outliers(tuning, own) if own else tuning
 
 

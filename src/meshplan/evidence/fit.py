@@ -12,11 +12,11 @@ from meshplan.evidence.observed import Observed, is_doubtful, project_of, source
 from meshplan.evidence.solver import Problem, solve
 from meshplan.spec.job import Job
 
-# Standard deviations of the logarithm of a measurement: within a source, and of a source as a whole.
+# Standard deviations of log(measurement): of a run within its source, and of a source's offset.
 TIME_NOISE, MOE_TIME_NOISE, MEMORY_NOISE = 0.04, 0.1, 0.04
 SOURCE_NOISE, MOE_SOURCE_NOISE = 0.06, 0.06
-PROJECT_NOISE = 0.02  # and of a team, over all its sources
-_INDEPENDENT_RUNS = 3  # a source's runs share their faults, so together they count as at most this many
+PROJECT_NOISE = 0.02  # of a project's offset, which all its sources share
+_INDEPENDENT_RUNS = 3  # a source's runs err alike, so together they count as at most this many
 
 
 def _problem(observed: Observed, kind: str, without: Collection[str]) -> Problem:
@@ -42,6 +42,8 @@ def _problem(observed: Observed, kind: str, without: Collection[str]) -> Problem
 
 @dataclass(frozen=True)
 class Fitter:
+    """The runs that measured a step time (`timed`), and those that measured memory (`sized`)."""
+
     timed: Observed
     sized: Observed
 
@@ -59,7 +61,7 @@ class Fitter:
     def fit(
         self, without: Collection[str] = (), kinds: Collection[str] = ("memory", "time")
     ) -> dict[str, float]:
-        """Always from the priors, so that nothing of a left-out source reaches the result."""
+        """Fit `without` some sources. It starts from the priors, as the shipped values have seen them all."""
         values = fitted_values() | {name: each.prior for name, each in constants().items()}
         for kind in kinds:
             observed = self.timed if kind == "time" else self.sized
@@ -82,9 +84,9 @@ def left_out_constants(
 
 
 def lone_constants(runs: Sequence[Job], least: float = 0.01) -> dict[str, str]:
-    """The fitted constants that move only one project's runs, each with that project.
+    """The fitted constants that affect the runs of only one project, each with that project.
 
-    To move a run is to change it by `least` when the constant changes by its prior's spread.
+    A constant affects a run if changing it by its prior's spread changes the run's log error by over `least`.
     """
     fitter, values, found = Fitter.of(runs), fitted_values(), {}
     for name, each in constants().items():

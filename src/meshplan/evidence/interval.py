@@ -15,7 +15,7 @@ from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 
 COVERAGE = 0.8
-# Shares of a job's error that all jobs on a cluster have, and that jobs within reach of each other have.
+# Shares of the error's variance: common to all jobs on a cluster, and shared only by similar jobs.
 _COMMON, _LOCAL = 0.3, 0.62
 _SCARCITY = 0.5  # how much wider the interval is where no project at all covers the hardware, or the trainer
 
@@ -61,15 +61,15 @@ def shipped_evidence() -> Evidence:
 
 
 def _narrowing(jobs: Sequence[Job], runs: Sequence[Job]) -> Array:
-    """The share of each job's interval that is left once the runs are known, as in a Gaussian process."""
+    """The factor by which the user's runs shrink each job's interval, as in a Gaussian process."""
 
-    def shared(these: Sequence[Job]) -> Array:
+    def covariance(these: Sequence[Job]) -> Array:
         return _COMMON + _LOCAL * likeness(
             [traits_of(job) for job in these], [traits_of(run) for run in runs]
         )
 
-    across = shared(jobs)
-    explained = np.linalg.solve(shared(runs) + (1 - _COMMON - _LOCAL) * np.eye(len(runs)), across.T)
+    across = covariance(jobs)
+    explained = np.linalg.solve(covariance(runs) + (1 - _COMMON - _LOCAL) * np.eye(len(runs)), across.T)
     return np.asarray(np.sqrt(1 - (across * explained.T).sum(axis=1)))
 
 

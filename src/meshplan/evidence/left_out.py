@@ -26,29 +26,29 @@ DOUBTFUL = "runs that are not fitted"
 @dataclass(frozen=True)
 class LeftOut:
     scores: Scores
-    interval: dict[str, float]  # these two are learnt from all projects' errors, and ship
+    interval: dict[str, float]  # this and `odds` are learnt from all projects' errors, for constants.json
     odds: Odds
 
 
-def _score(runs: Sequence[Job], made: Predictions, among: Array, basis: Basis) -> Scores:
+def _score(runs: Sequence[Job], predictions: Predictions, among: Array, basis: Basis) -> Scores:
     rows = np.flatnonzero(among)
-    return score(Observed.of([runs[row] for row in rows.tolist()]), take(made, rows), basis, {})
+    return score(Observed.of([runs[row] for row in rows.tolist()]), take(predictions, rows), basis, {})
 
 
-def published_scores(made: Predictions, basis: Basis) -> Scores:
+def published_scores(predictions: Predictions, basis: Basis) -> Scores:
     """The scores of pre-training, with those of the other runs under `apart`."""
     runs = published_runs()
     doubtful = np.array(list(map(is_doubtful, runs)))
     pretraining = np.arange(len(runs)) < len(rows_in(PRETRAINING))
     priors = Tuning(fitted_values() | {name: each.prior for name, each in constants().items()})
     apart = {
-        FINETUNING: _score(runs, made, ~pretraining & ~doubtful, basis),
-        DOUBTFUL: _score(runs, made, doubtful, "unseen"),
+        FINETUNING: _score(runs, predictions, ~pretraining & ~doubtful, basis),
+        DOUBTFUL: _score(runs, predictions, doubtful, "unseen"),
         PRIORS: _score(
             runs, predict(runs, np.zeros(len(runs)), lambda _: priors), pretraining & ~doubtful, "unseen"
         ),
     }
-    return replace(_score(runs, made, pretraining & ~doubtful, basis), apart=apart)
+    return replace(_score(runs, predictions, pretraining & ~doubtful, basis), apart=apart)
 
 
 def in_sample() -> Scores:
@@ -68,20 +68,23 @@ def _widths(errors: Array, observed: Observed, among: Array) -> dict[str, float]
     }
 
 
-def _odds(made: Predictions, observed: Observed, doubts: Doubts, among: Array) -> Odds:
-    """A reading that includes the allocator's cache overstates the need: it shows only that the run fitted.
+def _odds(predictions: Predictions, observed: Observed, doubts: Doubts, among: Array) -> Odds:
+    """Learn the memory interval from these runs.
 
-    A project's peaks count as much as all its other runs.
+    Only readings of allocated memory give an error. One that includes the allocator's cache overstates the
+    need, so it shows only that the run fitted. In each project, the runs that give an error weigh as much as
+    the rest.
     """
-    errors = np.where(observed.memory_kind == "allocated", made.memory_error, np.nan)
+    errors = np.where(observed.memory_kind == "allocated", predictions.memory_error, np.nan)
     weights = source_weights(np.char.add(observed.projects, np.isfinite(errors).astype(str))) * among
-    return Odds.learnt(doubts, errors, made.fullness, observed.ran_out, weights)
+    return Odds.learnt(doubts, errors, predictions.fullness, observed.ran_out, weights)
 
 
 def left_out(progress: Callable[[int, int], None] | None = None) -> LeftOut:
+    """Score each project with constants, intervals and chances of fitting learnt from the others alone."""
     runs = published_runs()
     observed, doubts, fits = Observed.of(runs), Doubts.of(runs), left_out_constants(runs, progress)
-    made = predict(runs, observed.projects, lambda project: Tuning(fits[project]))
+    predictions = predict(runs, observed.projects, lambda project: Tuning(fits[project]))
     trusted = ~np.array(list(map(is_doubtful, runs)))
     widening = np.empty(len(runs))
     for project in fits:
@@ -90,10 +93,16 @@ def left_out(progress: Callable[[int, int], None] | None = None) -> LeftOut:
         widening[own] = [evidence.widening(runs[row]) for row in np.flatnonzero(own).tolist()]
     for project in fits:
         own = observed.projects == project
-        widths = _widths(made.time_error / widening, observed, trusted & ~own)
-        odds = _odds(made, observed, doubts, trusted & ~own)
-        made.half_width[own] = [width_of(runs[row], widths) * widening[row] for row in np.flatnonzero(own)]
-        made.fit_probability[own] = odds.fit_probability(doubts, made.fullness)[own]
-        made.least_need[own], made.most_need[own] = (factor[own] for factor in odds.interval(doubts))
-    interval = _widths(made.time_error / widening, observed, trusted)
-    return LeftOut(published_scores(made, "left out"), interval, _odds(made, observed, doubts, trusted))
+        widths = _widths(predictions.time_error / widening, observed, trusted & ~own)
+        odds = _odds(predictions, observed, doubts, trusted & ~own)
+        predictions.half_width[own] = [
+            width_of(runs[row], widths) * widening[row] for row in np.flatnonzero(own)
+        ]
+        predictions.fit_probability[own] = odds.fit_probability(doubts, predictions.fullness)[own]
+        predictions.least_need[own], predictions.most_need[own] = (
+            factor[own] for factor in odds.interval(doubts)
+        )
+    interval = _widths(predictions.time_error / widening, observed, trusted)
+    return LeftOut(
+        published_scores(predictions, "left out"), interval, _odds(predictions, observed, doubts, trusted)
+    )

@@ -1,4 +1,4 @@
-"""How alike two jobs are, for finding near runs and for judging what a calibration says of a job."""
+"""How alike two jobs are: to find similar published runs, and to apply a calibration to similar jobs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import log2
@@ -13,13 +13,13 @@ from meshplan.spec.model import Model
 from meshplan.spec.precision import NUMBER_FORMATS
 from meshplan.spec.recipe import Recipe
 
-# A job as its sizes and its labels. A distance of 1 is about one doubling of the model's width.
+# A job as the log2 of its sizes, and its labels. Doubling the model's width is a distance of about 1.
 Traits = tuple[list[float], tuple[str, ...]]
 _DEGREES = {"tp": 0.25, "cp": 0.25, "pp": 0.2, "ep": 0.2, "micro_batch": 0.1}
 # The distance that a doubling of each size is worth, and that a difference in each label is.
 _SIZES = {"hidden": 1.0, "layers": 0.5, "experts": 0.3, "chips": 0.2, "seq_len": 0.4} | _DEGREES
 _LABELS = {"hardware": 1.5, "framework": 1.0, "quantised": 0.6, "moe": 1.5, "lora": 1.0, "recompute": 0.4}
-_REACH = 1.5  # the distance over which two jobs' errors stay alike
+_REACH = 1.5  # likeness falls by a factor of e over this distance
 
 
 def _traits(keys: Mapping[str, Any]) -> Traits:
@@ -53,7 +53,7 @@ def traits_of(job: Job) -> Traits:
 
 
 def work_traits(model: Model, cluster: Cluster, workload: Workload, stack: Stack, recipe: Recipe) -> Traits:
-    """Without the layout, and so the same for all layouts of a search."""
+    """A job's traits without its layout, so they are the same for all the layouts of a search."""
     return _traits(_work_keys(model, cluster, workload, stack, recipe))
 
 

@@ -21,8 +21,10 @@ from meshplan.spec.hardware import Hardware
 from meshplan.spec.profile import Link
 
 _FAR_BELOW = 0.5  # of the specification
-_RING_CEILING = 0.85  # of the fast fabric's specification: switches lift an all-reduce past it, but no gather
-_LATENCY_RANGE = (0.5, 4.0)  # a test without small messages only extrapolates its latency
+# The most of the fast links' specified speed that an all-gather reaches. Only an all-reduce gets more, where
+# the switches do the summing.
+_RING_CEILING = 0.85
+_LATENCY_RANGE = (0.5, 4.0)  # limits on the factor, as a test without small messages only extrapolates
 
 
 def _span(link: Link, chip: Hardware) -> Span:
@@ -32,7 +34,7 @@ def _span(link: Link, chip: Hardware) -> Span:
 
 
 def specified_bandwidth(link: Link, chip: Hardware) -> float:
-    """The bus bandwidth of a plain ring, or a plain exchange, at line rate."""
+    """The bus bandwidth that nccl-tests would report if the links ran at their specified speed."""
     span = _span(link, chip)
     fast = chip.scale_up_bandwidth * (2 * (chip.torus_axes or 1) if chip.fabric == "torus" else 1)
     if span.domains == 1:
@@ -67,7 +69,7 @@ def check_links(links: Sequence[Link], chip: Hardware) -> list[str]:
     warnings = []
     for link in links:
         specified = specified_bandwidth(link, chip)
-        # Switches that reduce, and trees over two nodes, each lift bus bandwidth up to twice the line rate.
+        # Summing in the switches, or NCCL's tree over two nodes, can report up to twice the links' speed.
         lifted = link.collective == "all_reduce" or link.nodes == 2
         if link.bus_bandwidth > specified * (2.0 if lifted else 1.25):
             raise InputError(

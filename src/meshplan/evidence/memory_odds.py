@@ -17,9 +17,9 @@ from meshplan.spec.job import CURRENT_YEAR, Job, Stack
 from meshplan.spec.recipe import Recipe
 
 SAFE = 0.95  # the least chance of fitting at which a job is said to fit
-_VERIFIED = ("megatron", "torchtitan", "maxtext", "transformers")  # their own code has checked our count
+_VERIFIED = ("megatron", "torchtitan", "maxtext", "transformers")  # checked against their own code
 _MEASURED = 0.6  # the factor on both scales, once the user has measured a peak on the same trainer
-_LEAST_DOUBT = 1.25  # a floor on each widening factor, as few published runs could show its true size
+_LEAST_DOUBT = 1.25  # the least that a doubt widens by, as few published runs could show its size
 _STEPS = np.exp(np.linspace(-0.6, 0.6, 13))  # factors by which the fit tries to move each figure
 
 
@@ -51,7 +51,7 @@ class Doubts:
 
 
 def is_unverified(stack: Stack, stated: Recipe) -> bool:
-    """Whether no trainer's code has checked our count: another trainer, or an old one's unstated recipe."""
+    """Whether our count of memory is unchecked: another trainer, or an old release with no stated recipe."""
     is_known = stack.year >= CURRENT_YEAR or bool(stated.master_weights or stated.optimizer_state)
     return stack.framework not in _VERIFIED or not is_known
 
@@ -82,6 +82,7 @@ class Odds:
         return np.asarray(0.5 + margin / (2 * np.sqrt(2 + margin * margin)))
 
     def safe_fullness(self, doubts: Doubts) -> Array:
+        """The largest share of the capacity that a job can need while its verdict is still "fits"."""
         return np.asarray(np.exp(-_t_quantile(SAFE) * self.scales(doubts)[1]))
 
     def interval(self, doubts: Doubts) -> tuple[Array, Array]:
@@ -91,12 +92,12 @@ class Odds:
 
     @classmethod
     def learnt(cls, doubts: Doubts, errors: Array, fullness: Array, ran_out: Array, weights: Array) -> Self:
-        """The likeliest, given left-out predictions. `errors` are logarithms of predicted over measured.
+        """The maximum-likelihood fit to left-out predictions. `errors` are log(predicted / measured).
 
-        A run without a measurement still tells on which side of the capacity its need lay.
+        A run without a measured peak still shows whether it needed more or less than the capacity.
         """
 
-        def surprise(odds: Self) -> float:
+        def negative_log_likelihood(odds: Self) -> float:
             scaled, scale = odds._scaled(doubts, -np.nan_to_num(errors))
             chance = odds.fit_probability(doubts, fullness)
             likelihood = np.where(
@@ -112,7 +113,7 @@ class Odds:
                 least = _LEAST_DOUBT if name in ("unverified", "uneven") else 0.0
                 odds = min(
                     (replace(odds, **{name: max(value * step, least)}) for step in steps.tolist()),
-                    key=surprise,
+                    key=negative_log_likelihood,
                 )
         return odds
 

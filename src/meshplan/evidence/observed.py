@@ -24,13 +24,12 @@ def source_of(run: Job) -> str:
 
 
 def project_of(run: Job) -> str:
-    """The team behind a run. Sources of one team share their habits, so they are left out together."""
+    """The team behind a run. One team's sources tend to err alike, so they are left out together."""
     return (run.source and run.source.project) or source_of(run)
 
 
 def is_doubtful(run: Job) -> bool:
-    """Whether the run used something that a job cannot state, or its source is unclear. It is then not
-    fitted."""
+    """Whether to keep the run out of the fit: its source is unclear, or a job cannot describe it."""
     return bool(run.source and (run.source.unmodelled or run.source.trust == "low"))
 
 
@@ -39,7 +38,7 @@ class Observed:
     """Arrays over runs. What a run did not measure is NaN."""
 
     runs: tuple[Job, ...]
-    tables: tuple[tuple[Array, Jobs], ...]  # some of the runs' places, and their table
+    tables: tuple[tuple[Array, Jobs], ...]  # groups of runs: their indices, and their table
     sources: Array
     projects: Array
     moe: Array
@@ -51,7 +50,8 @@ class Observed:
     @classmethod
     def of(cls, runs: Sequence[Job], figures: Mapping[str, float] | None = None) -> Self:
         measured = [run.measured or _NOTHING for run in runs]
-        # A table is as slow as its most intricate model, so the plain ones get tables of their own.
+        # Every job of a table pays for the terms that any of them needs, so simple models get their own
+        # tables.
         alike: dict[tuple[bool, ...], list[int]] = defaultdict(list)
         for row, run in enumerate(runs):
             alike[run.model.moe is None, set(run.model.mixer_pattern) <= set("AW")].append(row)
@@ -70,7 +70,7 @@ class Observed:
         )
 
     def priced(self, k: Constants, figure: Callable[[Price, Array], Column]) -> Array:
-        """`figure` of each run, given its price and its index. Columns of constants give a row each."""
+        """`figure(price, indices)` for all the runs. Constants with several values give a row for each."""
         parts = [
             figure(Price(table, {name: take(each, rows) for name, each in k.items()}), rows)
             for rows, table in self.tables

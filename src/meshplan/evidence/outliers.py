@@ -18,13 +18,15 @@ from meshplan.evidence.tuning import Tuning
 from meshplan.spec.job import Framework, Job
 
 FAR = 1.5  # half-widths of the 80% interval, in logarithms: about the ends of a 95% interval
-_FAULTY = 1.5  # times the estimate: sound clusters differ by less, and calibration is there to learn that
+# An outlier is also off by at least this factor. Healthy clusters differ by less, and calibration should
+# learn that.
+_FAULTY = 1.5
 
 Work = tuple[object, ...]
 
 
 def far_limits(expected_s: float, high_s: float) -> tuple[float, float]:
-    """`high_s` is the upper end of the 80% interval."""
+    """The step times beyond which a run is far from its estimate. `high_s` ends the 80% interval."""
     reach = (high_s / expected_s) ** FAR
     return expected_s / reach, expected_s * reach
 
@@ -48,7 +50,7 @@ def outlying(runs: Sequence[Job], tuning: Tuning) -> dict[int, float]:
 
 
 def _work(traits: Traits) -> Work:
-    """Without the trainer, or a search would flee to another one and leave the fault unpriced."""
+    """The traits without the trainer. Otherwise a search would escape the slowdown by switching trainer."""
     return (*traits[0], *(label for label in traits[1] if label not in get_args(Framework)))
 
 
@@ -66,7 +68,7 @@ class TuningWithOutliers(Tuning):
 
 
 def with_outliers(tuning: Tuning, outliers: Sequence[Job]) -> Tuning:
-    """Where the same work also has a sound run, that one is believed."""
+    """Apply each outlier to its own work, unless that work also has a run that is not an outlier."""
     traits = list(work_traits_of(outliers))
     sound = set(map(_work, work_traits_of(tuning.runs)))
     errors = Observed.of(outliers, tuning.figures).time_errors(tuning.constants_for(traits))

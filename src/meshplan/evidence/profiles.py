@@ -11,8 +11,8 @@ from meshplan.evidence.tuning import Tuning
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile
 
-_PAST_CAPACITY = 1.02
-# A run that fails with more to spare than this failed for another reason, such as a second process.
+_PAST_CAPACITY = 1.02  # the fullness that a run that ran out of memory is raised to
+# Raise the need at most this much. A larger gap has another cause, such as a second process on the chip.
 _MOST_NEED = 2.0
 
 
@@ -30,7 +30,7 @@ def _with_memory_runs(tuning: Tuning, runs: list[Job]) -> Tuning:
 
 @lru_cache(maxsize=16)
 def tuning_for(profile: Profile | None, hardware: str) -> Tuning:
-    """A profile says nothing of other chips than its own."""
+    """The constants for one kind of chip. A profile applies only to the chips that it measured."""
     if profile is None or not profile.covers(hardware):
         return Tuning(fitted_values())
     from meshplan.evidence.calibrate import tuned

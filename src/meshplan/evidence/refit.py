@@ -20,7 +20,7 @@ def _rounded(values: dict[str, float]) -> dict[str, float]:
 
 
 def _write(data: dict[str, Any]) -> None:
-    """With a line for each constant."""
+    """Write constants.json, with one line for each constant."""
     lines = ",\n".join(
         f"  {json.dumps(name)}: {json.dumps(each)}" for name, each in data["constants"].items()
     )

@@ -15,7 +15,7 @@ FIRST_RUNS = 771  # those of the 43 sources that the first release was scored on
 
 
 def first_sources() -> dict[str, float]:
-    """Their median error in time, with one source left out at a time and the sources weighing the same."""
+    """The median error in time of the FIRST_RUNS, leaving out one source at a time. Sources weigh alike."""
     runs, fitter = published_runs()[:FIRST_RUNS], Fitter.of(published_runs())
     observed, errors = Observed.of(runs), np.empty(len(runs))
     for source in set(observed.sources.tolist()):
@@ -72,7 +72,7 @@ _HEADER = ("", "Runs", "Projects", "Median error", "90th percentile", "Bias")
 
 
 def report(scores: Scores) -> str:
-    tuning, first = scores.apart[FINETUNING], first_sources()
+    finetuning, first = scores.apart[FINETUNING], first_sources()
     others = [
         _error_row(f"{what}: {title}", getattr(part, key))
         for title, part in scores.apart.items()
@@ -83,7 +83,7 @@ def report(scores: Scores) -> str:
             *_error_row(name, errors, with_projects=False),
             f"{sized.median:.1%}" if (sized := part.memory_by_project.get(name)) else "",
         ]
-        for part in (scores, tuning)
+        for part in (scores, finetuning)
         for name, errors in sorted(part.by_project.items(), key=lambda pair: pair[1].median)
     ]
     fitted = sum(bool(each.spread) for each in constants().values())
@@ -102,7 +102,7 @@ def report(scores: Scores) -> str:
             *others,
         ),
         _table(
-            ("", "Pre-training", "Fine-tuning"), *zip(_CALLS, _calls(scores), _calls(tuning), strict=True)
+            ("", "Pre-training", "Fine-tuning"), *zip(_CALLS, _calls(scores), _calls(finetuning), strict=True)
         ),
         "On the first 43 sources, with one source left out at a time, the median "
         f"error in time is\n{first['dense']:.1%} for dense models and {first['moe']:.1%} for "

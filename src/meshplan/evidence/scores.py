@@ -22,6 +22,7 @@ BASES: dict[Basis, str] = {
 
 
 def source_weights(sources: Array) -> Array:
+    """A weight for each run, such that the runs of each label sum to 1."""
     _, index, sizes = np.unique(sources, return_inverse=True, return_counts=True)
     return np.asarray(1 / sizes[index])
 
@@ -48,7 +49,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Errors:
-    """Of |predicted / measured - 1|. `bias` is the median with its sign: above 0 is too slow or too large."""
+    """Statistics of |predicted / measured - 1|. `bias` is the signed median: above 0 is an overestimate."""
 
     runs: int
     sources: int
@@ -60,7 +61,7 @@ class Errors:
 
 @dataclass(frozen=True)
 class FitCalls:
-    """Over all runs: one that has a time or a peak did not run out of memory."""
+    """How often "does it fit?" was answered rightly. A run that has a time or a peak did not run out."""
 
     runs: int
     right: float
@@ -71,7 +72,7 @@ class FitCalls:
     ran_out: int
     ran_out_called_safe: int  # the verdict was "fits", and not just "tight"
     safe_right: float | None  # the share of the verdicts "fits" that held
-    tight: float  # the share of all verdicts
+    tight: float  # the share of all verdicts that were "tight"
 
 
 @dataclass(frozen=True)
@@ -133,10 +134,10 @@ class _Labels:
         )
 
 
-def _fit_calls(observed: Observed, made: Predictions) -> FitCalls:
-    ran_out, safe = observed.ran_out, made.fit_probability >= SAFE
-    right = (made.fullness > 1) == ran_out
-    near = np.abs(made.fullness - 1) <= NEAR_CAPACITY
+def _fit_calls(observed: Observed, predictions: Predictions) -> FitCalls:
+    ran_out, safe = observed.ran_out, predictions.fit_probability >= SAFE
+    right = (predictions.fullness > 1) == ran_out
+    near = np.abs(predictions.fullness - 1) <= NEAR_CAPACITY
     return FitCalls(
         len(right),
         float(right.mean()),
@@ -147,33 +148,39 @@ def _fit_calls(observed: Observed, made: Predictions) -> FitCalls:
         int(ran_out.sum()),
         int((safe & ran_out).sum()),
         float(1 - ran_out[safe].mean()) if safe.any() else None,
-        float((~safe & (made.fullness <= 1)).mean()),
+        float((~safe & (predictions.fullness <= 1)).mean()),
     )
 
 
-def _regrets(observed: Observed, made: Predictions) -> dict[str, float]:
+def _regrets(observed: Observed, predictions: Predictions) -> dict[str, float]:
     """How much slower than the best of its sweep the planner's pick really was; 100% if it ran out."""
     sweeps = np.array([(run.source and run.source.sweep) or "" for run in observed.runs])
     tokens = np.array([run.workload.tokens for run in observed.runs])  # the batch may change within a sweep
     ran_out, found = observed.ran_out, dict[str, list[float]]()
-    measured, predicted = observed.time / tokens, made.step_s / tokens
+    measured, predicted = observed.time / tokens, predictions.step_s / tokens
     for sweep in sorted(set(sweeps) - {""}):
         rows = np.flatnonzero((sweeps == sweep) & (np.isfinite(measured) | ran_out))
         if len(rows) > 1 and not ran_out[rows].all():
             pick = rows[
-                np.lexsort((predicted[rows], made.fit_probability[rows] < SAFE, made.fullness[rows] > 1))[0]
+                np.lexsort(
+                    (
+                        predicted[rows],
+                        predictions.fit_probability[rows] < SAFE,
+                        predictions.fullness[rows] > 1,
+                    )
+                )[0]
             ]
             regret = 1.0 if ran_out[pick] else measured[pick] / np.nanmin(measured[rows]) - 1
             found.setdefault(str(observed.sources[pick]), []).append(regret)
     return {source: float(np.median(regrets)) for source, regrets in found.items()}
 
 
-def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping[str, int]) -> Scores:
+def score(observed: Observed, predictions: Predictions, basis: Basis, unpriced: Mapping[str, int]) -> Scores:
     """`unpriced` counts each source's rows that could not be read."""
     runs = observed.runs
     labels = _Labels(observed.sources, observed.projects)
     timed = np.isfinite(observed.time)
-    time, memory = np.expm1(made.time_error), np.expm1(made.memory_error)
+    time, memory = np.expm1(predictions.time_error), np.expm1(predictions.memory_error)
     failed = np.array([source for source, rows in unpriced.items() for _ in range(rows)], dtype=str)
     projects = dict(zip(labels.sources.tolist(), labels.projects.tolist(), strict=True))
     all_time = np.concatenate([time, np.ones(len(failed))])
@@ -181,16 +188,16 @@ def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping
         np.concatenate([labels.sources, failed]),
         np.array([*labels.projects.tolist(), *(projects.get(source, source) for source in failed.tolist())]),
     )
-    need = np.exp(-made.memory_error)
+    need = np.exp(-predictions.memory_error)
     return Scores(
         basis=basis,
         unpriced=len(failed),
         step_time=with_failed.errors(all_time),
-        coverage=labels.share(np.abs(made.time_error) <= made.half_width, timed),
+        coverage=labels.share(np.abs(predictions.time_error) <= predictions.half_width, timed),
         memory=labels.errors(memory),
-        fits=_fit_calls(observed, made),
-        finished_said_to_fit=float((made.fullness[timed] <= 1).mean()) if timed.any() else None,
-        regret=_regrets(observed, made),
+        fits=_fit_calls(observed, predictions),
+        finished_said_to_fit=float((predictions.fullness[timed] <= 1).mean()) if timed.any() else None,
+        regret=_regrets(observed, predictions),
         by_kind=labels.grouped(time, np.where(observed.moe, "moe", "dense")),
         by_source=with_failed.grouped(all_time, with_failed.sources),
         by_hardware=labels.grouped(time, [run.cluster.hardware_name for run in runs]),
@@ -202,11 +209,13 @@ def score(observed: Observed, made: Predictions, basis: Basis, unpriced: Mapping
                 str(labels.sources[at]),
                 bool(observed.moe[at]),
                 float(observed.time[at]),
-                float(made.step_s[at]),
+                float(predictions.step_s[at]),
             )
             for at in np.flatnonzero(timed)
         ),
-        memory_coverage=labels.share((made.least_need <= need) & (need <= made.most_need), np.isfinite(need)),
+        memory_coverage=labels.share(
+            (predictions.least_need <= need) & (need <= predictions.most_need), np.isfinite(need)
+        ),
         by_project=with_failed.grouped(all_time, with_failed.projects),
         memory_by_project=labels.grouped(memory, labels.projects),
     )

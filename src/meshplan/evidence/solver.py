@@ -1,7 +1,7 @@
-"""The most probable constants, given priors and runs.
+"""The most probable constants, given their priors and some runs.
 
-A run's error in the logarithm is its source's offset plus its own noise. Both have heavy tails. So the
-differences within a source set the constants, and no single source can set the overall speed.
+A run's log error is modelled as its source's offset plus its own noise, both with heavy tails. So the
+constants are learnt from the differences within each source, and no single source can set the overall speed.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,9 +14,9 @@ from meshplan.cost.table import Constants
 from meshplan.spec.columns import Array
 
 _TAILS = 6.0  # degrees of freedom of the Student's t distributions
-_NUDGE = 1e-4
+_NUDGE = 1e-4  # the step in log(constant) for finite differences
 _ROUNDS = 30
-_SETTLED = 0.02  # the gain in log probability below which a round is the last
+_SETTLED = 0.02  # stop once a round gains less than this in log probability
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,13 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
         for _ in range(12):
             weights = problem.weights * _weight((base + design @ step) / problem.noise) / problem.noise**2
             offsets = (point + step)[size:] / offset_noise
-            pull = np.concatenate([spread**-2.0, _weight(offsets) / offset_noise**2])
+            prior_precision = np.concatenate([spread**-2.0, _weight(offsets) / offset_noise**2])
             weighted = design.T * weights
             step = np.linalg.solve(
-                weighted @ design + np.diag(pull + pinned), pull * (centre - point) - weighted @ base
+                weighted @ design + np.diag(prior_precision + pinned),
+                prior_precision * (centre - point) - weighted @ base,
             )
-            # A constant that is at the end of its range and pushes on stays there.
+            # Hold a constant still if it is at the end of its range and the step would take it further.
             pushing = ((point[:size] <= low) & (step[:size] < 0)) | (
                 (point[:size] >= high) & (step[:size] > 0)
             )
@@ -93,7 +94,8 @@ def solve(problem: Problem, start: Mapping[str, float]) -> tuple[dict[str, float
     point = np.concatenate(
         [np.clip(np.log([start[name] for name in names]), low, high), np.zeros(members.shape[1])]
     )
-    # With heavy tails, a source that starts far from its level would be taken for a set of outliers.
+    # Start each source's offset at its median error. From further away, all its runs would look like
+    # outliers.
     first = errors(point[:size])
     for source, rows in enumerate(members.T[: len(problem.source_noise)] & (problem.weights > 0)):
         point[size + source] = (

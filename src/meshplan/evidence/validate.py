@@ -61,14 +61,14 @@ def validate(
     unpriced: Mapping[str, int] | None = None,
     warn: Callable[[str], None] | None = None,
 ) -> Scores:
-    """In sample if the shipped fit or the profile has seen any of the runs."""
+    """Score the estimates of these runs. It is "in sample" if the shipped fit or the profile saw any."""
     unpriced = Counter(unpriced)
     runs = _priceable(runs, unpriced, warn)
     hardware = np.array([run.cluster.hardware_name for run in runs])
-    made = predict(runs, hardware, lambda name: tuning_for(profile, name))
+    predictions = predict(runs, hardware, lambda name: tuning_for(profile, name))
     fitted = {row["source"]["key"] for row in published_rows()}
     calibrated = set(profile.runs if profile else ())
     basis: Basis = (
         "in sample" if any(source_of(run) in fitted or run in calibrated for run in runs) else "unseen"
     )
-    return score(Observed.of(runs), made, basis, unpriced)
+    return score(Observed.of(runs), predictions, basis, unpriced)

@@ -12,7 +12,7 @@ from meshplan.search.winner import quicker_than
 from meshplan.spec.profile import Profile
 
 _MOST_BATCHES = 6
-_TOKENS_PER_PARAMETER = 20  # taken for the length of a run that does not give its own
+_TOKENS_PER_PARAMETER = 20  # the assumed length of a run, where the user gives none
 
 
 def _critical_batch_note(plan: Plan, tokens: float | None) -> list[str]:
@@ -32,9 +32,13 @@ def _critical_batch_note(plan: Plan, tokens: float | None) -> list[str]:
 def search_batches(
     request: PlanRequest, least: int, profile: Profile | None = None, tokens: float | None = None
 ) -> tuple[PlanRequest, Ranking]:
-    """Rank batches from `least` to the request's own by tokens a second. Also gives the best's request."""
+    """Rank the batches from `least` up to the request's own, by tokens a second.
+
+    Gives the request with the winning batch, and the ranking.
+    """
     most, chips = request.workload.global_batch, request.cluster.chips
-    # Microbatches and pipelines like further factors of two, so favour batches that have up to three more.
+    # Favour batches that divide over the chips with up to three factors of two to spare, which allow larger
+    # microbatches and fuller pipelines.
     batches = promising_counts(least, most, chips << 3)[:_MOST_BATCHES]
     requests = [request.changed("workload", global_batch=batch) for batch in batches]
     winners = [(plan, each) for each in requests if (plan := quicker_than(each, profile, inf))]

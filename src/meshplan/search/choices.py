@@ -24,18 +24,18 @@ SCHEDULE_KEYS = ("schedule", "vpp", "first_stage_less", "last_stage_less")
 
 
 def _few(values: list[int]) -> list[int]:
-    """Values spread evenly in their logarithm from the first to the last, with a liking for powers of two."""
+    """At most FEW of the values, evenly spaced on a log scale, preferring powers of two."""
     if len(values) <= FEW:
         return values
     logs = np.log2(values)
-    marks = np.linspace(logs[0], logs[-1], FEW)
-    distance = np.abs(logs - marks[:, None]) + 0.5 * (logs % 1 > 0)
+    targets = np.linspace(logs[0], logs[-1], FEW)
+    distance = np.abs(logs - targets[:, None]) + 0.5 * (logs % 1 > 0)
     return sorted({values[place] for place in distance.argmin(axis=1)})
 
 
 @dataclass(frozen=True)
 class Choices:
-    """`sparse` thins out the degrees, for counts that have very many divisors."""
+    """The values to try with one trainer. `sparse` tries fewer, for counts that have very many divisors."""
 
     request: PlanRequest
     trainer: Trainer
@@ -56,7 +56,7 @@ class Choices:
         return self.of(key, _few(list(usual)) if self.sparse else usual)
 
     def shards_only_to_offload(self) -> bool:
-        """One chip has nothing to shard, but a sharding library is what moves state to the host."""
+        """Whether FSDP or DeepSpeed would serve only to offload, as one chip has nothing to shard."""
         is_asked = self.pinned("zero") or self.request.recipe.sharded_by
         return self.request.cluster.chips == 1 and "sharded_by" in self.trainer.switches and not is_asked
 
@@ -67,7 +67,7 @@ class Choices:
         return [pp for pp in self.degrees("pp", usual) if chips % pp == 0 and (recomputed - 1) * pp < layers]
 
     def dense_meshes(self) -> Columns:
-        """The keys of a layout that decide what a microbatch costs outside the experts."""
+        """Each combination of the keys that set the cost outside the experts, such as tp and cp."""
         model, workload, chips = self.request.model, self.request.workload, self.request.cluster.chips
         seq_len, batch = workload.seq_len, workload.global_batch
         rows = cross(
@@ -87,11 +87,11 @@ class Choices:
         sizes = [d for d in divisors(batch) if d <= MAX_MICRO_BATCH]
         rows = cross(keep(rows, wanted), micro_batch=self.degrees("micro_batch", sizes))
         size, replica = rows["micro_batch"], rows["cp"] * rows["tp"]
-        modest = (
+        small_enough = (
             (size == 1) | (size * seq_len <= MAX_MICRO_BATCH_TOKENS * replica) | self.pinned("micro_batch")
         )
-        spreads = [self.divides_evenly(replica, size, pp) for pp in self.pipelines()]
-        return keep(rows, modest & np.any(spreads, axis=0))
+        divides = [self.divides_evenly(replica, size, pp) for pp in self.pipelines()]
+        return keep(rows, small_enough & np.any(divides, axis=0))
 
     def divides_evenly(self, replica: Any, micro_batch: Any, pp: int) -> Any:
         """Whether the chips and the batch divide evenly, with `replica` = tp × cp."""
@@ -112,14 +112,18 @@ class Choices:
         return (etp <= MAX_ETP) | (etp == tp) | self.pinned("etp")
 
     def shardings(self, rows: Columns, zeros: list[int]) -> Columns:
-        """Rows that have a pp, a tp, a cp and a dp, each with every way to shard its state."""
+        """Each of the rows, which have a pp, tp, cp and dp, with every ZeRO stage and shard group to try."""
         request = self.request
         stages = self.of("zero", self.trainer.zero_stages)
         rows = cross(rows, zero=zeros)
-        # A pipeline keeps weights gathered, which makes stages 2 and 3 the same.
-        repeats = (rows["pp"] > 1) & (rows["zero"] == 2) & (3 in stages)
-        alone = rows["dp"] * rows["cp"] * (rows["tp"] if request.model.moe else 1) == 1
-        rows = keep(rows, ~repeats & (~alone | (rows["zero"] == min(stages)) | (rows["zero"] == max(stages))))
+        # A pipeline keeps weights gathered, which makes ZeRO-2 and ZeRO-3 the same.
+        same_as_zero_3 = (rows["pp"] > 1) & (rows["zero"] == 2) & (3 in stages)
+        nothing_to_shard = rows["dp"] * rows["cp"] * (rows["tp"] if request.model.moe else 1) == 1
+        rows = keep(
+            rows,
+            ~same_as_zero_3
+            & (~nothing_to_shard | (rows["zero"] == min(stages)) | (rows["zero"] == max(stages))),
+        )
         rows = cross(
             rows, shard=self.of("shard", [0, *self.degrees("shard", divisors(request.cluster.chips))])
         )
@@ -151,13 +155,13 @@ class Choices:
         ]
         # More chunks are worth trying only where they make the largest chunk smaller.
         by_size = {-(-layers // (pp * vpp)): vpp for vpp in range(MAX_VPP, 1, -1)}
-        looped = sorted(
+        interleaved_vpps = sorted(
             {*by_size.values(), *(v for v in range(2, MAX_VPP + 1) if (layers + 2) % (pp * v) == 0)}
         )
         found: dict[tuple[str, tuple[int, ...]], tuple[int, int, int, int]] = {}
         for schedule in self.of("schedule", self.trainer.schedules):
             fixed = FIXED_VPP.get(schedule)
-            for vpp in self.degrees("vpp", [fixed] if fixed else looped):
+            for vpp in self.degrees("vpp", [fixed] if fixed else interleaved_vpps):
                 if vpp != (fixed or vpp) or pp * vpp > layers + 3:
                     continue
                 for split in splits:

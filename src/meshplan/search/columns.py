@@ -26,7 +26,7 @@ def cross(columns: Columns, **more: Iterable[Any]) -> Columns:
 
 
 def keep(columns: Columns, which: Array | slice) -> Columns:
-    """The rows that a mask, a list of places or a slice names."""
+    """The rows that a mask, an array of indices or a slice selects."""
     if isinstance(which, np.ndarray) and which.dtype == bool:
         which = np.flatnonzero(which)
     return {name: column[which] for name, column in columns.items()}
@@ -42,10 +42,13 @@ def concatenated(parts: Sequence[Columns]) -> Columns:
 
 @dataclass(frozen=True)
 class Options:
-    """The ways to go on from a row, where those depend on a number that the row has: its group."""
+    """The options for a row's next keys, where they depend on the row's group.
+
+    For example, the schedules to try depend on pp, so there a row's group is its pp.
+    """
 
     rows: Columns
-    groups: Array  # of each of `rows`, in order
+    groups: Array  # the group of each of `rows`, sorted
 
     @classmethod
     def of(cls, rows: Columns, groups: Array) -> Self:
@@ -58,7 +61,7 @@ class Options:
         return starts, np.searchsorted(self.groups, groups, side="right") - starts
 
     def after(self, groups: Array) -> tuple[Array, Columns]:
-        """All options of each of some rows, and the place of the row that each option belongs to."""
+        """For rows in these `groups`: the index of the row that each option is for, and the options."""
         starts, counts = self.spans(groups)
         owners = np.repeat(np.arange(len(groups)), counts)
         return owners, keep(self.rows, np.arange(len(owners)) + (starts + counts - np.cumsum(counts))[owners])

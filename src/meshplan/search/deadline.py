@@ -20,7 +20,7 @@ _SMALL_FACTOR = 7
 
 @dataclass(frozen=True)
 class Deadline:
-    """For one kind of chip. If no cluster is in time, all three have the quickest."""
+    """For one kind of chip. If no cluster meets the deadline, all three fields hold the quickest."""
 
     smallest: ScalingRow
     cheapest: ScalingRow
@@ -28,7 +28,10 @@ class Deadline:
 
 
 def _suits(request: PlanRequest, chips: int) -> bool:
-    """Factors of `chips` that the batch lacks must go to tp or pp. A large odd one suits few models."""
+    """Whether this chip count is worth a search.
+
+    The factors of `chips` that do not divide the batch must go to tp or pp, and a large odd one seldom can.
+    """
     rest = chips // gcd(chips, request.workload.global_batch)
     model = request.model
     odd = rest // (rest & -rest)  # without its factors of two
@@ -74,14 +77,18 @@ class _Sweep:
             )
 
     def worthwhile_days(self, chips: int) -> float:
-        """A size matters if it is the smallest in time, or quicker or cheaper than each that is known."""
+        """The days that a cluster of this size must beat to be worth listing.
+
+        It must be the smallest that meets the deadline, or else quicker or cheaper than each one found so
+        far.
+        """
         known, spare = self.in_time(), self.terms.spare_chips
         if not known or chips < known[0].chips:
             return self.days
         return min(self.days, *(each.days * max(1, (each.chips + spare) / (chips + spare)) for each in known))
 
     def try_doublings(self, sizes: list[int]) -> int:
-        """Until the frontier is wide enough and cost has stopped falling. Gives the last size tried."""
+        """Try sizes until the frontier is wide enough and cost has stopped falling. Gives the last tried."""
         for chips in sizes:
             self.attempt(chips, self.days)
             if known := self.in_time():

@@ -79,9 +79,9 @@ def _pipeline_words(layout: Layout) -> Iterator[str]:
         yield f"{layout.schedule} schedule"
     first, last = layout.first_stage_less, layout.last_stage_less
     ends = {"end stages": first} if first == last else {"first stage": first, "last stage": last}
-    for stage, less in ends.items():
-        if less:
-            yield f"{stage} {_layers(abs(less))} {'lighter' if less > 0 else 'heavier'}"
+    for stage, layers_off in ends.items():
+        if layers_off:
+            yield f"{stage} {_layers(abs(layers_off))} {'lighter' if layers_off > 0 else 'heavier'}"
 
 
 def _recompute_text(job: Job) -> str:

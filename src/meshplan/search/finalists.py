@@ -1,4 +1,4 @@
-"""The few layouts that could be shown, and the cutoff that they set for the rest."""
+"""The best layouts found so far, and the cutoff that another must beat to join them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +11,13 @@ from meshplan.spec.columns import Array
 from meshplan.spec.job import Job
 from meshplan.trainers.registry import EXPORT_TARGETS
 
-_MIXER = 2_097_169  # a prime above any degree. Products wrap round, and two families all but never collide.
+_HASH_PRIME = 2_097_169  # the hash's multiplier, a prime above any degree. Overflow is harmless.
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A finished layout. Its score is its step time, or its fullness when looking for the leanest."""
+
     score: float
     space: Space
     row: dict[str, Any]
@@ -31,21 +33,21 @@ class Candidate:
 def families(space: Space, rows: Columns) -> Array:
     """Each row's family: a hash of its trainer and degrees. A ranking shows only the best of a family.
 
-    Fine-tuning and single chips have few degrees to choose, so there the ways to save memory count too.
-    Rows that have not yet chosen those get a number that no finished layout has.
+    LoRA and single chips have few degrees to choose, so there the ways to save memory are hashed too. A row
+    that has not yet chosen those gets a hash that no finished layout has.
     """
     request, keys = space.request, ["tp", "cp", "pp", "ep"]
     if request.cluster.chips == 1 or request.recipe.lora:
         keys += ["offload", "recompute", "loss", *["zero"] * (request.cluster.chips > 1)]
     number = np.array([list(EXPORT_TARGETS).index(space.trainer.name)])
     for key in keys:
-        number = number * _MIXER + rows.get(key, -1)
+        number = number * _HASH_PRIME + rows.get(key, -1)
     return number
 
 
 @dataclass
 class Leaders:
-    """The fastest layout of each family, among those that take at most some share of the memory."""
+    """The fastest layout of each family, for the `top` fastest families."""
 
     top: int
     ceiling: float = np.inf  # slower layouts are of no interest
@@ -76,8 +78,8 @@ class Leaders:
 
 @dataclass
 class Finalists:
-    safe: Leaders
-    possible: Leaders  # tight fits too
+    safe: Leaders  # layouts whose verdict is "fits"
+    possible: Leaders  # also those whose verdict is "tight"
     searched: int = 0  # layouts that were priced in full
 
     @classmethod
@@ -89,7 +91,7 @@ class Finalists:
         return self.safe.ranked() or self.possible.ranked()
 
     def could_rank(self, space: Space, rows: Columns, seconds: Array, fullness: Array | float = 0.0) -> Array:
-        """Where a layout that takes at least this time and this share of the memory could still be shown."""
+        """Which rows could still enter the ranking, given lower bounds on their time and their fullness."""
         family = families(space, rows)
         safe = (fullness <= space.safe_fullness(rows)) & (seconds <= self.safe.cutoffs(family))
         return np.asarray(safe | ((fullness <= 1) & (seconds <= self.possible.cutoffs(family))))

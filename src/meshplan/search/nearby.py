@@ -19,7 +19,10 @@ _MOST_TRIED = 3  # of each kind
 
 
 def promising_counts(low: int, high: int, other: int) -> list[int]:
-    """Counts from `low` to `high`, except where a larger one has all the same factors of `other`."""
+    """Counts from `low` to `high`, those with the largest common divisor with `other` first.
+
+    A count is left out if a larger one is divisible by every factor that it shares with `other`.
+    """
     largest = sorted({high // factor * factor for factor in divisors(other)}, reverse=True)
     found: list[int] = []
     for count in largest:
@@ -37,7 +40,8 @@ def _batches(request: PlanRequest) -> Iterator[PlanRequest]:
 
 def _fewer_chips(request: PlanRequest) -> Iterator[PlanRequest]:
     batch, chips = request.workload.global_batch, request.cluster.chips
-    # Model parallelism, which takes the chips that the batch does not, is at its best in powers of two.
+    # The factors of the chip count that do not divide the batch go to tp, cp and pp, which suit powers of
+    # two.
     well_divided = batch << chips.bit_length()
     counts = promising_counts(chips // 2 + 1, chips - 1, well_divided)
     better = [

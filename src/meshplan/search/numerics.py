@@ -1,4 +1,4 @@
-"""What a change of the numerics would bring. A search never makes one: it is the user's choice."""
+"""Advice on changes that alter the trained weights, such as fp8. A search never makes them itself."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +35,7 @@ _FASTER_ARITHMETIC = (
 
 
 def _with_state(tree: Tree, keys: dict[str, Any]) -> Tree:
+    """The same tree with these recipe keys changed. It keeps what the tree has already computed."""
     space = tree.space
     if "gradients" in keys and not space.request.recipe.gradient_traffic:
         keys = keys | {"gradient_traffic": keys["gradients"]}
@@ -67,7 +68,7 @@ def _smaller_state(
     together = {key: value for keys in changes.values() for key, value in keys.items()}
     if not together:
         return
-    # One search with all of them is enough: its winner then shows which of them it needs.
+    # Search once with all the changes, then see which of them its winner really needs.
     found = finalists([_with_state(tree, together) for tree in own], 1, ceiling).safe.ranked()
     options = changes | {_BOTH_SMALLER: together} if len(changes) > 1 else changes
     for job in (each.job() for each in found):
@@ -79,7 +80,7 @@ def _smaller_state(
 
 
 def _changed(plans: list[Plan], part: str, key: str, value: Any) -> Job | None:
-    """The first of the plans that can have this value, with it."""
+    """The job of the first plan that allows this value, with the value set."""
     for job in (plan.job for plan in plans):
         with suppress(InputError):  # the model, the chip or the trainer cannot have it
             trial = Job.parse(dict(job) | {part: dict(getattr(job, part)) | {key: value}})

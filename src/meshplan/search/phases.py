@@ -103,7 +103,7 @@ class PlannedPhase(Result):
     name: str
     plan: Plan
     run: TrainingRun
-    keeps_layout: bool  # that of the phase before it
+    keeps_layout: bool  # whether it has the layout of the phase before it
 
 
 @dataclass(frozen=True)

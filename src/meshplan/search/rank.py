@@ -70,18 +70,20 @@ def _lacking(plan: Plan) -> str:
 
 
 def _trainers_without_layouts(trees: list[Tree]) -> list[str]:
-    busy = {tree.space.trainer.title for tree in trees if tree.size}
-    idle = {
-        tree.space.trainer.title: tree.space.unmet for tree in trees if tree.space.trainer.title not in busy
+    with_layouts = {tree.space.trainer.title for tree in trees if tree.size}
+    without_layouts = {
+        tree.space.trainer.title: tree.space.unmet
+        for tree in trees
+        if tree.space.trainer.title not in with_layouts
     }
     return [
         f"{title} has no legal layout here{f': it needs {unmet[-1]}' if unmet else ''}."
-        for title, unmet in idle.items()
+        for title, unmet in without_layouts.items()
     ]
 
 
 def search(request: PlanRequest, profile: Profile | None = None, *, limit: int | None = None) -> Ranking:
-    """The winner is the true one: a layout goes unpriced only if a bound keeps it out of the ranking."""
+    """Rank a request's layouts. It is exact: a layout is skipped only if a bound shows it cannot rank."""
     start = time.process_time()
     trees, found, notes = explore(request, profile, max(request.top, 2), limit)
     counts = found.searched, time.process_time() - start

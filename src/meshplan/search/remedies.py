@@ -41,7 +41,7 @@ def _unpinned(request: PlanRequest) -> Iterator[list[Change]]:
 
 
 def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
-    """In the order of what they give up."""
+    """Ways to save memory that change the trained weights, the mildest first."""
     recipe = request.recipe
     any_trainer = request.model_copy(update={"trainers": ()})
 
@@ -71,6 +71,7 @@ def _smaller_numerics(request: PlanRequest) -> Iterator[list[Change]]:
 
 
 def _other_setting(request: PlanRequest, fullness: float) -> Iterator[list[Change]]:
+    """Ways to change the job itself: shorter sequences, a chip with more memory, or more chips."""
     chips, chip, workload = request.cluster.chips, chip_of(request.cluster), request.workload
     lengths = [
         workload.seq_len >> halvings for halvings in range(1, 5) if workload.seq_len >> halvings >= _SHORTEST
@@ -128,7 +129,7 @@ def no_layout(request: PlanRequest, spaces: list[Space], nearby: list[Plan]) -> 
             field="workload.global_batch",
         )
     if any(space.unmet for space in spaces):
-        # A trainer that broke no rule of its own could not divide the work.
+        # If none of a trainer's rules is to blame, then the batch did not divide over the chips.
         needs = {
             space.trainer.title: f"a way to divide the batch of {batch:,} over {chips:,} chips"
             for space in spaces

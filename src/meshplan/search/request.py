@@ -93,7 +93,7 @@ class Ranking(Result):
     fixes: tuple[str, ...]  # and what would make one fit
     notes: tuple[str, ...]  # trainers left out, and what a riskier choice would bring
     ruled_out: int = 0  # the other layouts, which a bound or a trainer's rule dropped before pricing
-    alternatives: tuple[Alternative, ...] = ()  # the plans behind `fixes`, or changes of numerics that pay
+    alternatives: tuple[Alternative, ...] = ()  # the plans behind `fixes`, or changes of numerics that help
     nearby: tuple[Plan, ...] = ()  # over 5% more tokens a second, with another batch or with chips left idle
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The clusters that can really be had, and the best that any of them could do."""
+"""Which cluster sizes can be rented, and an upper bound on the speed of each."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def is_real_size(cluster: Cluster, chips: int) -> bool:
 
 
 def most_tokens_per_s(request: PlanRequest) -> float:
-    """A bound that spares the search of clusters that are too small to matter."""
+    """An upper bound on speed, so that clusters that are too small need no search."""
     work = request.model, request.cluster, request.workload
     return _BEST_MFU * request.workload.tokens / least_step_seconds(*work, is_lora=bool(request.recipe.lora))
 

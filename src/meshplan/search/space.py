@@ -1,4 +1,4 @@
-"""A trainer's layouts as a tree: meshes, then pipelines, sharding, layer variants and schedules."""
+"""One trainer's legal options at each step of the search. `sweep.py` describes the steps."""
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -35,7 +35,9 @@ _UNCHOSEN = dict.fromkeys(_LAYOUT_KEYS, 1) | {
     "first_stage_less": 0,
     "last_stage_less": 0,
 }
-_OPEN = (1, 1, 1)  # the shape of a key that is not yet chosen, and so of any rule that names it
+# A key that is not yet chosen gets this shape. By broadcasting, so does any rule that reads it, which is how
+# `legal` knows to skip that rule.
+_OPEN = (1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Space:
     stack: Stack
     zeros: list[int]
     usual: Recipe  # resolved, with the request's pins
-    table: Jobs  # with any layout
+    table: Jobs  # with a placeholder layout, which `jobs` replaces
     is_measured: bool  # the user has measured a peak of memory on this trainer
     unmet: list[str] = field(default_factory=list)  # rules that left no row legal, for error messages
 
@@ -74,6 +76,7 @@ class Space:
         return Layouts(**layout), replace(recipe, **keys)
 
     def jobs(self, rows: Columns) -> Jobs:
+        """The rows as a table for the cost model. Keys that are not yet chosen take default values."""
         layout, recipe = self._filled(rows, ())
         return replace(self.table, layout=layout, recipe=recipe)
 
@@ -105,7 +108,7 @@ class Space:
 
     @cached_property
     def switches(self) -> dict[str, list[Any]]:
-        """The values to try for each switch, as `coded` numbers, less those that no layout could have."""
+        """The values to try for each switch, as `coded` numbers, without those that are never legal."""
         offered, found = Switches(self.choices, self.usual), {}
         for key in SEARCHED:
             column = recipe_column(key, offered.values(key))
@@ -151,7 +154,7 @@ class Space:
         return Options.of(chosen, self.sharding_group(rows))
 
     def with_fallbacks(self, rows: Columns) -> Columns:
-        """The legal rows, each with the first legal value of the switches that need no search."""
+        """Give each row the first legal value of each of FALLBACK_SWITCHES, and drop illegal rows."""
         for key in FALLBACK_SWITCHES:
             *preferred, last = self.switches[key]
             column = np.full(size_of(rows), last)
@@ -167,16 +170,17 @@ class Space:
         )
 
     def joined_to_variants(self, rows: Columns, variants: Columns) -> tuple[Columns, Array]:
-        """Rows joined to variants that broadcast against them, and where that is legal."""
-        rows, stage = rows | variants, self.request.model.layers / rows["pp"]
+        """Rows combined with layer variants by broadcasting, and a mask of the legal combinations."""
+        rows, stage_layers = rows | variants, self.request.model.layers / rows["pp"]
         share = rows.pop("recompute_share")
-        some = np.round(share * stage).astype(int) if share.any() else np.array(0)
-        rows["recompute_layers"] = some + (self.request.recipe.recompute_layers or 0)
-        distinct = (share == 0) | ((some > 0) & (some < stage))
+        recomputed_layers = np.round(share * stage_layers).astype(int) if share.any() else np.array(0)
+        rows["recompute_layers"] = recomputed_layers + (self.request.recipe.recompute_layers or 0)
+        distinct = (share == 0) | ((recomputed_layers > 0) & (recomputed_layers < stage_layers))
         overlaps = (rows["ep"] > 1) | (rows["ep_overlap"] == self.switches["ep_overlap"][0])
         wanted = distinct & overlaps
         if self.table.runtime.eager_modules and self.request.recipe.offload is None:
-            # Published runs offload only the checkpoints. All activations would take most of a host's memory.
+            # Offload activations only with full recomputation, as published runs do. Offloading all of them
+            # would take most of a host's memory.
             is_pinned = self.choices.pinned("recompute")
             offloads = self.jobs(rows).recipe.has("offload", "activations")
             wanted = wanted & (is_pinned | ~offloads | (rows["recompute"] == FULL))
@@ -196,7 +200,7 @@ class Space:
         return {key: row[key] for key in _LAYOUT_KEYS} | named, recipe
 
     def job(self, row: dict[str, Any]) -> Job:
-        """Its recipe has the pinned keys, and those in which it differs from the trainer's usual one."""
+        """The row as a job, whose recipe states only the pinned keys and those that are not the usual."""
         request, (layout, priced) = self.request, self.keys(row)
         parts = {
             "model": request.model,

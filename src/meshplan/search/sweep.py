@@ -6,11 +6,11 @@ A layout is chosen in five steps, and each step multiplies the rows that have su
 2. the depth of the pipeline, which with the mesh makes a branch;
 3. a sharding: the ZeRO stage, its group, and what is offloaded;
 4. a layer variant: recomputation, CUDA graphs and the overlap of expert traffic;
-5. a schedule, with its chunks and its lighter ends.
+5. a schedule, with vpp and the layers taken off the first and last stages.
 
-After each step a row has a `bound` on its step time, and from the third a `least_fullness`: a bound on the
-share of a chip's memory that it needs. Both come from the cost model itself, with the keys that are still
-open at their most favourable.
+A row is a partly chosen layout. After each step it has a lower `bound` on its step time. From the third step
+it also has a `least_fullness`: a lower bound on the share of a chip's memory that it needs. Both come from
+the cost model itself, by giving each key that is not yet chosen its most favourable value.
 """
 
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ from meshplan.search.switches import FALLBACK_SWITCHES, LAYER_SWITCHES
 from meshplan.spec.columns import FULL, NO_RECOMPUTE, ZERO_BUBBLE, Array
 
 _AT_ONCE = 40_000  # rows priced together: few enough to stay in the processor's cache
-_FIRST_BATCH = 200  # branches; the first finalists set a cutoff that spares most of the work on the rest
+_FIRST_BATCH = 200  # branches; the best of these set a cutoff that rules out most of the rest
 _UNKNOWN_HOST_BYTES = 128 * 2**30  # for each chip, where the catalogue does not say
 _TIMES = ("layer_s", "head_s", "embedding_s")
 
@@ -59,8 +59,8 @@ class Tree:
     space: Space
     k: Constants
 
-    def _extreme(self, recompute: int) -> Columns:
-        """The layer variant that is quickest with `NO_RECOMPUTE`, and leanest with `FULL`, legal or not."""
+    def _best_case_variant(self, recompute: int) -> Columns:
+        """The best case of a layer variant, legal or not: quickest with NO_RECOMPUTE, leanest with FULL."""
         space, variants = self.space, self.space.variants
         chosen = {key: variants[key].max() for key in LAYER_SWITCHES}
         if (
@@ -77,7 +77,7 @@ class Tree:
         """Each legal pair of a dense and an expert mesh, with a lower bound on a microbatch's time."""
         space, found = self.space, []
         experts = {key: column[:, None] for key, column in space.experts.items()}
-        quickest = self._extreme(NO_RECOMPUTE) | {
+        quickest = self._best_case_variant(NO_RECOMPUTE) | {
             key: np.array(space.switches[key][0]) for key in FALLBACK_SWITCHES
         }
         step = max(_AT_ONCE // size_of(experts), 1)
@@ -102,8 +102,10 @@ class Tree:
 
     def _least_time(self, rows: Columns, priced: Price, *, sharded: bool) -> Array:
         times = MicrobatchTimes(*(Passes(rows[key]) for key in _TIMES))
-        moved = priced.state_times if sharded else None
-        return np.asarray(least_step_time(priced.jobs, self.k, times, moved, self._bubble_share(rows["pp"])))
+        state_times = priced.state_times if sharded else None
+        return np.asarray(
+            least_step_time(priced.jobs, self.k, times, state_times, self._bubble_share(rows["pp"]))
+        )
 
     @cached_property
     def branches(self) -> Columns:
@@ -117,8 +119,8 @@ class Tree:
         group = space.experts["ep"] * space.experts["etp"]
         for pp in np.unique(space.schedules.groups):
             stop_if_cancelled()
-            spreads = space.choices.divides_evenly(replica, dense["micro_batch"], pp)
-            places = np.flatnonzero(spreads[meshes["dense"]] & (chips // pp % group == 0)[meshes["expert"]])
+            divides = space.choices.divides_evenly(replica, dense["micro_batch"], pp)
+            places = np.flatnonzero(divides[meshes["dense"]] & (chips // pp % group == 0)[meshes["expert"]])
             rows = keep(meshes, places) | {"pp": np.array(pp)}
             rows |= {
                 "dp": chips // pp // replica[rows["dense"]],
@@ -130,6 +132,7 @@ class Tree:
         return keep(rows, np.argsort(rows["bound"]))
 
     def with_mesh_keys(self, branches: Columns) -> Columns:
+        """The branches with their meshes' keys (tp, cp and so on) in place of a mesh's index."""
         meshes = keep(self.meshes, branches["mesh"])
         dense = keep(self.space.dense, meshes.pop("dense"))
         experts = keep(self.space.experts, meshes.pop("expert"))
@@ -142,12 +145,17 @@ class Tree:
         rows = space.with_fallbacks(keep(rows, owners) | options)
         if not size_of(rows):
             return rows | {"least_fullness": rows["bound"]}
-        priced = Price(space.jobs(rows | self._extreme(FULL) | {"cuda_graphs": np.array(0)}), self.k)
+        priced = Price(
+            space.jobs(rows | self._best_case_variant(FULL) | {"cuda_graphs": np.array(0)}), self.k
+        )
         fullness = self._least_fullness(priced)
         return rows | {"bound": self._least_time(rows, priced, sharded=True), "least_fullness": fullness}
 
     def with_variants(self, rows: Columns, found: Finalists | None) -> tuple[Columns, Price]:
-        """The rows' layer variants that could still rank, best first, priced but for their schedule."""
+        """Each row with each layer variant that could still rank, best first.
+
+        The `Price` already holds every figure that does not depend on the schedule.
+        """
         space = self.space
         grid, legal = space.joined_to_variants(
             rows, {key: column[:, None] for key, column in space.variants.items()}
@@ -178,21 +186,20 @@ class Tree:
         return flat, Price(space.jobs(flat), self.k).knowing(**known)
 
     def with_schedules(self, rows: Columns, places: Array) -> tuple[Columns, Array]:
-        """Each legal schedule of the rows at some places, and the place of the row that each comes from."""
+        """Each legal schedule of the rows at these indices, and the index of the row that each is for."""
         owners, options = self.space.schedules.after(rows["pp"][places])
-        whole = keep(rows, places[owners]) | options
-        legal = self.space.legal(whole)
-        return keep(whole, legal), places[owners][legal]
+        scheduled = keep(rows, places[owners]) | options
+        legal = self.space.legal(scheduled)
+        return keep(scheduled, legal), places[owners][legal]
 
     def price(self, rows: Columns, known: Price, owners: Array, *names: str) -> Price:
-        """Rows that differ from their `owners` in `known` only in schedule, and so reuse the named
-        figures."""
+        """Price rows that differ from their `owners` in `known` only in schedule, reusing `names`."""
         return Price(self.space.jobs(rows), self.k).knowing(
             **{name: take(getattr(known, name), owners) for name in names}
         )
 
     def _within_host(self, priced: Price, fullness: Column, host_bytes: Column) -> Array:
-        """`fullness`, but infinite where a host cannot take what is offloaded, unless the user chose that."""
+        """`fullness`, but infinite where the host's RAM is too small, unless the user pinned `offload`."""
         if self.space.request.recipe.offload is not None or not any_job(host_bytes):
             return np.asarray(fullness)
         room = np.where(np.isfinite(known := priced.jobs.machine.host_bytes), known, _UNKNOWN_HOST_BYTES)
@@ -210,30 +217,32 @@ class Tree:
         space = self.space
         most = max(_AT_ONCE // int(self.space.schedules.spans(rows["pp"])[1].max(initial=1)), 1)
         for batch in _batches(size_of(rows), most // 8 + 1, most):
-            some = keep(rows, batch)
+            batch_rows = keep(rows, batch)
             places = batch.start + np.flatnonzero(
-                found.could_rank(space, some, some["bound"], some["least_fullness"])
+                found.could_rank(space, batch_rows, batch_rows["bound"], batch_rows["least_fullness"])
             )
             if not places.size:
                 continue
-            whole, owners = self.with_schedules(rows, places)
+            scheduled, owners = self.with_schedules(rows, places)
             if not owners.size:
                 continue
             found.searched += len(owners)
-            seconds = self.price(whole, priced, owners, "times", "state_times").step.total
-            hopeful = np.flatnonzero(found.could_rank(space, whole, seconds, whole["least_fullness"]))
+            seconds = self.price(scheduled, priced, owners, "times", "state_times").step.total
+            hopeful = np.flatnonzero(found.could_rank(space, scheduled, seconds, scheduled["least_fullness"]))
             hopeful = hopeful[np.argsort(seconds[hopeful], kind="stable")]
             # Memory takes longer to price than time. The fastest go first, as they may rule out the rest.
             for part in _batches(len(hopeful), 2000, _AT_ONCE):
                 at = hopeful[part]
-                at = at[found.could_rank(space, keep(whole, at), seconds[at], whole["least_fullness"][at])]
+                at = at[
+                    found.could_rank(space, keep(scheduled, at), seconds[at], scheduled["least_fullness"][at])
+                ]
                 if at.size:
-                    last = keep(whole, at)
+                    survivors = keep(scheduled, at)
                     found.offer(
                         space,
-                        last,
+                        survivors,
                         seconds[at],
-                        self.fullness(self.price(last, priced, owners[at], "footprint")),
+                        self.fullness(self.price(survivors, priced, owners[at], "footprint")),
                     )
 
     def descend(self, branches: Columns, found: Finalists) -> None:
@@ -264,23 +273,22 @@ class Tree:
         return None
 
     def _leanest_of(self, branches: Columns) -> Candidate | None:
-        """The best of the first few rows, in the order of their bounds on memory, that have a legal
-        layout."""
+        """Try rows in batches, lowest memory bound first, and give the leanest of the first legal batch."""
         rows = concatenated([self.with_shardings(part) for part in _pieces(branches, _AT_ONCE // 10)])
         for part in _pieces(keep(rows, np.argsort(rows["least_fullness"], kind="stable")), _FIRST_BATCH):
             varied, priced = self.with_variants(part, None)
             for start in range(0, size_of(varied), _FIRST_BATCH):
                 places = np.arange(start, min(start + _FIRST_BATCH, size_of(varied)))
-                whole, owners = self.with_schedules(varied, places)
+                scheduled, owners = self.with_schedules(varied, places)
                 if owners.size:
-                    fullness = self.fullness(self.price(whole, priced, owners, "footprint"))
+                    fullness = self.fullness(self.price(scheduled, priced, owners, "footprint"))
                     if np.isfinite(fullness.min()):
-                        return Candidate.at(int(fullness.argmin()), fullness, self.space, whole)
+                        return Candidate.at(int(fullness.argmin()), fullness, self.space, scheduled)
         return None
 
     @cached_property
     def size(self) -> int:
-        """Its layouts, before the trainer's rules on sharding, variants and schedules."""
+        """How many layouts it has, before the trainer's rules on sharding, variants and schedules."""
         space, branches = self.space, self.branches
         if not size_of(branches):
             return 0
@@ -295,7 +303,7 @@ class Tree:
         return int(counts[counts > 0] @ options) * size_of(space.variants)
 
     def with_space(self, space: Space) -> "Tree":
-        """For a recipe that differs only in its state, which leaves the branches as they are."""
+        """The same branches, for a recipe that changes only how gradients and moments are stored."""
         tree = replace(self, space=space)
         tree.__dict__.update(
             {name: self.__dict__[name] for name in ("meshes", "branches") if name in self.__dict__}
@@ -304,12 +312,12 @@ class Tree:
 
 
 def _keep_heap() -> None:
-    """Once glibc has freed a block this large, it reuses freed arrays instead of paging them in afresh."""
+    """Allocate and free a large block. glibc then reuses freed arrays, and does not unmap them."""
     np.empty(30 * 2**20, dtype=np.uint8)
 
 
 def finalists(trees: list[Tree], top: int, ceiling: float = np.inf) -> Finalists:
-    """All trees are walked together, in the order of their branches' bounds."""
+    """The `top` best layouts of all the trees. Branches with the lowest bounds are searched first."""
     _keep_heap()
     found, done = Finalists.wanting(top, ceiling), [0] * len(trees)
     bounds = np.sort(np.concatenate([tree.branches["bound"] for tree in trees]))

@@ -18,7 +18,7 @@ DENSE_SWITCHES = ("cp_exchange", "loss")
 EXPERT_SWITCHES = ("dispatcher",)
 STATE_SWITCHES = ("offload", "reduce_each_microbatch")
 LAYER_SWITCHES = ("cuda_graphs", "ep_overlap")
-# Their first value is never worse, so a later one is taken only where a rule refuses it.
+# These need no search: the first value is never worse, so a later one is taken only if a rule refuses it.
 FALLBACK_SWITCHES = ("fused_kernels", "expert_kernels", "loss_parallel", "fp8_weights")
 SEARCHED = (*DENSE_SWITCHES, *EXPERT_SWITCHES, *STATE_SWITCHES, *LAYER_SWITCHES, *FALLBACK_SWITCHES)
 VARIANT_KEYS = ("recompute", "recompute_modules", "recompute_share", *LAYER_SWITCHES)
@@ -45,7 +45,10 @@ class Switches:
         return offered or [usual]
 
     def _recomputations(self) -> Iterator[tuple[str, Any, float]]:
-        """Each kind, with its modules and its share of a stage's layers. With 0, the recipe decides."""
+        """Each kind of recomputation to try, with its modules and its share of a stage's layers.
+
+        A share of 0 means all the layers, unless the user pinned recompute_layers.
+        """
         request, listed = self.choices.request, self.choices.trainer.switches
         implied, present = implied_recompute(request.recipe), modules_of(request.model)
         for kind in self.choices.of("recompute", [implied] if implied else self.choices.trainer.recomputes):
@@ -62,7 +65,7 @@ class Switches:
                 yield from ((kind, None, share) for share in listed.get("recompute_layers", ()))
 
     def variants(self, values: dict[str, list[Any]]) -> list[dict[str, Any]]:
-        """The ways to trade a layer's time against its memory, as rows. `values` are the switches', coded."""
+        """The ways to trade a layer's time against its memory. `values` has each switch's coded values."""
         return [
             dict(
                 zip(

@@ -81,9 +81,10 @@ def _stack(request: PlanRequest, trainer: Trainer) -> Stack:
 
 
 def _fixed_numerics(request: PlanRequest, trainer: Trainer) -> dict[str, Any]:
-    """Keys that change the numerics are the same for all layouts, and for all trainers unless one is named.
+    """Recipe keys that change the trained weights, held equal over all the layouts of a search.
 
-    Otherwise a trainer could win only because it keeps its weights or gradients in 16 bits.
+    They are also equal over all trainers, unless the user names one. Otherwise a trainer could win only
+    because it keeps its weights or gradients in 16 bits.
     """
     recipe = request.recipe
     fixed = {key: values[0] for key, values in trainer.switches.items() if key not in SWITCHES}
@@ -113,7 +114,7 @@ def _zero_stages(choices: Choices) -> list[int]:
 
 
 def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
-    """One for each ZeRO stage and sharding library. Those that the cost model sees alike share a space."""
+    """A space for each ZeRO stage and sharding library. Those with equal runtimes and recipes share one."""
     request, trainer, workload = choices.request, choices.trainer, choices.request.workload
     stack, fixed = _stack(request, trainer), _fixed_numerics(request, trainer)
     library = request.recipe.sharded_by
@@ -124,7 +125,7 @@ def _spaces(choices: Choices, tuning: Tuning) -> list[Space]:
     is_measured = any(run.stack.framework == stack.framework for run in tuning.sized)
     spaces: dict[object, Space] = {}
     for zero, library in product(_zero_stages(choices), libraries):
-        # With expert parallelism, so that no switch is usual here that some layouts cannot have.
+        # Ask for the usual recipe with ep above 1, so that it has no switch that only some layouts allow.
         layout = Layout(zero=zero, ep=2, recompute="selective")
         situation = Situation(request.model, workload, chip_of(request.cluster), stack, layout)
         stated = _stated_recipe(request, situation, fixed, library if zero else None)

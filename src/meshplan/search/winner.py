@@ -55,7 +55,7 @@ def fastest(request: PlanRequest, profile: Profile | None = None, *, limit: int 
 
 
 def quicker_than(request: PlanRequest, profile: Profile | None, step_s: float) -> Plan | None:
-    """The fastest layout that fits safely, if it beats `step_s`. That bound spares most of a search."""
+    """The fastest layout that fits safely, if it beats `step_s`. That cutoff makes the search quick."""
     try:
         found = explore(request, profile, 1, ceiling=step_s)[1]
     except InputError:  # a changed chip count may not suit the pins, or the slices

@@ -20,7 +20,10 @@ GPIPE, ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE, ZBV, DUALPIPE = range(6)
 
 @dataclass(frozen=True)
 class Layouts:
-    """The fields of `Layout`, and the one of `Stack` that a search varies. Choices are indices."""
+    """The fields of `Layout`, and `Stack.tp_overlap`, which a search also varies.
+
+    `recompute` and `schedule` are indices into RECOMPUTES and SCHEDULES.
+    """
 
     dp: Array
     tp: Array
@@ -60,7 +63,10 @@ _BITS = {key: {name: 1 << place for place, name in enumerate(names)} for key, na
 
 
 def coded(key: str, value: Any) -> Any:
-    """A value of a recipe as a number. Each name is one bit, and a key that is left out is 0."""
+    """A recipe's value as a number, so that it can go in an array.
+
+    Each name that a key allows is one bit, so a list of names is a bit mask. A key that is left out is 0.
+    """
     if value is None or key not in _BITS:
         return value or 0
     return sum(_BITS[key][name] for name in ((value,) if isinstance(value, str) else value))
@@ -107,7 +113,7 @@ class Recipes:
         return cls(*(recipe_column(key.name, [row[key.name] for row in rows]) for key in fields(cls)))
 
     def has(self, key: str, *names: str) -> Array:
-        """Where the key is one of these names, or lists one of them."""
+        """For each job, whether its value of the key is one of these names, or a list that has one."""
         found: Array = (getattr(self, key) & coded(key, names)) > 0
         return found
 
@@ -125,7 +131,7 @@ def recipe_column(key: str, values: Sequence[Any]) -> Array:
 
 
 def decoded(key: str, number: Any) -> Any:
-    """The value that `coded` made a number of."""
+    """The inverse of `coded`."""
     if key not in _BITS:
         return number if key in _FLAGS else number or None
     names = tuple(name for name, bit in _BITS[key].items() if number & bit)

@@ -37,7 +37,7 @@ class Hardware(Value):
     hbm_bandwidth: Rate
     # switch: NVLink. mesh: a direct link to each peer. pcie: a shared host bus. torus: TPU ICI.
     fabric: Literal["switch", "mesh", "pcie", "torus"] = "switch"
-    scale_up_bandwidth: Rate  # a chip's whole egress; on a torus, one link
+    scale_up_bandwidth: Rate  # over all of a chip's fast links together; on a torus, over one link
     scale_up_domain: Annotated[Count, Field(le=2**20)] = 8  # chips in a node, NVLink domain or pod
     scale_out_bandwidth: Rate
     host_link_bandwidth: Rate | None = None  # to the host's memory, for offloading; None is PCIe 4 x16

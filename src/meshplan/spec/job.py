@@ -56,7 +56,7 @@ class Layout(Value):
     ep: Degree = 1
     etp: Degree = 1
     zero: Annotated[Whole, Field(ge=0, le=3)] = 1
-    shard: Degree = 1  # the data-parallel ranks that share one copy of the sharded state
+    shard: Degree = 1  # how many data-parallel ranks share one copy of the sharded state
     sp: bool = False
     vpp: Annotated[Count, Field(le=1024)] = 1
     micro_batch: Degree = 1
@@ -94,7 +94,7 @@ class Source(Value):
     project: str | None = None  # the team behind it, which may have several sources
     trust: Literal["high", "medium", "low"] | None = None
     also_gib: dict[str, float] | None = None  # other readings of its memory, by kind
-    unmodelled: tuple[str, ...] | None = None  # what the run did that a job cannot say
+    unmodelled: tuple[str, ...] | None = None  # features of the run that a job cannot describe
     compiled: bool | None = None  # its memory is a compiler's figure, and it never ran
     recipe_url: str | None = None
     corrected: str | None = None  # what was changed from the published row, and why
@@ -148,13 +148,15 @@ class Job(Value):
         if "vpp" not in given and layout.pp > 1:
             usual = FIXED_VPP | {"interleaved": min(max(layers // layout.pp, 1), 4)}
             vpp = usual.get(layout.schedule, 1)
-        chunks, less = layout.pp * vpp, (0, 0)
+        chunks, layers_off = layout.pp * vpp, (0, 0)
         if layout.pp > 1 and (
             layers % chunks or self.model.mtp_layers or self.stack.framework == "torchtitan"
         ):
             # Multi-token prediction adds a layer and a head to the last chunk.
             wanted = [(0, 3), (1, 2), (1, 1)] if self.model.mtp_layers else [(1, 1)]
-            less = next((ends for ends in wanted if (layers + sum(ends)) // chunks >= ends[1]), less)
+            layers_off = next(
+                (ends for ends in wanted if (layers + sum(ends)) // chunks >= ends[1]), layers_off
+            )
         return {
             "dp": dp,
             "shard": dp,
@@ -163,8 +165,8 @@ class Job(Value):
             "sp": layout.tp > 1,
             "vpp": vpp,
             "schedule": "interleaved" if vpp > 1 else "1f1b",
-            "first_stage_less": less[0],
-            "last_stage_less": less[1],
+            "first_stage_less": layers_off[0],
+            "last_stage_less": layers_off[1],
         }
 
     @property

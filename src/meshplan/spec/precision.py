@@ -11,7 +11,7 @@ class NumberFormat:
     bits: int
     block: int | None = None  # elements that share a scale; None if a whole tensor or row does
     scale_bytes: int = 0
-    needs_fp4_cores: bool = False  # tensor cores that apply block scales came with the 4-bit ones
+    needs_fp4_cores: bool = False  # only chips with fp4 tensor cores can apply these scales in hardware
 
     @property
     def quantised(self) -> bool:
@@ -20,7 +20,7 @@ class NumberFormat:
 
     @property
     def bytes(self) -> float:
-        """Of an element, with its share of a scale."""
+        """Bytes of one element, including its share of the block's scale."""
         return self.bits / 8 + (self.scale_bytes / self.block if self.block else 0)
 
 

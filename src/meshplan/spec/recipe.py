@@ -13,7 +13,8 @@ Offloaded = Literal["optimizer", "weights", "activations"]
 Module = Literal["attention", "norms", "activation", "mla_up", "mlp", "moe"]
 LoraTarget = Literal["q", "k", "v", "o", "gate", "up", "down", "head"]
 
-# A search may choose these, since they leave the trained model as it is. The others are the user's choice.
+# A search may choose these keys, since they change only speed and memory. The others change the trained
+# weights, so they are the user's choice.
 SWITCHES = (
     *("sharded_by", "reduce_each_microbatch", "fp8_weights", "loss", "loss_parallel", "fused_kernels"),
     *("dispatcher", "expert_kernels", "ep_overlap", "cuda_graphs", "cp_exchange", "offload"),
@@ -33,6 +34,7 @@ def _names(value: Any) -> Any:
 
 
 def _in_order(kind: Any) -> AfterValidator:
+    """Sort a list of names as `kind` declares them and drop repeats, so that equal lists compare equal."""
     return AfterValidator(lambda names: tuple(name for name in get_args(kind) if name in names))
 
 

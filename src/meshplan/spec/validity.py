@@ -65,18 +65,18 @@ def _check_experts(job: Job) -> None:
                 field="layout.ep",
             )
         return
-    stage = layout.dp * layout.tp * layout.cp
-    if stage % layout.etp:
+    stage_chips = layout.dp * layout.tp * layout.cp
+    if stage_chips % layout.etp:
         raise InputError(
-            f"layout.etp is {layout.etp}, which does not divide the {stage} chips of a stage. "
-            f"Use one of {nearest_options(divisors(stage), layout.etp)}.",
+            f"layout.etp is {layout.etp}, which does not divide the {stage_chips} chips of a stage. "
+            f"Use one of {nearest_options(divisors(stage_chips), layout.etp)}.",
             field="layout.etp",
         )
-    common = gcd(moe.experts, stage // layout.etp)
+    common = gcd(moe.experts, stage_chips // layout.etp)
     if common % layout.ep:
         raise InputError(
             f"layout.ep is {layout.ep}, but it must divide both the {moe.experts} experts and "
-            f"dp × tp × cp / etp = {stage // layout.etp}. "
+            f"dp × tp × cp / etp = {stage_chips // layout.etp}. "
             f"Use one of {nearest_options(divisors(common), layout.ep)}.",
             field="layout.ep",
         )
@@ -136,12 +136,12 @@ _RECOMPUTE_KEYS = {"recompute_layers": "full", "recompute_modules": "selective"}
 
 
 def implied_recompute(recipe: Recipe) -> str | None:
-    """The kind of recomputation that the recipe gives details of."""
+    """The kind of recomputation that recompute_layers (full) or recompute_modules (selective) implies."""
     return next((kind for key, kind in _RECOMPUTE_KEYS.items() if getattr(recipe, key)), None)
 
 
 def modules_of(model: Model) -> tuple[str, ...]:
-    """Those that selective recomputation can name in this model."""
+    """The modules that selective recomputation can name in this model."""
     return (
         "attention",
         "norms",
