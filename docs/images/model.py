@@ -81,7 +81,9 @@ def timeline_charts():
 def alive_gib(job, stage):
     """For each kind of memory, its size at each named moment of the step."""
     priced = Price(table_of([job]), fitted_values())
-    rank = Rank(priced.jobs, priced.k, priced.held, priced.state, stage_of(priced.jobs, np.array([stage])))
+    rank = Rank(
+        priced.jobs, priced.k, priced.footprint, priced.state, stage_of(priced.jobs, np.array([stage]))
+    )
     sizes = defaultdict(lambda: np.zeros(len(MOMENT_NAMES)))
     for buffer in buffers_of(rank):
         kind = "logits" if buffer.name == "logits" else buffer.kind
