@@ -14,8 +14,8 @@ from meshplan.catalog.models import model_named
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.readers.hf_config import to_hf_config
 from meshplan.readers.models import model_from_config
-from meshplan.search.rank import fastest
 from meshplan.search.request import PlanRequest
+from meshplan.search.winner import fastest
 from meshplan.spec.recipe import Recipe
 
 

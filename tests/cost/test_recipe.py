@@ -342,3 +342,22 @@ def test_a_resolved_recipe_states_the_same_job(jobs):
 def test_a_key_that_cannot_be_had_is_refused_with_what_would_work(keys, message):
     with pytest.raises(InputError, match=message):
         estimate(**keys)
+
+
+def test_fsdp_without_resharding_keeps_offloaded_weights_gathered():
+    def allocated(zero):
+        tuning = job(
+            "qwen2.5-7b",
+            "h100",
+            2,
+            512,
+            2,
+            framework="transformers",
+            zero=zero,
+            lora=16,
+            recompute="full",
+            offload=["optimizer", "weights"],
+        )
+        return estimate_job(tuning).memory.allocated_gib
+
+    assert allocated(3) < 7.6e9 * 2 / 2**30 < allocated(2)  # the whole model in 16 bits

@@ -70,7 +70,7 @@ def test_traces_by_pattern_by_folder_and_in_a_report(cli, write, tmp_path):
     assert [each["busy_s"] for each in result["devices"]] == pytest.approx([8.4, 8.4])
     assert cli("diagnose", "--trace", tmp_path, "--json").json == result
     done = cli("diagnose", "--trace", *files, "--report", tmp_path / "report.html")
-    assert "1. slow-rank (shown, would explain 1.00 s a step)" in done.out
+    assert "1. slow-rank (shown by the evidence, would explain 1.00 s a step)" in done.out
     assert "Steps over time" in (tmp_path / "report.html").read_text()
     assert "already exists" in cli("diagnose", "--trace", *files, "--report", tmp_path / "report.html").err
 

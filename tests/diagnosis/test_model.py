@@ -8,8 +8,8 @@ from jobs import job
 
 from meshplan.diagnosis.diagnose import diagnose
 from meshplan.estimator.estimate import estimate_job
-from meshplan.search.rank import fastest
 from meshplan.search.request import PlanRequest
+from meshplan.search.winner import fastest
 from meshplan.spec.change import changed
 
 INPUTS = Path(__file__).parent / "inputs"

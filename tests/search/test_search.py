@@ -11,9 +11,11 @@ from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job, estimate_jobs
 from meshplan.readers.jobs import job_from
 from meshplan.search.finalists import families
-from meshplan.search.rank import cloud, fastest, search
+from meshplan.search.rank import search
+from meshplan.search.sample import cloud
 from meshplan.search.scaling import scaling_table
 from meshplan.search.trees import trees_of
+from meshplan.search.winner import fastest
 from meshplan.trainers.refusal import refusal, refusals
 
 DENSE = {"layers": 4, "hidden": 1536, "ffn": 6144, "heads": 12, "kv_heads": 6, "vocab": 49152}

@@ -12,8 +12,9 @@ from jobs import request
 from meshplan.errors import InputError
 from meshplan.search.deadline import clusters_for_deadline
 from meshplan.search.nearby import promising_counts
-from meshplan.search.rank import fastest, search
+from meshplan.search.rank import search
 from meshplan.search.scaling import RunTerms, scaling_table
+from meshplan.search.winner import fastest
 
 STORED = Path(__file__).parents[1] / "compatibility" / "stored" / "phases-v1.yaml"
 SMALL = ["plan", "llama-3.2-1b", "--hardware", "h100", "--seq-len", 4096, "--trainer", "megatron"]

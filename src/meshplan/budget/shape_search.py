@@ -17,8 +17,9 @@ from meshplan.laws.hyperparameters import hyperparameters
 from meshplan.laws.surface import Surface, inference_flops, tokens_at, training_flops
 from meshplan.readers.hf_config import to_hf_config
 from meshplan.search.describe import layout_text
-from meshplan.search.rank import fastest, search
+from meshplan.search.rank import search
 from meshplan.search.request import Plan, PlanRequest
+from meshplan.search.winner import fastest
 from meshplan.spec.job import Layout, Workload
 from meshplan.spec.law import Law
 from meshplan.spec.model import Model

@@ -18,7 +18,8 @@ def _time(value: float | None) -> str:
 
 def suspect_heading(suspect: Suspect) -> str:
     cost = f", would explain {seconds(suspect.explains_s)} a step" if suspect.explains_s else ""
-    return f"{suspect.cause} ({suspect.certainty}{cost})"
+    certainty = "shown by the evidence" if suspect.certainty == "shown" else suspect.certainty
+    return f"{suspect.cause} ({certainty}{cost})"
 
 
 def _table(headers: tuple[str, ...], rows: list[tuple[str, ...]], left: int = 1) -> Table:

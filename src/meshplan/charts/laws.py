@@ -148,10 +148,13 @@ def allocations_table(fit: Fit) -> Table:
 def findings(fit: Fit) -> list[str]:
     """How well the law does, a sentence for each check."""
     sentences = [
-        f"It misses its own runs by {fit.mean_error:.2%} on average (objective {fit.law_objective:.6g})."
+        f"It misses its own runs by {fit.mean_error:.2%} on average. The Huber loss that the fit "
+        f"minimises is {fit.law_objective:.6g}."
     ]
     if fit.law.repetition:
-        sentences.append(f"The plain form, which counts repeats as fresh, has objective {fit.objective:.6g}.")
+        sentences.append(
+            f"The plain form, which counts repeats as fresh, has a Huber loss of {fit.objective:.6g}."
+        )
     if holdout := fit.holdout:
         largest = holdout.predictions[-1]
         sentences.append(
@@ -161,8 +164,10 @@ def findings(fit: Fit) -> list[str]:
         )
     if fit.iso_flop:
         sentences.append(
-            f"By {len(fit.iso_flop.curves)} iso-FLOP curves the best size grows as "
-            f"FLOPs^{fit.iso_flop.size_exponent:.2f}; by the law, as FLOPs^{fit.size_exponent:.2f}."
+            f"As a check, your runs form {len(fit.iso_flop.curves)} groups of equal compute "
+            "(iso-FLOP curves). "
+            f"Their best sizes grow as FLOPs^{fit.iso_flop.size_exponent:.2f}, and the law's as "
+            f"FLOPs^{fit.size_exponent:.2f}."
         )
     return sentences
 

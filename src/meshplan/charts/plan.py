@@ -13,8 +13,8 @@ from meshplan.cost.calendar import ASSUMED_H100_PRICE, DAY_S, TrainingRun
 from meshplan.estimator.result import Estimate, Memory
 from meshplan.formatting import chance_text, count, seconds, significant
 from meshplan.search.describe import degrees_text, details_text, layout_text
-from meshplan.search.rank import cloud
 from meshplan.search.request import Plan, PlanRequest, Ranking
+from meshplan.search.sample import cloud
 from meshplan.search.scaling import ScalingRow, scaling_table
 from meshplan.spec.job import Job
 from meshplan.spec.profile import Profile

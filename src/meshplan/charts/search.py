@@ -10,8 +10,8 @@ from meshplan.charts.layout import limit_line
 from meshplan.charts.page import Chart
 from meshplan.charts.theme import axis, faded, figure, label
 from meshplan.formatting import count
-from meshplan.search.rank import CloudPoint
 from meshplan.search.request import Plan, PlanRequest
+from meshplan.search.sample import CloudPoint
 from meshplan.search.scaling import ScalingRow
 from meshplan.spec.cluster import MAX_CHIPS
 from meshplan.spec.job import Layout, Stack

@@ -62,10 +62,12 @@ def reliability_from(
 
 
 def run_summary(run: TrainingRun) -> str:
-    """One sentence; print `run.assumptions` after it."""
+    """Print `run.assumptions` after it."""
     return (
-        f"{count(run.tokens)} tokens take {significant(run.days)} days "
-        f"({significant(run.ideal_days)} without checkpoints and {significant(run.expected_failures, 2)} "
-        f"expected failures), {count(run.chip_hours)} chip-hours and ${count(run.cost)}"
-        f"{' at an assumed price (see --price)' if run.price_assumed else ''}."
+        f"{count(run.tokens)} tokens take {significant(run.days)} days, {count(run.chip_hours)} "
+        "chip-hours and "
+        f"${count(run.cost)}{' at an assumed price (see --price)' if run.price_assumed else ''}. "
+        "Of those days, "
+        f"{significant(run.days - run.ideal_days, 2)} go to checkpoints and to about "
+        f"{significant(run.expected_failures, 2)} failures."
     )

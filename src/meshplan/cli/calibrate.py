@@ -151,9 +151,9 @@ def _median_error(times: list[tuple[float, float]]) -> float | None:
 
 def _print(profile: Profile, fits: list[RunFit], summary: dict[str, Any]) -> None:
     for name, value in profile.figures.items():
-        say(f"{name} is {figure_text(name, value)}.")
+        say(f"The profile sets the chip's {name} to {figure_text(name, value)}.")
     for link in profile.links:
-        say(f"{describe(link)}, after {seconds(link.latency_s)}.")
+        say(f"{describe(link)}, with a latency of {seconds(link.latency_s)}.")
     if fits:
         rows = table("run", "measured", "before", "after")
         for place, fit in enumerate(fits[:40], 1):
@@ -260,4 +260,4 @@ def command(
         )
     else:
         _print(result, fits, summary)
-    warn(f"Wrote {output}. Pass it as --profile to plan, estimate, budget or diagnose.")
+    warn(f"Wrote {output}. Pass it as --profile to any command that prices a job, such as plan.")

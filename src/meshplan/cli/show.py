@@ -123,18 +123,21 @@ def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     low, high = memory.range_gib
     sentences = [
-        f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval {low:,.1f} to {high:,.1f}) of "
+        f"{verdict}: with fragmentation, it needs {memory.needed_gib:,.1f} GiB (80% interval "
+        f"{low:,.1f} to {high:,.1f}) of "
         f"{memory.capacity_gib:,.1f} usable.",
         f"The chance that it fits is {chance_text(memory.fit_probability)}.",
     ]
     if host := _host_text(memory):
         sentences.append(f"Offloading also takes {host}.")
     if memory.max_micro_batch:
-        sentences.append(f"The largest microbatch that fits is {memory.max_micro_batch}.")
+        sentences.append(f"Memory would run out above microbatch {memory.max_micro_batch}.")
     else:
-        sentences.append("No microbatch fits.")
+        sentences.append("Even a microbatch of 1 runs out.")
     if memory.max_seq_len:
-        sentences.append(f"At the present microbatch, sequences fit up to {memory.max_seq_len:,} tokens.")
+        sentences.append(
+            f"With the present microbatch, it runs out above {memory.max_seq_len:,} tokens a sequence."
+        )
     return " ".join(sentences)
 
 

@@ -37,7 +37,11 @@ def _group(jobs: Jobs, stride: Column) -> Group:
 
 def regathers(jobs: Jobs) -> Column:
     """Whether weights are fetched for every pass. A pipeline keeps them gathered for the whole step."""
-    return ((jobs.layout.zero == 3) | offloads(jobs, "weights")) & (jobs.layout.pp == 1)
+    zero = jobs.layout.zero
+    keeps_gathered = jobs.runtime.fsdp2 & (
+        zero == 2
+    )  # reshard_after_forward is off, even if shards are offloaded
+    return ((zero == 3) | (offloads(jobs, "weights") & ~keeps_gathered)) & (jobs.layout.pp == 1)
 
 
 def reduces_by_layer(jobs: Jobs) -> Column:
@@ -99,7 +103,9 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
     working = np.minimum(working, stored)
     # Where the stored weights are those that the optimizer updates, they are sharded whenever its state is.
     sharded = (zero == 3) | ((zero == 2) & runtime.weights_are_master) | ((zero == 1) & runtime.fsdp2)
-    stays_whole = np.logical_not(regathers(jobs)) & ((sharded & (share < 1)) | (stored > size))
+    stays_whole = np.logical_not(regathers(jobs)) & (
+        (sharded & (share < 1)) | (stored > size) | offloads(jobs, "weights")
+    )
     torch_pipeline = runtime.fsdp2 & piped  # it keeps only a few chunks gathered
     copies = working * stays_whole * np.where(torch_pipeline, np.minimum(GATHERED_CHUNKS / layout.vpp, 1), 1)
     gradient_bytes, wire = (

@@ -13,8 +13,8 @@ from meshplan.handoff.launch import Launch
 from meshplan.handoff.meaning import differences
 from meshplan.launch_files.options import Change
 from meshplan.search.describe import layout_text
-from meshplan.search.rank import fastest
 from meshplan.search.request import Plan, PlanRequest
+from meshplan.search.winner import fastest
 from meshplan.spec.base import divisors
 from meshplan.spec.job import Job, Stack
 from meshplan.spec.profile import Profile

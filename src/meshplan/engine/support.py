@@ -61,9 +61,7 @@ def differences(job: Job) -> list[str]:
     """Where the engine does not do as the job says."""
     notes = []
     if job.stack != MATCHING_STACK and job.stack.model_fields_set:
-        notes.append(
-            "The job's trainer (its stack) is not used: the engine is plain PyTorch FSDP2, not compiled."
-        )
+        notes.append("The job's trainer is not used: the engine is plain PyTorch FSDP2, not compiled.")
     if stated := [*job.recipe.stated(), *["document_len"] * bool(job.workload.document_len)]:
         notes.append(f"The engine has a recipe of its own, so these keys are not used: {', '.join(stated)}.")
     if whole_backward(job):

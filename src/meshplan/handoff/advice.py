@@ -14,8 +14,8 @@ from meshplan.estimator.result import Estimate
 from meshplan.handoff.edit import Edited, edited_launches
 from meshplan.handoff.launch import Launch
 from meshplan.handoff.meaning import differences
-from meshplan.search.rank import fastest
 from meshplan.search.request import PlanRequest
+from meshplan.search.winner import fastest
 from meshplan.spec.base import divisors
 from meshplan.spec.change import changed
 from meshplan.spec.job import Job

@@ -118,7 +118,8 @@ def _model_refusal(model: Model, target: Trainer, seq_len: int | None) -> str | 
 
 
 def _notes(job: Job, target: Trainer) -> list[str]:
-    notes = ["Set these yourself, as a job lacks them: learning rate, RoPE base, activation, router scoring."]
+    unset = "learning rate, RoPE base, activation function" + (", router scoring" if job.model.moe else "")
+    notes = [f"Set these yourself, as they do not change the cost and so a job lacks them: {unset}."]
     if job.stack.framework != target.framework:
         notes.append(f"The job names {job.stack.framework}, so its estimate does not hold for this trainer.")
     if job.stack.year < CURRENT_YEAR:

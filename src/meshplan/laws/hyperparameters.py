@@ -7,7 +7,7 @@ from meshplan.laws.surface import Surface, training_flops
 
 CAVEAT = (
     "Batch and learning rate span DeepSeek LLM's law and Step Law, both fitted to far smaller runs. "
-    "DeepSeek's batch constants are unconfirmed."
+    "We could not confirm DeepSeek's batch constants in its paper. Take both as the middle of a sweep."
 )
 
 

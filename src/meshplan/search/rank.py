@@ -11,14 +11,11 @@ from meshplan.search.nearby import nearby_plans
 from meshplan.search.numerics import numerics_advice
 from meshplan.search.remedies import no_layout, remedies
 from meshplan.search.request import Plan, PlanRequest, Ranking
-from meshplan.search.sample import CloudPoint, cloud
 from meshplan.search.sweep import Tree
-from meshplan.search.winner import explore, fastest, leanest, plans_of
+from meshplan.search.winner import explore, leanest, plans_of
 from meshplan.spec.profile import Profile
 from meshplan.spec.shapes import parts_text
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
-
-__all__ = ["CloudPoint", "cloud", "fastest", "search"]
 
 # Layouts of one job share most of their error, so their order is surer than the interval suggests.
 CLOSE_SHARE = 0.35  # of the interval's half-width

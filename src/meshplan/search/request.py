@@ -79,7 +79,8 @@ class Alternative(Result):
             brings = "fit safely"
         else:
             brings = f"give {self.figures()}"
-        return f"{self.change} That would {brings}. It changes the numerics, so it is your choice."
+        change = self.change[0].lower() + self.change[1:]
+        return f"If you accept other numerics, you could {change} That would {brings}."
 
 
 @dataclass(frozen=True)

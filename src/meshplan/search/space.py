@@ -142,9 +142,6 @@ class Space:
         rows["dp"], spare = np.divmod(self.request.cluster.chips, rows["tp"] * rows["cp"] * rows["pp"])
         rows = self.choices.shardings(keep(rows, spare == 0), self.zeros)
         rows = cross(rows, **{key: self.switches[key] for key in STATE_SWITCHES})
-        if not self.choices.pinned("zero") and 3 in self.trainer.zero_stages:
-            # Offloaded weights are fetched for every pass, which makes stage 2 the same as stage 3.
-            rows = keep(rows, (rows["zero"] != 2) | ~self.jobs(rows).recipe.has("offload", "weights"))
         if self.request.recipe.reduce_each_microbatch is None:
             # It means nothing where gradients are not sharded.
             key = "reduce_each_microbatch"

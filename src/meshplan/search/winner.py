@@ -61,9 +61,3 @@ def quicker_than(request: PlanRequest, profile: Profile | None, step_s: float) -
     except InputError:  # a changed chip count may not suit the pins, or the slices
         return None
     return next(iter(plans_of(found.safe.ranked(), profile)), None)
-
-
-def winner_or_miss(request: PlanRequest, profile: Profile | None) -> Plan | None:
-    """The fastest layout that fits, or else the nearest miss. None if nothing is legal."""
-    trees, found, _ = explore(request, profile, 1)
-    return next(iter(plans_of(found.ranked() or list(filter(None, [leanest(trees)])), profile)), None)

@@ -13,9 +13,9 @@ from meshplan.cost.calendar import TrainingRun
 from meshplan.errors import InputError, NoAnswerError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.search.describe import degrees_text
-from meshplan.search.rank import fastest, search
+from meshplan.search.rank import search
 from meshplan.search.request import Plan, Ranking
-from meshplan.search.winner import is_exportable
+from meshplan.search.winner import fastest, is_exportable
 from meshplan.spec.job import Job
 from meshplan.trainers.presets import recipe_of
 from meshplan.web.labels import LABELS, for_page, worded

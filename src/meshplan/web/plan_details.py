@@ -12,8 +12,8 @@ from meshplan.charts.timeline import timeline_chart
 from meshplan.errors import InputError
 from meshplan.estimator.estimate import estimate_job
 from meshplan.formatting import plain
-from meshplan.search.rank import CloudPoint, cloud
 from meshplan.search.request import Plan
+from meshplan.search.sample import CloudPoint, cloud
 from meshplan.search.scaling import scaling_table
 from meshplan.spec.base import Value
 from meshplan.spec.job import Job
