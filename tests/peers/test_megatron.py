@@ -31,6 +31,7 @@ HERE = Path(__file__).parent
 ENVIRONMENTS = runpy.run_path(str(HERE.parents[1] / "scripts" / "trainer_envs" / "build.py"))["ROOT"]
 SEED = int(os.environ.get("MESHPLAN_PEER_SEED", 0))
 SAMPLES = int(os.environ.get("MESHPLAN_PEER_SAMPLES", 1))
+CASES_A_PROCESS = 20 if SAMPLES > 1 else 1000  # Megatron keeps some memory of each model that it has trained
 SEARCHES = [
     (("llama-3-8b", "h100", 64, 8192, 256, "bf16"), {}),
     (("qwen2.5-7b", "a100-80gb", 64, 131072, 16, "bf16"), {}),
@@ -102,7 +103,7 @@ def fault_in(each, answer):
 
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
-    """By group, each job with Megatron's answer. One process serves all, as starting it is slow."""
+    """By group, each job with Megatron's answer. A process serves many, as starting it is slow."""
     kinds = [shortened(name) for name in KINDS]
     searches = [request(*where, **recipe, trainers=["megatron"], top=SAMPLES) for where, recipe in SEARCHES]
     presets = [
@@ -117,7 +118,11 @@ def answers(tmp_path_factory):
         "log": ({"STEPS": 20}, [job(tiny, chips=1, seq_len=4, batch=1)]),
     }
     cases = [(each, orders) for orders, jobs in groups.values() for each in jobs]
-    given = iter(ask(cases, tmp_path_factory.mktemp("megatron")))
+    given = (
+        answer
+        for start in range(0, len(cases), CASES_A_PROCESS)
+        for answer in ask(cases[start : start + CASES_A_PROCESS], tmp_path_factory.mktemp("megatron"))
+    )
     return {name: [(each, next(given)) for each in jobs] for name, (_, jobs) in groups.items()}
 
 

@@ -108,3 +108,8 @@ def test_a_launch_of_run_clm_reads_as_its_own_trainer(launcher, framework):
         16,
     )
     assert (launch.job.recipe.master_weights, launch.unmodelled) == ("fp32", ())
+
+
+def test_fsdp_on_one_chip_exports():
+    lone = job("llama-3.2-1b", chips=1, seq_len=2048, framework="transformers", zero=3, sharded_by="fsdp")
+    assert "distributed_type: FSDP" in export_files(lone).files["accelerate.yaml"]

@@ -5,21 +5,8 @@ from typing import Any
 from meshplan.launch_files.models import shape_of
 from meshplan.launch_files.splits import split_of
 from meshplan.spec.job import Job
-from meshplan.trainers.presets import recipe_of
+from meshplan.trainers.presets import recipe_in_effect
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
-
-
-def _recipe_in_effect(job: Job) -> dict[str, Any]:
-    """The recipe, with None for each key that has no effect in this layout."""
-    layout, recipe = job.layout, dict(recipe_of(job))
-    idle = {
-        "cp_exchange": layout.cp == 1,
-        "loss_parallel": layout.tp == 1,
-        "sharded_by": job.cluster.chips == 1 and not recipe["offload"],
-        "gradient_traffic": job.cluster.chips == 1,
-        "reduce_each_microbatch": job.microbatches == 1 or layout.zero < 2 or layout.dp * layout.cp == 1,
-    }
-    return {key: None if idle.get(key) else value for key, value in recipe.items()}
 
 
 def meaning_of(job: Job) -> dict[str, Any]:
@@ -43,7 +30,7 @@ def meaning_of(job: Job) -> dict[str, Any]:
         "workload": workload,
         "layout": spread,
         "stack": software,
-        "recipe": _recipe_in_effect(job),
+        "recipe": recipe_in_effect(job),
     }
     meaning = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
     trainer = EXPORT_TARGETS.get(trainer_of_framework(stack.framework))

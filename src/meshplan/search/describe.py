@@ -6,7 +6,7 @@ from typing import Any
 from meshplan.errors import listed
 from meshplan.spec.job import Job, Layout
 from meshplan.spec.recipe import SWITCHES
-from meshplan.trainers.presets import recipe_of
+from meshplan.trainers.presets import recipe_in_effect, recipe_of
 
 _SPLITS = {
     "dp": "the batch",
@@ -32,20 +32,6 @@ _PHRASES = {
     "recompute_modules": "recompute {}",
 }
 _NAMES = {"cuda_graphs": "CUDA graphs", "reduce_each_microbatch": "gradient reduction each microbatch"}
-
-
-def _has_effect(key: str, job: Job) -> bool:
-    """Whether the job has anything for this key of its recipe to act on."""
-    match key:
-        case "loss_parallel":
-            return job.layout.tp > 1
-        case "cp_exchange":
-            return job.layout.cp > 1
-        case "gradient_traffic":
-            return job.cluster.chips > 1
-        case "reduce_each_microbatch":
-            return job.cluster.chips > 1 and job.microbatches > 1 and job.layout.zero >= 2
-    return True
 
 
 def _is_off(value: Any) -> bool:
@@ -106,8 +92,9 @@ def _detail_words(job: Job) -> Iterator[str]:
         yield "tp overlap"
     if layout.recompute != "none":
         yield _recompute_text(job)
+    in_effect = recipe_in_effect(job)
     for key, value in job.recipe.stated().items():
-        if key in SWITCHES and not key.startswith("recompute_") and _has_effect(key, job):
+        if key in SWITCHES and not key.startswith("recompute_") and in_effect[key] is not None:
             yield _switch_text(key, value)
 
 
@@ -127,7 +114,7 @@ def layout_text(job: Job) -> str:
 
 def recipe_text(job: Job) -> str:
     """The job's whole recipe, with its trainer's usual values filled in."""
-    recipe = {key: value for key, value in recipe_of(job) if value is not None and _has_effect(key, job)}
+    recipe = {key: value for key, value in recipe_in_effect(job).items() if value is not None}
     on = [_switch_text(key, value) for key, value in recipe.items() if not _is_off(value)]
     off = [_name(key) for key, value in recipe.items() if _is_off(value)]
     return f"Recipe: {', '.join(on)}." + (f" Not used: {', '.join(off)}." if off else "")

@@ -145,6 +145,19 @@ def recipe_of(job: Job) -> Recipe:
     return resolved_recipe(Situation.of(job), job.recipe)
 
 
+def recipe_in_effect(job: Job) -> dict[str, Any]:
+    """The recipe, with None for each key that has no effect in this layout."""
+    layout, recipe = job.layout, dict(recipe_of(job))
+    idle = {
+        "cp_exchange": layout.cp == 1,
+        "loss_parallel": layout.tp == 1,
+        "sharded_by": job.cluster.chips == 1 and not recipe["offload"],
+        "gradient_traffic": job.cluster.chips == 1,
+        "reduce_each_microbatch": job.microbatches == 1 or layout.zero < 2 or layout.dp * layout.cp == 1,
+    }
+    return {key: None if idle.get(key) else value for key, value in recipe.items()}
+
+
 def with_recipe(job: Job) -> Job:
     """The same job, with its recipe spelt out in full."""
     return job.model_copy(update={"recipe": recipe_of(job)})

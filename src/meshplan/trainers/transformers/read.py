@@ -73,7 +73,9 @@ def reading_of(arguments: Arguments, call: Invocation) -> Reading:
     )
     recipe["offload"] = (*launcher.offload, *["activations"] * offloads)
     # Fine-tuning is a `transformers` job. Training from random weights is named after its sharding library.
-    framework = "transformers" if pretrained or lora else arguments.sharded_by or "fsdp"
+    # An `fsdp` job on one chip launches without FSDP, so a launch that has it there is `transformers` too.
+    lone_fsdp = arguments.sharded_by == "fsdp" and launcher.chips == 1 and not launcher.offload
+    framework = "transformers" if pretrained or lora or lone_fsdp else arguments.sharded_by or "fsdp"
     if framework == "transformers" and arguments.sharded_by:
         recipe["sharded_by"] = arguments.sharded_by
     micro_batch, workload = _batches(arguments, call, launcher)
