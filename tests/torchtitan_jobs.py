@@ -9,6 +9,7 @@ from meshplan.errors import InputError
 from meshplan.spec.job import Job
 from meshplan.spec.model import Model
 from meshplan.trainers.refusal import refusal
+from meshplan.trainers.table import check_priceable
 
 # One preset for each combination of blocks that the export builds.
 STRUCTURES = (
@@ -110,6 +111,7 @@ def random_jobs(count, seed, names=STRUCTURES, chips=8):
     while len(found) < count:
         try:
             drawn = _drawn(draw, model_named(names[len(found) % len(names)]), chips)
+            check_priceable(drawn)
         except InputError:
             continue
         found += [] if refusal(drawn, "torchtitan") else [drawn]

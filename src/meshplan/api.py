@@ -331,5 +331,6 @@ def plan_budget(
 def rooflines(
     model: Model | Keys | PathLike, *, hardware: Hardware | Keys | PathLike, **setting: Any
 ) -> Roofline:
-    """Each scheme's closed-form clocks. `setting` has batch_tokens, and any of dp, tp, pp, ep, sustained."""
+    """Each scheme's times for arithmetic and communication. `setting` has batch_tokens, and any of dp,
+    tp, pp, ep, sustained."""
     return roofline(load_model(model), load_hardware(hardware), Setting.parse(setting))

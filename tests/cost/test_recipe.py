@@ -361,3 +361,21 @@ def test_fsdp_without_resharding_keeps_offloaded_weights_gathered():
         return estimate_job(tuning).memory.allocated_gib
 
     assert allocated(3) < 7.6e9 * 2 / 2**30 < allocated(2)  # the whole model in 16 bits
+
+
+def test_selective_recomputation_keeps_what_a_norm_after_the_mlp_needs():
+    """torchtitan's own step keeps 0.76 GiB for each of these layers."""
+    gemma = job(
+        "gemma-3-27b",
+        "h100",
+        32,
+        65536,
+        8,
+        framework="torchtitan",
+        compile=True,
+        tp=4,
+        cp=2,
+        recompute="selective",
+    )
+    saved = estimate_job(gemma).memory.stages[0].activations_gib
+    assert saved / 62 == pytest.approx(0.76, rel=0.05)

@@ -176,3 +176,8 @@ def test_the_first_version_of_the_exported_module_still_reads(tmp_path):
     (tmp_path / "launch.sh").write_text(f"{command} --training.seq_len 512 --training.local_batch_size 2")
     stored = read_launch(tmp_path / "launch.sh", Given(cluster={"hardware": "h100"})).job
     assert (stored.model.hidden, stored.workload.precision, stored.stack.attention) == (64, "fp8", "flash2")
+
+
+def test_a_precision_that_the_chip_lacks_is_not_exported():
+    with pytest.raises(InputError, match="mxfp8, which h100 lacks"):
+        export_files(job(precision="mxfp8", framework="torchtitan", compile=True))

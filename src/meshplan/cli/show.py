@@ -64,7 +64,7 @@ def _speed_cells(estimate: Estimate) -> list[str]:
         seconds(estimate.step_time_s),
         count(estimate.tokens_per_s),
         f"{estimate.mfu:.1%}",
-        f"{memory.allocated_gib:.0f}/{memory.capacity_gib:.0f}{flag}",
+        f"{memory.needed_gib:.0f}/{memory.capacity_gib:.0f}{flag}",
         _BOTTLENECKS.get(estimate.bottleneck, estimate.bottleneck),
     ]
 
@@ -123,7 +123,7 @@ def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     low, high = memory.range_gib
     sentences = [
-        f"{verdict}: with fragmentation, it needs {memory.needed_gib:,.1f} GiB (80% interval "
+        f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval "
         f"{low:,.1f} to {high:,.1f}) of "
         f"{memory.capacity_gib:,.1f} usable.",
         f"The chance that it fits is {chance_text(memory.fit_probability)}.",

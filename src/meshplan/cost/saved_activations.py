@@ -136,6 +136,8 @@ def _every_other_matmul(jobs: Jobs, sizes: _Elements) -> Column:
         * (part.split_params > 0)
         * np.logical_not(jobs.recipe.fused_kernels)
     )
+    # A norm after the part does need it, as in Gemma and OLMo.
+    last = last + sizes.residual * (jobs.recipe.fused_kernels & (part.norms > 1))
     returned = sizes.split * model.hidden * (layout.etp > 1) * (part.routed_params > 0)
     return first + last + 2 * sizes.dispatched * (layout.ep > 1) + returned
 

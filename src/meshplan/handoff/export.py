@@ -24,6 +24,7 @@ from meshplan.trainers.base import Trainer
 from meshplan.trainers.presets import with_recipe
 from meshplan.trainers.refusal import refusal
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_named
+from meshplan.trainers.table import check_priceable
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
 
@@ -48,6 +49,7 @@ def export_files(job: Job, trainer: str | None = None, *, slurm: bool = False) -
     job = job.model_copy(update={"stack": job.stack.model_copy(update={"framework": target.framework})})
     if reason := _model_refusal(job.model, target, job.workload.seq_len) or refusal(job, target.name):
         raise InputError(f"{reason} {_way_forward(job, target)}")
+    check_priceable(job)  # the chip must have the precision and the switches too
     draft = target.exporter.write(with_recipe(job))
     draft = replace(draft, notes=[*draft.notes, *notes])
     launch = _read_back(job, target, draft)

@@ -129,5 +129,5 @@ def degrees_key(jobs: Sequence[Job]) -> str:
 
 def key_text(jobs: Sequence[Job]) -> str:
     """The key to a table of these layouts."""
-    columns = "MFU is the share of peak FLOP/s in use. GiB is memory used/usable."
+    columns = "MFU is the share of peak FLOP/s in use. GiB is memory needed/usable."
     return f"Key: {degrees_key(jobs)} {columns}".replace("  ", " ")

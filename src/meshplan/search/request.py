@@ -69,7 +69,7 @@ class Alternative(Result):
     def figures(self) -> str:
         memory, speed = self.estimate.memory, count(self.estimate.tokens_per_s)
         host = f" and {memory.host_gib:,.0f} GiB of the host's RAM" if memory.host_gib >= 0.5 else ""
-        return f"{speed} tokens/s, in {memory.allocated_gib:.1f} of {memory.capacity_gib:.1f} GiB{host}"
+        return f"{speed} tokens/s, in {memory.needed_gib:.1f} of {memory.capacity_gib:.1f} GiB{host}"
 
     def against(self, plan: Plan) -> str:
         gain = self.estimate.tokens_per_s / plan.estimate.tokens_per_s - 1

@@ -195,6 +195,13 @@ def _hold_state(trainer: Any, meter: LiveBytes, offloaded: bool) -> None:
         replace(FSDPParamGroup, post_backward=reduce_and_offload)
 
 
+def _tie_weights(model: Any, **_: Any) -> None:
+    """All that initialising does to memory: tensor parallelism unties the embedding, and this ties it
+    again."""
+    if model.enable_weight_tying:
+        model.tok_embeddings.weight = model.lm_head.weight
+
+
 def _batches(shape: tuple[int, int]) -> Iterator[Any]:
     while True:
         tokens = torch.zeros(shape, dtype=torch.long)
@@ -237,7 +244,7 @@ def rehearse(folder: Path, stage: int, progress: Callable[[str], None]) -> dict[
     dist.init_process_group("fake", store=FakeStore(), rank=stage * ranks // layout["pp"], world_size=ranks)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     _wrap(nn.Module, "to_empty", lambda: fake)  # sharding itself needs real tensors
-    replace(decoder.Decoder, init_weights=lambda *_, **__: None)
+    replace(decoder.Decoder, init_weights=_tie_weights)
     _use_gpu_kernels()
     _watch(meter)
     trainer = config.build()

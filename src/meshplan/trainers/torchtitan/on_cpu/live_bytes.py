@@ -52,7 +52,8 @@ class LiveBytes(TorchDispatchMode):
         if self.fusing:  # a fused result is stored only if another kernel reads it
             if name in _FUSED or {torch.Tag.pointwise, torch.Tag.reduction} & set(func.tags):
                 return result
-            self.hold(args, maker=f"input of {name}")
+            # Inductor turns index_put back into an update in place: torch/_inductor/fx_passes/reinplace.py.
+            self.hold(args[1:] if name == "index_put" else args, maker=f"input of {name}")
         self.hold(result, maker=name)
         return result
 
