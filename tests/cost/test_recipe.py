@@ -379,3 +379,10 @@ def test_selective_recomputation_keeps_what_a_norm_after_the_mlp_needs():
     )
     saved = estimate_job(gemma).memory.stages[0].activations_gib
     assert saved / 62 == pytest.approx(0.76, rel=0.05)
+
+
+def test_torchtitan_keeps_a_rotary_table_in_each_layer():
+    """Its own step holds an fp32 table of sequence × 256 for each layer of Llama 3."""
+    long = job("llama-3-70b", "h100", 256, 131072, 8, framework="torchtitan", tp=8, cp=4, recompute="full")
+    alive = {each.name: each.gib for each in estimate_job(long).memory.alive}
+    assert alive["rotary embedding tables"] == pytest.approx(80 * 131072 * 256 * 4 / 2**30)

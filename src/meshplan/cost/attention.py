@@ -110,3 +110,13 @@ def _naive(jobs: Jobs, k: Constants, queries: Column) -> tuple[Column, Column]:
     math = 2 * scores * width * unaligned / matmul_rate(jobs, k, quantised=False)
     traffic = scores * k["naive_score_bytes"] / memory_rate(jobs, k)
     return math + traffic, math + 0.65 * traffic
+
+
+def rotary_table_bytes(jobs: Jobs) -> Column:
+    """A cosine and a sine in fp32 for each position of the whole sequence, which cp does not split.
+
+    Latent attention rotates only the part of a key that its values lack, and stores one pair for two of those.
+    """
+    mixing = jobs.model.mixing
+    pairs = np.where(jobs.model.mixer.latent > 0, (mixing.qk_dim - mixing.v_dim) / 2, mixing.qk_dim)
+    return 8 * jobs.seq_len * np.maximum(pairs, 0) * mixing.softmax_share

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from meshplan.cost.arrays import Column, any_job, maximum, plus
+from meshplan.cost.attention import rotary_table_bytes
 from meshplan.cost.eager_state import eager_state_buffers
 from meshplan.cost.footprint import Footprint, Params
 from meshplan.cost.launches import graph_pool_bytes
@@ -42,6 +43,9 @@ def _state(rank: Rank) -> Iterator[Buffer]:
     yield Buffer("quantised or flattened weights", rank.whole("fixed_copies"))
     yield Buffer("the optimizer's temporaries", rank.whole("update_workspace"), (UPDATE,))
     yield Buffer("communication buckets", runtime.bucket_bytes * (jobs.layout.zero > 0), BACKWARD)
+    if any_job(runtime.rotary_tables_in_each_layer):
+        layers = runtime.rotary_tables_in_each_layer * rank.stage.layers
+        yield Buffer("rotary embedding tables", layers * rotary_table_bytes(jobs))
     if any_job(runtime.loads_on_device):
         unsharded = rank.whole("gathered") * (runtime.loads_on_device & (rank.state.ordinary.shards.size > 1))
         yield Buffer("the whole model, before it is sharded", unsharded, (LOADING,))

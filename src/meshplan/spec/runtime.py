@@ -60,6 +60,7 @@ class Runtime:
     loss_in_place: Any = False  # the loss overwrites its one copy of the logits
     spare_logit_bytes: Any = 0.0  # for each logit, of a further copy that a fused loss does not remove
     loss_chunks: Any = 8.0
+    rotary_tables_in_each_layer: Any = False  # where others share one among all layers
 
     # Experts.
     fuses_routing: Any = False  # scoring, sorting by expert and the experts' activation
