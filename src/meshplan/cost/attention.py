@@ -115,7 +115,7 @@ def _naive(jobs: Jobs, k: Constants, queries: Column) -> tuple[Column, Column]:
 def rotary_table_bytes(jobs: Jobs) -> Column:
     """A cosine and a sine in fp32 for each position of the whole sequence, which cp does not split.
 
-    Latent attention rotates only the part of a key that its values lack, and stores one pair for two of those.
+    Latent attention rotates only the part of a key that its values lack, with one angle for two elements.
     """
     mixing = jobs.model.mixing
     pairs = np.where(jobs.model.mixer.latent > 0, (mixing.qk_dim - mixing.v_dim) / 2, mixing.qk_dim)
