@@ -17,6 +17,11 @@ STORED_LINK = (
     "&plan.trainer=megatron&plan.precision=fp8&plan.tokens=2T&plan.price=3"
     "&plan.versus=%7B%22tp%22%3A4%2C%22pp%22%3A1%2C%22cp%22%3A1%7D&budget.by=flops&budget.flops=1e22"
 )
+STORED_LINK_V2 = (
+    "v=2&view=plan&model=llama-3-8b&hardware=rtx-4090&chips=2&seq_len=2048&batch=16&price=0.5"
+    "&plan.recipe.lora.rank=32&plan.recipe.lora.base=4bit&plan.recipe.optimizer_state=8bit"
+    "&plan.micro_batch=2&plan.tokens=1B&end"
+)
 
 
 def test_drag_type_step_back_forward_and_reset(on_server):
@@ -93,6 +98,15 @@ def test_choose_compare_edit_and_export(explorer):
     launch.get_by_role("button", name="Copy").click()
     assert download.value.suggested_filename == "launch.sh"
     assert download.value.path().read_text() == page.evaluate("navigator.clipboard.readText()")
+
+
+def test_a_stored_link_of_version_2_opens_with_its_recipe(on_server):
+    page = on_server.open(STORED_LINK_V2)
+    expect(page.locator("#plan h1")).to_have_text("llama-3-8b on 2 rtx-4090")
+    expect(on_server.region("Summary")).to_contain_text(re.compile("1B tokens.*at \\$0.50"))
+    expect(on_server.region("Fastest layouts")).to_contain_text("microbatch 2")
+    for key, value in {"lora.rank": "32", "lora.base": "4bit", "optimizer_state": "8bit"}.items():
+        expect(page.locator(f'[data-field="plan.recipe.{key}"]').first).to_have_value(value)
 
 
 def test_a_stored_link_opens_with_every_figure_at_every_width(on_site):
