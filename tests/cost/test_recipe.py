@@ -386,3 +386,9 @@ def test_torchtitan_keeps_a_rotary_table_in_each_layer():
     long = job("llama-3-70b", "h100", 256, 131072, 8, framework="torchtitan", tp=8, cp=4, recompute="full")
     alive = {each.name: each.gib for each in estimate_job(long).memory.alive}
     assert alive["rotary embedding tables"] == pytest.approx(80 * 131072 * 256 * 4 / 2**30)
+
+
+def test_a_torch_pipeline_accumulates_whole_gradients_on_the_chip_even_with_offload():
+    piped = job(batch=64, framework="torchtitan", pp=2, offload=["optimizer", "weights"], recompute="full")
+    first = estimate_job(piped).memory.stages[0]
+    assert first.gradients_gib * 2**30 == pytest.approx(4 * LLAMA_8B / 2, rel=0.1)

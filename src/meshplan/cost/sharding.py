@@ -132,15 +132,19 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
     )
     cached = cached_weight_bytes(jobs) * np.logical_not(regathers(jobs)) if in_layers else 0.0
     result = share + (share == 1)  # with one rank, averaging makes another whole copy
+    # In torch's pipelines the whole gradients stay on the chip, and only their reduced shards are offloaded.
+    shard_is_absent = (offloads_gradients & np.logical_not(torch_pipeline)) | (
+        accumulates_whole & runtime.eager_modules & runtime.fsdp2
+    )
+    offloaded_shard = shard * np.where(torch_pipeline, share, 1.0) if any_job(offloads_optimizer) else 0.0
     return Storage(
         weights=weights * ~offloads_weights,
-        gradients=shard * ~(offloads_gradients | (accumulates_whole & runtime.eager_modules & runtime.fsdp2))
-        + whole,
+        gradients=shard * ~shard_is_absent + whole,
         optimizer=optimizer * ~offloads_optimizer,
         copies=copies,
         fixed_copies=cached + runtime.flat_buffer_bytes * ((zero > 0) & (share < 1) & trained),
         host_weights=times(weights, offloads_weights),
-        host_gradients=times(shard, offloads_gradients) if any_job(offloads_optimizer) else 0.0,
+        host_gradients=times(offloaded_shard, offloads_gradients),
         host_optimizer=times(optimizer, offloads_optimizer),
         gathered=working * (sharded | offloads_weights | trained),
         fresh=size * trained,

@@ -29,7 +29,8 @@ def observed(trainer, gradients):
     optimizer = trainer.optimizer
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    updated = list(optimizer.state)
+    # Plain SGD has no state.
+    updated = list(optimizer.state) or [each for group in optimizer.param_groups for each in group["params"]]
     moments = [each for state in optimizer.state.values() for each in state.values() if torch.is_tensor(each)]
     moment = local(max(moments, key=torch.numel)) if moments else None
     return {
