@@ -36,6 +36,7 @@ from meshplan.trainers.registry import EXPORT_TARGETS
 from meshplan.trainers.table import check_priceable
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
+_MOST_NOTES = 5
 
 
 def _holds_jobs(target: str) -> bool:
@@ -55,8 +56,11 @@ def _entries(target: str, over: Parts) -> list[Job | BadJob]:
     if _holds_jobs(target):
         notes: list[str] = []
         entries = read_jobs(Path(target), over, notes)
-        for note in list(dict.fromkeys(notes))[:5]:
+        distinct = list(dict.fromkeys(notes))
+        for note in distinct[:_MOST_NOTES]:
             warn(note)
+        if len(distinct) > _MOST_NOTES:
+            warn(f"There are {len(distinct) - _MOST_NOTES:,} more notes of this kind on other jobs.")
         return entries
     model, cluster, work = load_model(target), over["cluster"], over["workload"]
     batch = work.get("global_batch", work.get("batch_tokens"))

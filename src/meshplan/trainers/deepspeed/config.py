@@ -7,6 +7,7 @@ from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation, data_parallel
 from meshplan.launch_files.options import Settings, flattened, nested
 from meshplan.spec.job import Job
+from meshplan.trainers.deepspeed.buffer_sizes import accept_usual_sizes
 from meshplan.trainers.transformers.arguments import ACCUMULATION, MICRO_BATCH, Arguments
 from meshplan.trainers.transformers.launcher_config import LauncherConfig
 
@@ -81,6 +82,7 @@ def read_config(arguments: Arguments, call: Invocation, chips: int | None) -> La
         )
     zero = arguments.whole(STAGE, least=0) or 0
     arguments.set_defaults({STAGE: 0, OVERLAP: zero == 3} | dict.fromkeys(OFFLOADS.values(), "none"))
+    arguments.notes += accept_usual_sizes(arguments, zero)
     group = arguments.whole("zero_optimization.mics_shard_size", least=-1) or -1
     layout = {"zero": zero, "tp": tp, "etp": tp, "cp": cp, "sp": False}
     if group > 0:

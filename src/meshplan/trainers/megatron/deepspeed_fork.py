@@ -10,6 +10,7 @@ from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation, Reading
 from meshplan.launch_files.options import Options, Settings, key_of
 from meshplan.spec.job import Job
+from meshplan.trainers.deepspeed.buffer_sizes import accept_usual_sizes
 from meshplan.trainers.megatron.layout import DEGREES, ETP
 from meshplan.trainers.megatron.read import legacy_settings, options_of, read_flags
 from meshplan.trainers.megatron.stages import SLOTS
@@ -119,6 +120,7 @@ def read(call: Invocation) -> Reading:
     own = ("gradients", "gradient_traffic")  # DeepSpeed's, and not Megatron's
     recipe: dict[str, Any] = {key: value for key, value in reading.recipe.items() if key not in own}
     zero = _read_zero(flags, reading.workload["precision"], notes)
+    notes += accept_usual_sizes(flags, zero)
     overlap = (
         flags.truth("zero_optimization.overlap_comm")
         if flags.has("zero_optimization.overlap_comm")

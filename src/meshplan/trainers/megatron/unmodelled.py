@@ -100,7 +100,7 @@ megatron-fsdp-enable-fine-* hierarchical-context-parallel-sizes cp-comm-type moe
 moe-router-num-groups moe-router-group-topk moe-router-topk-limited-* moe-*-num-sms* moe-hybridep-*
 moe-permute-fusion-into-* overlap-dispatch-backward-* ddp-reduce-scatter-with-* batch-p2p-comm
 disable-symmetric-registration fsdp-manual-registration no-use-layer-wise-param-layout zero-reduce-scatter
-zero-*bucket-size zero-optimization.stage3-param-persistence-* zero-optimization.reduce-scatter
+zero-reduce-bucket-size zero-allgather-bucket-size zero-optimization.reduce-scatter
 zero-optimization.allgather-partitions zero-optimization.*.pin-memory use-pin-memory
 zero-optimization.contiguous-gradients zero-contigious-gradients zero-optimization.round-robin-gradients
 """
@@ -138,4 +138,6 @@ optimizer-offload-fraction fp32-residual-connection defer-embedding-wgrad-comput
 use-nccl-ub *fsdp-*double-buffer fsdp-db-* keep-fp8-transpose-cache* ddp-param-name-patterns-*
 microbatch-group-size-* disable-mamba-mem-eff-path dsa-kernel-backend data-types.grad-accum-dtype
 modules-to-save vision-* img-* patch-dim max-pixels
+zero-optimization.*-bucket-size zero-optimization.sub-group-size zero-optimization.*max-live-*
+zero-optimization.*max-reuse-* zero-optimization.*param-persistence-*
 """)

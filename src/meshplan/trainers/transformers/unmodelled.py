@@ -47,8 +47,7 @@ _HARMLESS = (
     r"fp16\.(loss-scale.*|initial-scale-power|(consecutive-)?hysteresis|min-loss-scale|auto-cast)|memory-breakdown",
     r"steps-per-print|wall-clock-breakdown|prescale-gradients|zero-allow-untested-optimizer|dump-state",
     r"zero-force-ds-cpu-optimizer|zero-optimization\.(contiguous-gradients|reduce-scatter|allgather-partitions)",
-    r"zero-optimization\.((reduce|allgather)-bucket-size|sub-group-size|round-robin-gradients|.*pin-memory)",
-    r"zero-optimization\.(stage3-)?(gather-.*|prefetch-bucket-size|param-persistence-threshold|max-(live|reuse)-.*)",
+    r"zero-optimization\.(round-robin-gradients|.*pin-memory|(stage3-)?gather-.*)",
 )
 _SPEED_ONLY = (
     r"torch-compile-(mode|backend)|torch-empty-cache-steps|full-determinism|ddp-static-graph",
@@ -62,6 +61,7 @@ _SAVES_MEMORY = (
 _COSTS_MEMORY = (
     r"(lora-)?modules-to-save|lora-target-parameters|use-dora|label-smoothing-factor|unknown-(lora|recomputed)-.*",
     r"gradient-checkpointing-kwargs\.selective|zero-optimization\.(zero-hpz-partition-size|offload-optimizer\.ratio)",
+    r"zero-optimization\.(.*-bucket-size|sub-group-size|.*param-persistence-threshold|.*max-(live|reuse)-.*)",
     r"assumed-sharding|unwrapped-layers|gathered-weights",
 )
 
