@@ -8,13 +8,16 @@ from engine import tasks, witness
 from engine.jobs import DENSE, case, small_job
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from meshplan.catalog.models import model_named
 from meshplan.engine.data_parallel import share_unit
 from meshplan.engine.launch import World, launch
 from meshplan.engine.layers import FeedForward
 from meshplan.engine.meshes import build_meshes
 from meshplan.engine.meter import Meter
 from meshplan.engine.rehearse import fake_world, rehearse, tally_fake_step
+from meshplan.engine.support import as_run
 from meshplan.engine.tensor_parallel import split_tensors
+from meshplan.readers.jobs import job_from
 
 pytestmark = pytest.mark.engine
 
@@ -51,6 +54,27 @@ def test_flops_are_six_for_each_weight_and_token():
 def test_the_estimate_agrees(index):
     job, stage = witness.small_sample(20, seed=0)[index]
     assert witness.misses(rehearse(job, stage)) == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "layers", "batch", "layout", "stage"),
+    [
+        # Two microbatches never hold all chunks' whole gradients, and the optimizer's step holds only shards.
+        ("qwen3-30b-a3b", 16, 16, {"pp": 2, "vpp": 8, "recompute": "full"}, 0),
+        # A late stage of 1F1B has two microbatches in flight, however many there are.
+        ("llama-3-8b", 8, 32, {"pp": 8, "micro_batch": 2, "recompute": "full"}, 6),
+        # The last chunk has no layer, and only one of it is in flight.
+        ("llama-3-8b", 15, 32, {"pp": 4, "vpp": 4, "last_stage_less": 1}, 3),
+    ],
+)
+def test_the_estimate_of_memory_agrees_in_uneven_pipelines(model, layers, batch, layout, stage):
+    job = {
+        "model": model_named(model).to_dict() | {"layers": layers},
+        "cluster": {"hardware": "h100", "chips": 16},
+        "workload": {"seq_len": 16384 if layout["pp"] > 2 else 2048, "global_batch": batch},
+        "layout": layout | {"zero": 3},
+    }
+    assert witness.misses(rehearse(as_run(job_from(job)), stage)) == {}
 
 
 B, D, F = 64, 32, 128

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshplan.cost.arrays import Column, any_job
-from meshplan.cost.operations import BOTTOM_LAYER, EARLY, EMBEDDING, HEAD, LOSS, REDUCTION, TOP_LAYER, Buffer
+from meshplan.cost.operations import (
+    BOTTOM_LAYER,
+    EARLY,
+    EMBEDDING,
+    HEAD,
+    LOSS,
+    REDUCTION,
+    TOP_LAYER,
+    UPDATE,
+    Buffer,
+)
 from meshplan.cost.rank import Rank
 from meshplan.cost.sharding_memory import COPIES, GRADIENTS, REDUCING
 from meshplan.spec.columns import INTERLEAVED, ZBV, ZERO_BUBBLE
@@ -106,6 +116,7 @@ def _few_microbatch_buffers(rank: Rank, reducing: Column) -> Iterator[Buffer]:
     # In ZBV and DualPipe, a rank's later chunk is not done when its earlier one starts going backward.
     behind = (layout.schedule >= ZBV) * np.maximum(microbatches - (layout.pp - stage.rank), 0)
     left = ((microbatches - 1) * stage.first_chunk + np.maximum(behind - 1, 0) * last_layers) * saved
+    left = np.minimum(left, rank.saved)  # 1F1B has fewer in flight than that
     yield Buffer(ACTIVATIONS, few * np.maximum(left - saved, -saved), (BOTTOM_LAYER,), "activations")
     yield Buffer(
         ACTIVATIONS, few * np.maximum(left - stage.first_chunk * saved, 0), (EMBEDDING,), "activations"
@@ -150,6 +161,9 @@ def pipeline_buffers(rank: Rank) -> Iterator[Buffer]:
     )
     shrunk = np.minimum(rank.layer("weights") - rank.layer("gradients"), 0)
     yield Buffer(GRADIENTS, later * shrunk, (REDUCTION,), "gradients")
+    # By the optimizer's step, every gradient is a shard.
+    freed = np.maximum(rank.whole("gradients") - rank.whole("weights"), 0)
+    yield Buffer(GRADIENTS, torch_pipeline * -freed, (UPDATE,), "gradients")
     yield Buffer(
         "logits", (torch_pipeline & stage.has_head) * rank.footprint.logit_bytes, (LOSS, HEAD, TOP_LAYER)
     )

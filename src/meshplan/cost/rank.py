@@ -9,9 +9,9 @@ from meshplan.cost.arrays import Column, any_job
 from meshplan.cost.bubble import chunks_in_flight, round_size
 from meshplan.cost.footprint import Footprint, Params
 from meshplan.cost.sharding import State, regathers
-from meshplan.cost.stages import Stage
+from meshplan.cost.stages import Stage, head_chunk_layers
 from meshplan.cost.table import Constants, Jobs
-from meshplan.spec.columns import ZBV
+from meshplan.spec.columns import INTERLEAVED, ZBV
 
 # The share of a layer's weight gradients (its last matmul's) that exist before its activations are freed.
 FIRST_GRADIENTS = 0.27
@@ -79,6 +79,12 @@ class Rank:
             layout.schedule >= ZBV, np.maximum(chunks - stage.rank - 1, chunks / 2), first_chunks
         )
         interleaved = first_chunks * stage.first_chunk + (chunks - first_chunks) * other_chunk_layers
+        # The head's chunk goes backward straight after its forward pass, so only one of it is in flight.
+        if any_job(ends := stage.has_head & (layout.schedule == INTERLEAVED) & (layout.vpp > 2)):
+            head_chunk = head_chunk_layers(self.jobs)
+            middle = (stage.layers - stage.first_chunk - head_chunk) / np.maximum(layout.vpp - 2, 1)
+            at_head = first_chunks * stage.first_chunk + (chunks - first_chunks - 1) * middle + head_chunk
+            interleaved = np.where(ends, at_head, interleaved)
         return (
             np.where(layout.vpp > 1, interleaved, np.where(layout.pp > 1, chunks, 1) * stage.layers)
             + overlapped_layer

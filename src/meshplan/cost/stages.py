@@ -50,6 +50,11 @@ def stage_of(jobs: Jobs, rank: Column) -> Stage:
     return Stage(rank, layers, leading, first_chunk, has_embedding, has_head)
 
 
+def head_chunk_layers(jobs: Jobs) -> Column:
+    """The layers in the last chunk of all, which also has the head."""
+    return _slots(jobs)[0] - jobs.layout.last_stage_less + jobs.model.mtp_layers
+
+
 def typical_stage(jobs: Jobs) -> Stage:
     """The first stage, which starts and ends the step, as it is when the layers are dealt evenly."""
     model, pp = jobs.model, jobs.layout.pp

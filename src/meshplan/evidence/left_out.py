@@ -58,14 +58,21 @@ def in_sample() -> Scores:
     )
 
 
+def _width(errors: Array, projects: Array) -> float:
+    """The half-width that should cover 80% of a new project's errors.
+
+    The 80th percentile of n projects covers less than 80% of the next. Conformal prediction raises the
+    percentile by 1/n of itself, for one run a project. Most have many runs, so we raise it by half as much.
+    """
+    count = len(np.unique(projects))
+    return weighted_quantile(np.abs(errors), projects, min(COVERAGE * (count + 0.5) / count, 1.0))
+
+
 def _widths(errors: Array, observed: Observed, among: Array) -> dict[str, float]:
-    """The half-widths that would have covered 80% of some runs' errors."""
+    """The half-width for each kind of run."""
     kinds = np.array([kinds_of(run)[0] for run in observed.runs])
     rows = {kind: (kinds == kind) & among & np.isfinite(errors) for kind in np.unique(kinds).tolist()}
-    return {
-        kind: weighted_quantile(np.abs(errors)[chosen], observed.projects[chosen], COVERAGE)
-        for kind, chosen in rows.items()
-    }
+    return {kind: _width(errors[chosen], observed.projects[chosen]) for kind, chosen in rows.items()}
 
 
 def _odds(predictions: Predictions, observed: Observed, doubts: Doubts, among: Array) -> Odds:
