@@ -392,3 +392,36 @@ def test_a_torch_pipeline_accumulates_whole_gradients_on_the_chip_even_with_offl
     piped = job(batch=64, framework="torchtitan", pp=2, offload=["optimizer", "weights"], recompute="full")
     first = estimate_job(piped).memory.stages[0]
     assert first.gradients_gib * 2**30 == pytest.approx(4 * LLAMA_8B / 2, rel=0.1)
+
+
+BF16_STATE = {"master_weights": "none", "gradients": "bf16", "optimizer_state": "bf16"}
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "counted_gib"),
+    [
+        (
+            "llama-3-8b",
+            {
+                "batch": 16,
+                "tp": 2,
+                "sp": False,
+                "attention": "naive",
+                "recompute": "selective",
+                "loss": "plain",
+            },
+            57.0,
+        ),
+        ("gemma-3-27b", {"zero": 0, "loss": "fused", **BF16_STATE}, 312.6),
+        (
+            "qwen3-30b-a3b",
+            {"ep": 4, "shard": 4, "recompute": "full", "offload": ["optimizer", "weights"], **BF16_STATE},
+            30.5,
+        ),
+    ],
+)
+def test_naive_scores_and_all_reduce_buffers_are_counted_as_in_torchtitans_step(model, keys, counted_gib):
+    """The peaks are those of torchtitan 0.3.0's own step on fake tensors, with torch 2.14.1."""
+    keys = {"batch": 32, "zero": 3, "loss": "chunked"} | keys
+    peak = estimate_job(job(model, "b200", 8, 4096, framework="torchtitan", **keys)).memory.allocated_gib
+    assert peak == pytest.approx(counted_gib, rel=0.05)

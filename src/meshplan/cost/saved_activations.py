@@ -128,7 +128,10 @@ def _every_other_matmul(jobs: Jobs, sizes: _Elements) -> Column:
     scattered = sizes.residual * (layout.sp & (layout.tp > 1))
     if sizes.is_mixer:
         keys = sizes.split * np.minimum(model.mixing.kv_heads * model.mixing.qk_dim, part.projected / 2)
-        return sizes.residual + sizes.projected + sizes.activated + scattered - keys
+        # Naive attention makes its scores with a batched matmul, in fp32, and the policy keeps all of those.
+        scores = sizes.split * model.mixing.heads * jobs.seq_len * model.mixing.softmax_share
+        scores = scores * (jobs.runtime.attention_kernel == NAIVE) * 4 / jobs.machine.element_bytes
+        return sizes.residual + sizes.projected + sizes.activated + scattered - keys + scores
     first = sizes.projected * np.where(model.gated, 0.5, 1.0)
     # Nothing needs the last matmul's output, so a compiler drops it.
     last = (

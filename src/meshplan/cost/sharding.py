@@ -72,6 +72,8 @@ class Storage:
     fresh: Column = 0.0  # a gradient as autograd makes it
     wire: Column = 0.0  # a gradient as it is sent
     reducing: Column = 0.0  # a reduction's buffer, plus the larger of its input and its output
+    # From its layer's backward pass to the end of the whole backward pass.
+    all_reduced: Column = 0.0  # the buffer of an all-reduce across replicas
     # In the optimizer step.
     updated: Column = 0.0  # the share of the parameter that this chip updates
     update_workspace: Column = 0.0
@@ -91,6 +93,21 @@ class State:
         for count, kind in zip(params.counts, self.kinds, strict=True):
             total = plus(total, times(count, getattr(kind, what)))
         return total
+
+
+def _all_reduce_bytes(jobs: Jobs, group: Group, wire: Column, is_copied: Column) -> Column:
+    """FSDP2 keeps each unit's all-reduce buffer until the backward pass ends (`AllReduceState` in torch).
+
+    Usually the buffer becomes the gradient, and so costs nothing. It is extra memory if its content
+    `is_copied` to another type or to the host, or is added to the gradient of an earlier microbatch.
+    """
+    runtime, layout = jobs.runtime, jobs.layout
+    under_fsdp2 = runtime.fsdp2 & (layout.pp == 1) & ((layout.zero >= 2) | runtime.syncs_each_microbatch)
+    shards = np.where(layout.zero > 0, group.shards.size, 1.0)
+    if not any_job(replicated := under_fsdp2 & (group.replicas.size * group.shards.size > shards)):
+        return 0.0
+    is_added = runtime.syncs_each_microbatch & (jobs.microbatches > 1)
+    return (replicated & (is_copied | is_added)) * wire / shards
 
 
 def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_layers: bool) -> Storage:
@@ -150,6 +167,8 @@ def _storage(jobs: Jobs, group: Group, trained: Column, frozen: Column, *, in_la
         fresh=size * trained,
         wire=wire * trained,
         reducing=(wire + np.maximum(size, wire * result)) * trained,
+        all_reduced=_all_reduce_bytes(jobs, group, wire, (gradient_bytes != wire) | offloads_gradients)
+        * trained,
         updated=updated,
         update_workspace=update_workspace_bytes(jobs) * updated * ~offloads_optimizer,
     )

@@ -91,6 +91,9 @@ def unit_buffers(rank: Rank) -> Iterator[Buffer]:
         yield Buffer(REDUCING, reduces * np.maximum(flat, reduced - done) + waiting, (BOTTOM_LAYER,))
         yield Buffer(REDUCING, flat, (EMBEDDING,))
         yield Buffer(REDUCING, reduces * embeddings * rank.embedding("reducing"), (REDUCTION,))
+    if any_job(all_reduced := rank.whole("all_reduced")):
+        before_embedding = all_reduced - rank.embedding("all_reduced")
+        yield Buffer("all-reduce buffers", before_embedding, (BOTTOM_LAYER, EMBEDDING, REDUCTION))
     # A tied embedding's two gradients, and their sum, exist at once. Untied, each matrix has one gradient.
     dense = np.where(reduces, embeddings + 2 * jobs.model.tied, 1 + jobs.model.tied)
     yield Buffer("the embedding's gradient", by_unit * dense * rank.embedding("fresh"), (EMBEDDING,))
