@@ -23,7 +23,7 @@ test-peers: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
 	$(PYTEST) -n 2 --dist loadfile -m peers tests/peers
 
-# The same on many more jobs, with real training steps and XLA's TPU compiler. It takes hours.
+# The same on many more jobs, with real training steps and XLA's TPU compiler. It takes about an hour.
 test-peers-large: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
 	MESHPLAN_PEER_SAMPLES=10 $(PYTEST) -m peers tests/peers

@@ -412,6 +412,7 @@ BF16_STATE = {"master_weights": "none", "gradients": "bf16", "optimizer_state": 
             },
             57.0,
         ),
+        ("gpt-oss-20b", {"loss": "fused", "routing": "balanced", "offload": ["optimizer", "weights"]}, 32.6),
         ("gemma-3-27b", {"zero": 0, "loss": "fused", **BF16_STATE}, 312.6),
         (
             "qwen3-30b-a3b",
@@ -420,7 +421,7 @@ BF16_STATE = {"master_weights": "none", "gradients": "bf16", "optimizer_state": 
         ),
     ],
 )
-def test_naive_scores_and_all_reduce_buffers_are_counted_as_in_torchtitans_step(model, keys, counted_gib):
+def test_unusual_recipes_peak_as_in_torchtitans_own_step(model, keys, counted_gib):
     """The peaks are those of torchtitan 0.3.0's own step on fake tensors, with torch 2.14.1."""
     keys = {"batch": 32, "zero": 3, "loss": "chunked"} | keys
     peak = estimate_job(job(model, "b200", 8, 4096, framework="torchtitan", **keys)).memory.allocated_gib

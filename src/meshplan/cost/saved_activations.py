@@ -112,9 +112,10 @@ def _saved_tensors(jobs: Jobs, k: Constants, sizes: _Elements, recomputed: Recom
         inputs = operand * jobs.trains_weights
         outputs = np.where(runtime.combines_experts_in_fp32, 4.0, size)
         outputs = outputs * np.logical_not(runtime.scales_inside_experts)
+        intermediates = size * eager * runtime.expert_intermediates
         saved += [
             (sizes.dispatched * (inputs + outputs) + sizes.routed_projected * size, whole),
-            (sizes.routed_activated * (inputs + size * eager), recomputed.expert_activation),
+            (sizes.routed_activated * (inputs + intermediates), recomputed.expert_activation),
         ]
     return saved
 

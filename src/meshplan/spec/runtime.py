@@ -69,6 +69,7 @@ class Runtime:
     # It applies the router's weights inside the experts, so their outputs need not be saved.
     scales_inside_experts: Any = False
     combines_experts_in_fp32: Any = False  # so it saves their outputs, and makes their gradients, in fp32
+    expert_intermediates: Any = 1.0  # tensors that an expert's unfused activation function saves
 
     # Recomputation.
     recomputes_every_other_matmul: Any = False  # what "selective" means, where no modules are named
