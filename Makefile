@@ -24,6 +24,7 @@ test-peers: .venv/full
 	$(PYTEST) -n 2 --dist loadfile -m peers tests/peers
 
 # The same on many more jobs, with real training steps and XLA's TPU compiler. It takes about an hour.
+# Set MESHPLAN_TORCHTITAN_PYTHON to a Python with torchtitan and torch 2.14: see docs/trainers/torchtitan.md.
 test-peers-large: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
 	MESHPLAN_PEER_SAMPLES=10 $(PYTEST) -m peers tests/peers

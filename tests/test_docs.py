@@ -35,3 +35,11 @@ def test_the_examples_run(page, tmp_path):
 def test_links_within_the_project_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_shows_what_its_plan_prints(cli):
+    """An ellipsis stands for any text."""
+    shown = re.search(r"^\$ meshplan (plan .*?)\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)
+    printed = " ".join(cli(*shown[1].split()).out.split())
+    pieces = [" ".join(piece.split()) for piece in re.split("[…\n]", shown[2])]
+    assert [piece for piece in pieces if piece not in printed] == []
