@@ -24,9 +24,8 @@ test-peers: .venv/full
 	$(PYTEST) -n 2 --dist loadfile -m peers tests/peers
 
 # The same on many more jobs, with real training steps and XLA's TPU compiler. It takes about an hour.
-# Set MESHPLAN_TORCHTITAN_PYTHON to a Python with torchtitan and torch 2.14: see docs/trainers/torchtitan.md.
 test-peers-large: .venv/full
-	$(BIN)/python scripts/trainer_envs/build.py
+	$(BIN)/python scripts/trainer_envs/build.py torch transformers jax torchtitan
 	MESHPLAN_PEER_SAMPLES=10 $(PYTEST) -m peers tests/peers
 	$(BIN)/python benchmarks/torchtitan.py
 	$(BIN)/python benchmarks/transformers_memory.py
@@ -51,7 +50,7 @@ refit: .venv/base
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit docs/scores.md
 
 bench: .venv/full node_modules
-	$(BIN)/python scripts/trainer_envs/build.py
+	$(BIN)/python scripts/trainer_envs/build.py torch transformers jax torchtitan
 	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done
 
 # On a CUDA machine: the GPU tests, then measured jobs into gpu-runs.jsonl. It measures even if a test fails.

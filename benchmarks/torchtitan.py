@@ -1,9 +1,10 @@
 """torchtitan's own Trainer on top plans and a seeded sample: python benchmarks/torchtitan.py [COUNT [SEED]].
 
 Each job is shrunk and trained on gloo, and then rehearsed at full size beside its estimate.
-MESHPLAN_TORCHTITAN_PYTHON names another Python than that of scripts/trainer_envs/build.py.
+First run `python scripts/trainer_envs/build.py torchtitan`, or name a Python in MESHPLAN_TORCHTITAN_PYTHON.
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from statistics import median
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from jobs import request
-from peers.torchtitan_runs import PYTHON, faults_of
+from peers.torchtitan_runs import ENVIRONMENTS, faults_of
 from torchtitan_jobs import random_jobs, shrunk
 
 from meshplan.formatting import GIB
@@ -21,6 +22,9 @@ from meshplan.search.describe import layout_text
 from meshplan.search.rank import search
 from meshplan.trainers.refusal import refusal
 
+PYTHON = os.environ.get(
+    "MESHPLAN_TORCHTITAN_PYTHON", str(ENVIRONMENTS / "meshplan-torchtitan" / "bin" / "python")
+)
 SEARCHES = [
     ("llama-3-8b", "h100", 64, 8192, 256, "bf16"),
     ("llama-3-70b", "h100", 256, 8192, 512, "fp8"),
@@ -35,7 +39,7 @@ def main(count=11, seed=0):
     jobs += random_jobs(count, seed)
     small = [each for each in map(shrunk, jobs) if not refusal(each, "torchtitan")]
     with tempfile.TemporaryDirectory() as folder:
-        faults = list(faults_of(small, Path(folder)))
+        faults = list(faults_of(small, Path(folder), PYTHON))
     print(
         *faults, f"{len(small) - len(faults)} of {len(small)} shrunk jobs train as on one rank.", sep="\n\n"
     )

@@ -1,12 +1,14 @@
 """Build the environments in which the real trainers check our exports. Finished ones are kept.
 
 They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 6 GB. Name
-torch, transformers or jax as an argument to build only that one.
+torch, transformers or jax as an argument to build only that one. A fourth, torchtitan, is for
+benchmarks/torchtitan.py, and is built only when it is named.
 """
 
 import hashlib
 import inspect
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -58,13 +60,23 @@ def build_jax(folder: Path, packages: Path) -> None:
     install(folder, "--no-deps", "-r", packages)
 
 
-BUILDERS = {"torch": build_on_torch, "transformers": build_on_torch, "jax": build_jax}
+def build_torchtitan(folder: Path, packages: Path) -> None:
+    """Install what `meshplan rehearse --with-trainer` tells a user to, which includes a newer torch."""
+    run(sys.executable, "-m", "venv", folder)
+    install(folder, *runpy.run_path(str(packages))["REQUIREMENTS"])
+
+
+FOR_TESTS = {"torch": build_on_torch, "transformers": build_on_torch, "jax": build_jax}
+BUILDERS = FOR_TESTS | {"torchtitan": build_torchtitan}
+PACKAGES = {name: HERE / f"{name}.txt" for name in FOR_TESTS} | {
+    "torchtitan": HERE.parents[1] / "src" / "meshplan" / "trainers" / "torchtitan" / "rehearsal.py"
+}
 
 
 def digest_of(name: str) -> str:
     """Of this environment's own steps and list of packages, so that a change rebuilds no other."""
     steps = inspect.getsource(BUILDERS[name]).encode()
-    return hashlib.sha256(steps + (HERE / f"{name}.txt").read_bytes()).hexdigest()
+    return hashlib.sha256(steps + PACKAGES[name].read_bytes()).hexdigest()
 
 
 def ensure(name: str) -> None:
@@ -74,12 +86,12 @@ def ensure(name: str) -> None:
         print(f"Building {folder}", file=sys.stderr)
         shutil.rmtree(folder, ignore_errors=True)
         ROOT.mkdir(parents=True, exist_ok=True)
-        BUILDERS[name](folder, HERE / f"{name}.txt")
+        BUILDERS[name](folder, PACKAGES[name])
         stamp.write_text(digest)
 
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BUILDERS):
-        sys.exit(f"There is no environment {min(unknown)}. Name {' or '.join(BUILDERS)}, or none for all.")
+        sys.exit(f"There is no environment {min(unknown)}. Name {' or '.join(BUILDERS)}.")
     with ThreadPoolExecutor() as pool:
-        list(pool.map(ensure, sys.argv[1:] or BUILDERS))
+        list(pool.map(ensure, sys.argv[1:] or FOR_TESTS))

@@ -11,26 +11,24 @@ from meshplan.spec.job import Job
 from meshplan.trainers.presets import with_recipe
 
 HERE = Path(__file__).parent
-_ENVIRONMENTS = runpy.run_path(str(HERE.parents[1] / "scripts" / "trainer_envs" / "build.py"))["ROOT"]
-PYTHON = os.environ.get(
-    "MESHPLAN_TORCHTITAN_PYTHON", str(_ENVIRONMENTS / "meshplan-torch" / "bin" / "python")
-)
+ENVIRONMENTS = runpy.run_path(str(HERE.parents[1] / "scripts" / "trainer_envs" / "build.py"))["ROOT"]
+PYTHON = os.environ.get("MESHPLAN_TORCHTITAN_PYTHON", str(ENVIRONMENTS / "meshplan-torch" / "bin" / "python"))
 
 
-def run_probe(name, *arguments, folder, **environment):
+def run_probe(name, *arguments, folder, python=PYTHON, **environment):
     offline = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "HOME": str(folder), "PATH": os.environ["PATH"]}
-    command = [PYTHON, HERE / "probes" / name, *arguments]
+    command = [python, HERE / "probes" / name, *arguments]
     done = subprocess.run(command, cwd=folder, env=offline | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def trained(jobs, folder, steps=2):
+def trained(jobs, folder, steps=2, python=PYTHON):
     """For each job its `losses`, gradient `norms`, `recomputed` layers and `log`, or why it was `refused`."""
     places = [folder / str(index) for index in range(len(jobs))]
     for job, place in zip(jobs, places, strict=True):
         write_export(export_files(job), place, force=False)
         (place / "job.json").write_text(json.dumps(with_recipe(job).to_dict()))
-    run_probe("torchtitan_steps.py", *places, folder=folder, PROBE_STEPS=str(steps))
+    run_probe("torchtitan_steps.py", *places, folder=folder, python=python, PROBE_STEPS=str(steps))
     return [json.loads((place / "answer.json").read_text()) | {"log": place / "log.txt"} for place in places]
 
 
@@ -48,10 +46,10 @@ def on_one_rank(job):
     )
 
 
-def faults_of(jobs, folder):
+def faults_of(jobs, folder, python=PYTHON):
     """A sentence for each job that is refused, or that trains otherwise than on one rank."""
     references = list(dict.fromkeys(map(on_one_rank, jobs)))
-    answers = dict(zip(jobs + references, trained(jobs + references, folder), strict=True))
+    answers = dict(zip(jobs + references, trained(jobs + references, folder, python=python), strict=True))
     for job in jobs:
         ours, theirs = answers[job], answers[on_one_rank(job)]
         if fault := ours.get("refused") or theirs.get("refused") or _difference(job, ours, theirs):
