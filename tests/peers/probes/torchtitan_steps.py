@@ -175,8 +175,7 @@ def run(folder):
 
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-if torch.__version__ < "2.14":
-    runpy.run_path(str(SOURCE / "engine" / "gloo.py"))["use_one_worker"]()
+runpy.run_path(str(SOURCE / "engine" / "gloo.py"))["use_one_worker"]()
 torch._dynamo.register_backend(torch._dynamo.lookup_backend("aot_eager"), name=stand_ins.BACKEND)
 stand_ins.replace(attention.FlexAttention, _compiled_flex_attn=flex)
 stand_ins.replace(fsdp, CPUOffloadPolicy=lambda: CPUOffloadPolicy(pin_memory=False))
