@@ -8,6 +8,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jobs import job as job_of
 from jobs import sample_jobs
 from launching import run_launch
 
@@ -196,3 +197,21 @@ def test_the_command_uses_the_targets_defaults_and_never_overwrites(cli, tmp_pat
     assert again.status == 2
     assert "--force" in again.err
     assert cli(*command, "--force").status == 0
+
+
+@pytest.mark.parametrize(
+    ("hardware", "chips", "ep", "dispatcher", "expected"),
+    [
+        ("gb200", 4, 4, "hybridep", []),  # one node
+        ("gb200", 64, 4, "hybridep", ["in one rack"]),
+        ("gb200", 64, 16, "hybridep", ["in one rack", "HybridEP uses NVLink between nodes"]),
+        ("gb300", 128, 16, "alltoall", ["rack by rack"]),
+        ("h100", 64, 16, "hybridep", []),
+    ],
+)
+def test_an_export_says_what_its_estimate_assumes_about_racks(hardware, chips, ep, dispatcher, expected):
+    planned = job_of("qwen3-30b-a3b", hardware, chips, batch=128, ep=ep, dispatcher=dispatcher)
+    lines = export_files(planned).files["launch.sh"].splitlines()
+    assumptions = [line for line in lines if "assumes" in line]
+    assert len(assumptions) == len(expected)
+    assert all(words in line for words, line in zip(expected, assumptions, strict=True))

@@ -12,6 +12,7 @@ from meshplan.spec.hardware import Hardware
 from meshplan.spec.quantity import parse_quantity
 
 LARGEST_HOST = 16  # larger domains are racks or pods, which a scheduler fills with whole groups
+RACK_HOST = 4  # chips on a host of a rack-scale NVLink domain or a TPU pod
 # By the last word of a figure's name: its unit, the least that any machine has, and an example.
 _UNITS = {
     "flops": ("FLOP/s", 1e7, "989T for 989 TFLOP/s"),
@@ -86,6 +87,12 @@ def chip_of(cluster: Cluster) -> Hardware:
         figures["scale_up_domain"] = cluster.chips_per_node
     check_units(cluster.overrides or {}, "cluster.overrides", chip)
     return with_figures(chip, figures | (cluster.overrides or {}))
+
+
+def host_size(cluster: Cluster) -> int:
+    """Chips that one host has room for."""
+    domain = chip_of(cluster).scale_up_domain
+    return cluster.chips_per_node or (domain if domain <= LARGEST_HOST else RACK_HOST)
 
 
 def usual_flops(chip: Hardware) -> float:

@@ -77,8 +77,7 @@ def _show(run: PhasedRun) -> None:
     price = " at an assumed price (see --price)" if first.price_assumed else ""
     say(
         f"\nIn all, {count(run.tokens)} tokens take {significant(run.days)} days, "
-        f"{count(run.chip_hours)} chip-hours "
-        f"and ${count(run.cost)}{price}.",
+        f"{count(run.chip_hours)} chip-hours and ${count(run.cost)}{price}.",
         style="bold",
     )
     notes = dict.fromkeys(note for phase in run.phases for note in phase.plan.estimate.notes)

@@ -123,8 +123,7 @@ def memory_text(memory: Memory) -> str:
     verdict = {"fits": "Fits", "tight": "A tight fit", "out of memory": "Out of memory"}[memory.verdict]
     low, high = memory.range_gib
     sentences = [
-        f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval "
-        f"{low:,.1f} to {high:,.1f}) of "
+        f"{verdict}: it needs {memory.needed_gib:,.1f} GiB (80% interval {low:,.1f} to {high:,.1f}) of "
         f"{memory.capacity_gib:,.1f} usable.",
         f"The chance that it fits is {chance_text(memory.fit_probability)}.",
     ]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from meshplan.catalog.hardware import LARGEST_HOST, chip_of, hardware_named, hardware_names, rated_power_w
+from meshplan.catalog.hardware import chip_of, hardware_named, hardware_names, host_size, rated_power_w
 from meshplan.catalog.tpu_slices import devices_per_chip
 from meshplan.cost.arrays import Column
 from meshplan.errors import InputError
@@ -14,7 +14,6 @@ from meshplan.spec.model import Model
 from meshplan.spec.precision import NUMBER_FORMATS
 
 _PCIE_4 = 32e9
-_RACK_HOST = 4  # chips on a host of a rack-scale NVLink domain or a TPU pod
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,6 @@ class Machine:
     torus: Column  # true for TPUs
     axes: Column  # of the torus
     wraps: Column  # the torus's axes close into rings
-
-
-def host_size(cluster: Cluster) -> int:
-    """Chips that one host has room for."""
-    domain = chip_of(cluster).scale_up_domain
-    return cluster.chips_per_node or (domain if domain <= LARGEST_HOST else _RACK_HOST)
 
 
 def peak_of(chip: Hardware, precision: str) -> float:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from math import inf
 
-from meshplan.catalog.hardware import LARGEST_HOST, chip_of, variant_of
+from meshplan.catalog.hardware import LARGEST_HOST, chip_of, host_size, variant_of
 from meshplan.catalog.models import is_stored_in_4_bits
 from meshplan.catalog.tpu_slices import no_such_slice
-from meshplan.cost.machine import host_size
 from meshplan.estimator.result import Memory
 from meshplan.evidence.interval import shipped_evidence
 from meshplan.formatting import GIB
@@ -42,15 +41,13 @@ def _rack_notes(job: Job) -> Iterator[str]:
     if group > rack:
         yield (
             f"Each group of experts spans {group} chips, more than the {rack} of an NVLink rack. "
-            "No published "
-            "run does that, so its traffic is less sure."
+            "No published run does that, so its traffic is less sure."
         )
     elif rack % (group := max(group, job.layout.tp * job.layout.cp)) and group <= rack:
         used = rack // group * group
         yield (
             f"Each group of {group} chips is taken to lie within one NVLink rack. That uses "
-            f"{used} of a rack's "
-            f"{rack} chips, so the job needs {-(-chips // used):,} racks."
+            f"{used} of a rack's {rack} chips, so the job needs {-(-chips // used):,} racks."
         )
 
 

@@ -80,8 +80,7 @@ def check_links(links: Sequence[Link], chip: Hardware) -> list[str]:
         if is_far_below(link, chip):
             warnings.append(
                 f"{describe(link)}, far below the {specified / 1e9:.3g} GB/s that the links of "
-                f"{chip.name} are "
-                "specified for. Check the fabric before you book on it."
+                f"{chip.name} are specified for. Check the fabric before you book on it."
             )
         elif may_overstate(link) and all(may_overstate(each) or each.nodes == 1 for each in links):
             warnings.append(

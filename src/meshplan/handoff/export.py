@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from os.path import isfile
 from pathlib import Path
 
-from meshplan.catalog.hardware import chip_of
+from meshplan.catalog.hardware import LARGEST_HOST, chip_of, host_size
 from meshplan.errors import InputError
 from meshplan.files import check_writable, write_text
 from meshplan.handoff.comment import comment_for
@@ -14,7 +14,7 @@ from meshplan.handoff.nearest import nearest_layout
 from meshplan.handoff.script_text import launch_script, resized_slurm_script, slurm_script
 from meshplan.launch_files.config_format import Draft, Given
 from meshplan.launch_files.options import text_of
-from meshplan.launch_files.scripts import host_size, nodes_of
+from meshplan.launch_files.scripts import nodes_of
 from meshplan.readers.jobs import only_job, parse_jobs
 from meshplan.readers.text import name_of, read_text
 from meshplan.spec.job import CURRENT_YEAR, Job
@@ -126,11 +126,26 @@ def _notes(job: Job, target: Trainer) -> list[str]:
         notes.append(f"The job names {job.stack.framework}, so its estimate does not hold for this trainer.")
     if job.stack.year < CURRENT_YEAR:
         notes.append(f"The job's estimate is for the software of {job.stack.year}; this version is newer.")
-    nodes, each = nodes_of(job)
-    if nodes > 1 and each < host_size(job) and chip_of(job.cluster).fabric != "torus":
-        notes.append(
-            f"All nodes run equally many processes, so each uses {each} of its {host_size(job)} chips."
-        )
+    (nodes, each), host = nodes_of(job), host_size(job.cluster)
+    if nodes > 1 and each < host and chip_of(job.cluster).fabric != "torus":
+        notes.append(f"All nodes run equally many processes, so each uses {each} of its {host} chips.")
+    return notes + _rack_notes(job)
+
+
+def _rack_notes(job: Job) -> list[str]:
+    """Where NVLink joins several nodes, the estimate assumes things that only the user's site can arrange."""
+    chip, (nodes, each) = chip_of(job.cluster), nodes_of(job)
+    rack = chip.scale_up_domain
+    if chip.fabric != "switch" or rack <= LARGEST_HOST or nodes == 1:
+        return []
+    notes = [
+        f"The estimate assumes that all nodes are in one rack, whose {rack} chips share NVLink."
+        if job.cluster.chips <= rack
+        else "The estimate assumes that ranks are numbered rack by rack, and that a tp, cp or ep group "
+        "which fits in one rack is not split between two."
+    ]
+    if with_recipe(job).recipe.dispatcher == "hybridep" and job.layout.ep * job.layout.etp > each:
+        notes.append("It also assumes that HybridEP uses NVLink between nodes. Set HybridEP up for that.")
     return notes
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshplan.catalog.hardware import chip_of
+from meshplan.catalog.hardware import LARGEST_HOST, chip_of
 from meshplan.errors import InputError
 from meshplan.handoff.comment import Comment
 from meshplan.launch_files.config_format import ConfigFormat, Given, Reading
@@ -37,7 +37,8 @@ def cluster_of(
         )
     domain = chip_of(unsized(cluster)).scale_up_domain
     total = cluster.get("chips", chips)
-    if each and not noted and domain <= 16 and each != domain and isinstance(total, int) and total > each > 1:
+    spans_nodes = isinstance(total, int) and total > (each or 0) > 1
+    if spans_nodes and not noted and domain <= LARGEST_HOST and each != domain:
         cluster.setdefault("chips_per_node", each)
     if isinstance(chips, int) and total != chips:
         notes.append(f"Its launcher starts {chips} processes; it is priced on {total} chips, as asked.")

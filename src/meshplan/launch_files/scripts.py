@@ -2,7 +2,7 @@
 
 import shlex
 
-from meshplan.catalog.hardware import chip_of
+from meshplan.catalog.hardware import host_size
 from meshplan.launch_files.options import Settings, text_of
 from meshplan.spec.base import divisors
 from meshplan.spec.job import Job
@@ -11,17 +11,11 @@ STEPS = '"${STEPS:-100}"'
 SUPPLY_STEPS = {"STEPS": "optimizer steps to run (default: 100)"}
 PORT = '"${MASTER_PORT:-29500}"'
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-_RACK_HOST = 4  # chips on a host of a rack-scale NVLink domain or a TPU pod
-
-
-def host_size(job: Job) -> int:
-    domain = chip_of(job.cluster).scale_up_domain
-    return job.cluster.chips_per_node or (domain if domain <= 16 else _RACK_HOST)
 
 
 def nodes_of(job: Job) -> tuple[int, int]:
     """The number of nodes, and the processes on each. Launchers start the same number on every node."""
-    each = max(size for size in divisors(job.cluster.chips) if size <= host_size(job))
+    each = max(size for size in divisors(job.cluster.chips) if size <= host_size(job.cluster))
     return job.cluster.chips // each, each
 
 

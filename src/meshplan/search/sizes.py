@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from meshplan.catalog.hardware import chip_of
+from meshplan.catalog.hardware import chip_of, host_size
 from meshplan.catalog.tpu_slices import no_such_slice
-from meshplan.cost.machine import host_size, least_step_seconds
+from meshplan.cost.machine import least_step_seconds
 from meshplan.errors import InputError
 from meshplan.search.request import PlanRequest
 from meshplan.spec.cluster import Cluster

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from meshplan.catalog.hardware import RACK_HOST
 from meshplan.spec.columns import FULL
 from meshplan.trainers.base import Candidates, Rule
 from meshplan.trainers.megatron import chips
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 _DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # DeepEP, get_dispatch_config
 _DEEPEP_NODE = 8  # DeepEP, NUM_MAX_NVL_PEERS
-_RACK_HOST = 4
 _TYPE, _BACKEND = "--moe-token-dispatcher-type", "--moe-flex-dispatcher-backend"
 _TYPES = {"allgather": "allgather", "alltoall": "alltoall", "alltoall_seq": "alltoall", "flex": "flex"}
 _BACKENDS = {"deepep": "deepep", "hybridep": "hybridep", "ncclep": "hybridep"}
@@ -63,7 +63,7 @@ def _dispatcher_rules(jobs: Candidates) -> Iterator[Rule]:
     )
     # DeepEP joins hosts of eight GPUs, with kernels that Ampere lacks. HybridEP has only such kernels.
     hopper = chips.capability(chip) >= chips.HOPPER
-    host = chip.scale_up_domain if chip.scale_up_domain <= _DEEPEP_NODE else _RACK_HOST
+    host = chip.scale_up_domain if chip.scale_up_domain <= _DEEPEP_NODE else RACK_HOST
     if not (hopper and host == _DEEPEP_NODE):
         yield ~deepep | (ranks <= host), f"ep × etp of at most {host} for deepep on this chip"
     if not hopper:

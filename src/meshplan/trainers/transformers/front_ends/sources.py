@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from meshplan.catalog.hardware import LARGEST_HOST
 from meshplan.errors import InputError
 from meshplan.launch_files.config_format import Invocation
 from meshplan.launch_files.options import Options, key_of
@@ -87,7 +88,11 @@ def with_processes(
                 f"It starts {total} processes; it is priced on {call.chips} chips, as asked."
             )
         return call
-    if total > each and each < call.chip.scale_up_domain <= 16 and "chips_per_node" not in call.given.cluster:
+    if (
+        total > each
+        and each < call.chip.scale_up_domain <= LARGEST_HOST
+        and "chips_per_node" not in call.given.cluster
+    ):
         arguments.cluster["chips_per_node"] = each
     return replace(call, chips=total)
 
