@@ -27,6 +27,7 @@ from meshplan.formatting import plain
 from meshplan.readers.documents import read_document
 from meshplan.readers.jobs import BadJob, job_from, read_jobs
 from meshplan.readers.models import load_model
+from meshplan.readers.text import DOCUMENT_SUFFIXES, SCRIPT_SUFFIXES
 from meshplan.search.describe import degrees_text
 from meshplan.search.request import Plan
 from meshplan.spec.change import Parts
@@ -35,7 +36,7 @@ from meshplan.spec.profile import Profile
 from meshplan.trainers.registry import EXPORT_TARGETS
 from meshplan.trainers.table import check_priceable
 
-_FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
+_FILE_SUFFIXES = (*DOCUMENT_SUFFIXES, ".jsonl", ".ndjson")
 _MOST_NOTES = 5
 
 
@@ -129,7 +130,7 @@ def command(
     """Price one layout, or a file of them: step time, its causes, and memory. Flags override a file."""
     check_writable(filter(None, [trace]), force=force, inputs=[Path(target)])
     terms, measured = run.terms(), profile_of(profile)
-    if target.lower().endswith(options.SCRIPT_SUFFIXES):
+    if target.lower().endswith(SCRIPT_SUFFIXES):
         raise InputError(f"{target} is a launch script, not a job. Give it to `meshplan check`.")
     software = stack.keys() | given(framework=trainer and _framework_of(trainer))
     over = {

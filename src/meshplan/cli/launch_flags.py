@@ -13,6 +13,7 @@ from meshplan.launch_files.config_format import Given
 from meshplan.readers.documents import read_document
 from meshplan.readers.jobs import read_job
 from meshplan.readers.models import load_model
+from meshplan.readers.text import SCRIPT_SUFFIXES
 from meshplan.spec.job import Job
 
 Text = str | None
@@ -74,7 +75,7 @@ def holds_job(path: Path) -> bool:
     if str(path) == "-" or suffix in (".jsonl", ".ndjson") or path.is_fifo():
         return True
     try:
-        data = None if suffix in options.SCRIPT_SUFFIXES else read_document(path)
+        data = None if suffix in SCRIPT_SUFFIXES else read_document(path)
     except InputError:
         return False
     first = data[0] if isinstance(data, list) and data else data

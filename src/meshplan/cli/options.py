@@ -16,7 +16,6 @@ from meshplan.spec.profile import Profile
 from meshplan.spec.quantity import parse_count, parse_quantity
 
 CLUSTER, WORK = "Cluster", "Workload"
-SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _IMPLAUSIBLE_STEP = 2**30  # tokens; published runs stay under a tenth of this
 
 

@@ -37,6 +37,7 @@ from meshplan.formatting import plain
 from meshplan.readers.documents import read_document
 from meshplan.readers.jobs import request_from
 from meshplan.readers.models import load_model
+from meshplan.readers.text import SCRIPT_SUFFIXES
 from meshplan.search.rank import search
 from meshplan.search.request import PlanRequest, Ranking
 from meshplan.search.scaling import MAX_CLUSTERS, RunTerms, scaling_table
@@ -181,7 +182,7 @@ def _model_of(name: str) -> Model:
     try:
         return load_model(name)
     except InputError:
-        if name.lower().endswith(options.SCRIPT_SUFFIXES):
+        if name.lower().endswith(SCRIPT_SUFFIXES):
             raise InputError(
                 f"{name} is a launch script, not a model. Give it to `meshplan check`."
             ) from None

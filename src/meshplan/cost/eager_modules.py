@@ -7,14 +7,13 @@ import numpy as np
 
 from meshplan.cost.arrays import Column, any_job, maximum
 from meshplan.cost.context_parallel import cp_saved_bytes
-from meshplan.cost.dimensions import LAYER_TARGETS, PartShape
+from meshplan.cost.dimensions import PartShape
 from meshplan.cost.experts import routed_elements, routed_tokens
-from meshplan.cost.lora import OUTPUT_TARGETS, adapters_of, is_quantised, stacks_experts
+from meshplan.cost.lora import INPUT_TARGETS, OUTPUT_TARGETS, adapters_of, is_quantised, stacks_experts
 from meshplan.cost.optimizers import has_master
 from meshplan.cost.table import Constants, Jobs
 from meshplan.spec.runtime import NAIVE
 
-_INPUT_TARGETS = tuple(name for name in LAYER_TARGETS if name not in OUTPUT_TARGETS)
 _SCORE_BYTES = 6  # eager attention keeps its softmax in fp32, and again in 16 bits
 _NORM_BACKWARD_BYTES = 20  # five fp32 gradients are alive at once inside an unfused RMSNorm
 _TILE_TOKENS = 4096  # trl/kernels/chunked_logprob.py
@@ -80,9 +79,7 @@ def saved_bytes(jobs: Jobs, k: Constants, part: PartShape) -> Column:
     model, size, tokens_over_tp = jobs.model, jobs.machine.element_bytes, jobs.tokens / jobs.layout.tp
     is_mixer, has_matrices = part is model.mixer, part.split_params > 0
     norms = _norm_bytes(jobs, residual_element_bytes(jobs)) * (part.norms - part.wide_qk_norms)
-    inputs = _saved_inputs(
-        jobs, part, _INPUT_TARGETS, (3.0 if is_mixer else 1.0 + model.gated) * has_matrices
-    )
+    inputs = _saved_inputs(jobs, part, INPUT_TARGETS, (3.0 if is_mixer else 1.0 + model.gated) * has_matrices)
     saved = jobs.tokens * (model.hidden * (norms + inputs * size) + 2 * part.latent * size)
     if any_job(jobs.recipe.lora_rank):
         saved = saved + jobs.tokens * jobs.recipe.lora_rank * adapters_of(jobs, part).count * size

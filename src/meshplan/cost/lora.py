@@ -14,6 +14,7 @@ from meshplan.cost.table import Constants, Jobs
 _BASE_BYTES = {"16bit": 2.0, "8bit": 1.0, "4bit": 0.5 + 0.127 / 8, "fp32": 4.0}
 _DEEP = 4096.0  # an inner dimension at which a matmul runs at full speed
 OUTPUT_TARGETS = ("o", "down")  # the others read the part's normed input
+INPUT_TARGETS = tuple(name for name in LAYER_TARGETS if name not in OUTPUT_TARGETS)
 
 
 def stacks_experts(jobs: Jobs) -> Column:

@@ -8,9 +8,9 @@ import numpy as np
 from meshplan.cost import eager_modules
 from meshplan.cost.arrays import Column, any_job, plus
 from meshplan.cost.context_parallel import cp_saved_bytes
-from meshplan.cost.dimensions import LAYER_TARGETS, PartShape
+from meshplan.cost.dimensions import PartShape
 from meshplan.cost.experts import gathered_token_bytes, routed_elements, routed_tokens
-from meshplan.cost.lora import OUTPUT_TARGETS, adapters_of
+from meshplan.cost.lora import INPUT_TARGETS, OUTPUT_TARGETS, adapters_of
 from meshplan.cost.precision import saved_operand_bytes
 from meshplan.cost.recompute import Recomputed
 from meshplan.cost.table import Constants, Jobs
@@ -18,7 +18,6 @@ from meshplan.spec.columns import FULL
 from meshplan.spec.runtime import NAIVE
 
 SCORE_BYTES = 5  # softmax output, dropout mask and dropout output (Korthikanti et al. 2022)
-_INPUT_TARGETS = tuple(name for name in LAYER_TARGETS if name not in OUTPUT_TARGETS)
 
 Saved = list[tuple[Column, Column]]  # each tensor's bytes, and the share of layers that recompute it
 
@@ -82,7 +81,7 @@ def _saved_tensors(jobs: Jobs, k: Constants, sizes: _Elements, recomputed: Recom
     # Unfused kernels also save their intermediates: the gate's activation, and fp32 values inside norms.
     eager = np.logical_not(jobs.recipe.fused_kernels) & jobs.model.gated
     in_norms = k["eager_norm_bytes"] * (eager & np.logical_not(runtime.fuses_norms))
-    normed = sizes.normed * operand * _input_copies(jobs, part, _INPUT_TARGETS)
+    normed = sizes.normed * operand * _input_copies(jobs, part, INPUT_TARGETS)
     saved: Saved = [
         (
             sizes.residual * part.norms * size + 2 * jobs.residual_tokens * part.latent * size,

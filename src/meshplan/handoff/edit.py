@@ -10,11 +10,12 @@ from typing import Any
 from meshplan.errors import InputError
 from meshplan.handoff.launch import Launch
 from meshplan.handoff.places import is_launcher_option, place_in
-from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, document_in
+from meshplan.handoff.training_call import File, document_in
 from meshplan.launch_files.editing.document import with_value
 from meshplan.launch_files.editing.script import STYLES, ScriptText, Style
 from meshplan.launch_files.options import Change, Settings, key_of
 from meshplan.launch_files.programs import program_at
+from meshplan.readers.text import DOCUMENT_SUFFIXES
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from meshplan.errors import InputError
 from meshplan.handoff.comment import find_comment, with_comment
 from meshplan.handoff.open_inputs import with_all_questions
 from meshplan.handoff.reading_job import cluster_of, job_of, unsized
-from meshplan.handoff.training_call import DOCUMENT_SUFFIXES, File, Opener, Source, source_of, training_calls
+from meshplan.handoff.training_call import File, Opener, Source, source_of, training_calls
 from meshplan.launch_files.config_format import ConfigFormat, Given, Invocation
 from meshplan.launch_files.launchers import launch_size
 from meshplan.launch_files.options import Options, ask_for
 from meshplan.launch_files.shell.script import Call, Script
 from meshplan.launch_files.shell.unknown import is_unknown, names_in, readable, unknown_parts
-from meshplan.readers.text import MIB, name_of, read_text
+from meshplan.readers.text import DOCUMENT_SUFFIXES, MIB, name_of, read_text
 from meshplan.spec.job import Job
 from meshplan.trainers.registry import EXPORT_TARGETS, trainer_of_framework
 

@@ -13,9 +13,9 @@ from meshplan.launch_files.options import ask_for, text_of
 from meshplan.launch_files.shell.script import Call, Script, read_script
 from meshplan.launch_files.shell.unknown import known_part, readable
 from meshplan.readers.documents import format_of
+from meshplan.readers.text import DOCUMENT_SUFFIXES
 from meshplan.trainers.registry import EXPORT_TARGETS
 
-DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 _DOCUMENT_START = re.compile(r"""\s*(?:\{\s*"|\[\s*"[^$]|\[[a-z_.]+\]\s|---\s|[A-Za-z_][\w.-]*:\s)""")
 _MOST_OPENED = 8
 _SPACED_BACKSLASH = re.compile(r"\\[ \t]+\n")

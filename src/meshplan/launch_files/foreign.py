@@ -7,6 +7,7 @@ from typing import Any
 
 from meshplan.errors import InputError
 from meshplan.launch_files.options import flattened, key_of
+from meshplan.readers.text import SCRIPT_SUFFIXES
 
 _BY_FLAGS = (
     "To price it, give its model and settings as flags: meshplan estimate MODEL --hardware NAME --chips N "
@@ -79,7 +80,7 @@ _NO_TRAINING = ("pip", "pip3", "uv", "conda", "git", "ls", "cp", "mv", "rm", "ln
 def refuse_other_code(text: str, name: str) -> None:
     """Refuse Python and other code, before it is parsed as a shell script."""
     path = PurePath(name.lower())
-    is_script = path.suffix in (".sh", ".bash", ".sbatch", ".slurm") or "<<" in text or "python -c" in text
+    is_script = path.suffix in SCRIPT_SUFFIXES or "<<" in text or "python -c" in text
     if path.suffix == ".py" or (not is_script and _PYTHON.search(text[:20_000])):
         fix = _BY_FLAGS.format("NAME")
         raise InputError(

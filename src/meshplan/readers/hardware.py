@@ -7,7 +7,7 @@ from typing import Any
 from meshplan.catalog.hardware import check_units, hardware_named, hardware_names, with_figures
 from meshplan.errors import InputError, shown
 from meshplan.readers.documents import check_version, read_document
-from meshplan.readers.text import naming
+from meshplan.readers.text import DOCUMENT_SUFFIXES, naming
 from meshplan.spec.hardware import Hardware
 
 
@@ -16,11 +16,7 @@ def load_hardware(name_or_path: str | Path, *, base: Path | None = None) -> str 
     text = str(name_or_path)
     if isinstance(name_or_path, Path) or text.strip().lower() not in hardware_names():
         path = (base or Path()) / os.path.expanduser(text)
-        if (
-            os.path.isfile(path)
-            or path.suffix.lower() in (".json", ".yaml", ".yml", ".toml")
-            or os.sep in text
-        ):
+        if os.path.isfile(path) or path.suffix.lower() in DOCUMENT_SUFFIXES or os.sep in text:
             data = read_document(path)
             with naming(str(path)):
                 return hardware_from(data, name=path.stem)

@@ -9,11 +9,10 @@ from meshplan.catalog.models import is_preset, model_named, preset_of_hub_id
 from meshplan.errors import InputError, shown
 from meshplan.readers.documents import check_version, read_document
 from meshplan.readers.hub import download_config
-from meshplan.readers.text import name_of, naming
+from meshplan.readers.text import DOCUMENT_SUFFIXES, name_of, naming
 from meshplan.spec.model import Model
 
 _HUB_ID = re.compile(r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})/?", re.ASCII)
-_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 
 
 def load_model(name_or_path_or_hub_id: str, *, base: Path | None = None) -> Model:
@@ -28,7 +27,7 @@ def load_model(name_or_path_or_hub_id: str, *, base: Path | None = None) -> Mode
         if not os.path.lexists(path / "config.json"):
             raise InputError(f"The folder {path} holds no config.json. Give the file itself.")
         return _read(path / "config.json")
-    if os.path.lexists(path) or text.lower().endswith(_SUFFIXES):
+    if os.path.lexists(path) or text.lower().endswith(DOCUMENT_SUFFIXES):
         return _read(path)
     if hub_id := _HUB_ID.fullmatch(text.strip()):
         known = preset_of_hub_id(hub_id[1])

@@ -10,6 +10,8 @@ from typing import BinaryIO
 from meshplan.errors import InputError, shown
 
 MIB = 2**20
+DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 
 
 def name_of(path: Path) -> str:

@@ -22,7 +22,7 @@ from meshplan.readers.losses import parse_losses
 from meshplan.readers.models import model_from_config
 from meshplan.readers.profiles import parse_profile
 from meshplan.readers.stream import Text
-from meshplan.readers.text import naming
+from meshplan.readers.text import DOCUMENT_SUFFIXES, SCRIPT_SUFFIXES, naming
 from meshplan.spec.law import Law
 from meshplan.spec.model import Model
 from meshplan.web import launch
@@ -30,7 +30,6 @@ from meshplan.web.job_state import hardware_state, job_state
 from meshplan.web.uploads import Upload
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".py")
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 _SAYS_NOTHING = ("config", "pasted text")  # file names that every model would share
 
@@ -118,9 +117,9 @@ def _as_losses(file: Offered) -> Opened:
 def _readers(file: Offered) -> list[Callable[[Offered], Opened]]:
     """The likeliest first. If none can read the file, the first one's reason is given."""
     suffix, start = PurePath(file.name).suffix.lower(), file.data.lstrip(b"\xef\xbb\xbf \t\r\n")
-    if suffix in _SCRIPT_SUFFIXES or start.startswith(b"#!"):
+    if suffix in (*SCRIPT_SUFFIXES, ".py") or start.startswith(b"#!"):
         return [_as_launch]
-    if suffix in (".json", ".yaml", ".yml", ".toml", ".jsonl") or start.startswith(b"{"):
+    if suffix in (*DOCUMENT_SUFFIXES, ".jsonl") or start.startswith(b"{"):
         return [_as_document, _as_launch, _as_losses, _as_log]
     return [_as_log, _as_launch, _as_losses, _as_document]
 

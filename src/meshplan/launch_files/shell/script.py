@@ -14,11 +14,11 @@ from meshplan.launch_files.shell.syntax import DECLARATIONS, Command, Node
 from meshplan.launch_files.shell.unknown import unknown
 from meshplan.launch_files.shell.variables import Values
 from meshplan.launch_files.slurm import directives, slurm_environment
+from meshplan.readers.text import SCRIPT_SUFFIXES
 
 MAX_CALL_DEPTH = 12
 _SHELLS = ("bash", "sh", "zsh")
 _STARTERS = ("srun", "sbatch", "mpirun", "mpiexec", "exec", "nohup", "time", "env", "timeout", "torchrun")
-_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
 _CODE_FLAGS = ("--command", "--COMMAND", "--wrap")  # gcloud, xpk and sbatch take shell code in these
 _PYTHON_LAUNCHERS = ("xpk.py", "multihost_runner.py", "multihost_job.py")  # MaxText's, which have such a flag
 _EDITORS, _COPIERS = ("sed", "yq", "perl"), ("cp", "mv", "ln")
@@ -191,7 +191,7 @@ class _Reader(Builtins):
             return words[:-1], words[-1], [], None
         if document and (in_shell or words[0] == "sbatch"):
             return words, document, [], None
-        at = next((at for at, word in enumerate(words) if word.endswith(_SCRIPTS)), -1)
+        at = next((at for at, word in enumerate(words) if word.endswith(SCRIPT_SUFFIXES)), -1)
         if at >= 0 and words[0].rpartition("/")[2] in (words[at].rpartition("/")[2], *_SHELLS, *_STARTERS):
             return words[:at], self._text_of(words[at]), words[at + 1 :], words[at].rpartition("/")[2]
         return words, None, [], None
