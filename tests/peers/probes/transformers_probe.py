@@ -17,20 +17,20 @@ import deepspeed.comm.torch  # noqa: F401
 import export_on_cpu
 import peft  # noqa: F401
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 def local(tensor):
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def observed(trainer, gradients):
+def observed(trainer, gradients, stepped):
     """What the libraries' own objects say of the run."""
     trained = [each for each in trainer.model.parameters() if each.requires_grad]
     optimizer = trainer.optimizer
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    # Plain SGD has no state.
-    updated = list(optimizer.state) or [each for group in optimizer.param_groups for each in group["params"]]
+    updated = list(optimizer.state or stepped)  # plain SGD has no state
     moments = [each for state in optimizer.state.values() for each in state.values() if torch.is_tensor(each)]
     moment = local(max(moments, key=torch.numel)) if moments else None
     return {
@@ -54,15 +54,26 @@ def run_rank(case, words, rank, ranks):
         store = torch.distributed.FileStore(str(export / "store"), ranks or 1)
         export_on_cpu.pass_for_a_gpu(rank, ranks, "gloo", store)
         trainer = export_on_cpu.script_of(export)["build_trainer"]([*words, *case["arguments"]])
-        gradients = watch_gradients(trainer)
+        gradients, stepped = watch_gradients(trainer), watch_steps()
         trainer.train()
-        answer = observed(trainer, any(gradients))
+        answer = observed(trainer, any(gradients), stepped)
     except BaseException as error:
         traceback.print_exc()
         answer = {"refused": f"{type(error).__name__}: {error}"[:600]}
     (export / f"answer{rank}.json").write_text(json.dumps(answer))
     sys.stdout.flush()
     os._exit(1 if "refused" in answer else 0)
+
+
+def watch_steps():
+    """Notes the tensors that an optimizer steps. DeepSpeed's ZeRO-3 lends them to it for the step alone."""
+    stepped = set()
+
+    def note(optimizer, *_):
+        stepped.update(each for group in optimizer.param_groups for each in group["params"])
+
+    register_optimizer_step_pre_hook(note)
+    return stepped
 
 
 def watch_gradients(trainer):
