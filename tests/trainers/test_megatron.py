@@ -90,6 +90,7 @@ def test_a_switch_is_written_with_the_flags_that_it_needs(keys, flags):
         ({"model": "gpt-oss-20b", "cp": 2, "cp_exchange": "all-gather"}, "all-to-all for attention sinks"),
         ({"model": "mistral-7b", "cp": 2, "cp_exchange": "ring"}, "sliding windows"),
         ({"chips": 16, "tp": 4, "cp": 4, "cp_exchange": "all-to-all"}, "8 key-value heads"),
+        ({"model": "gpt2", "seq_len": 1024, "recompute_modules": "mlp"}, "an MLP without biases"),
         ({"recompute": "full", "cuda_graphs": "partial"}, "no full recomputation"),
         (MOE | {"cuda_graphs": "full"}, "capacity_factor"),
         (MOE | {"ep_overlap": True, "pp": 2}, "interleaved"),

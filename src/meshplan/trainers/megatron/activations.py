@@ -41,6 +41,13 @@ def rules(jobs: Candidates) -> Iterator[Rule]:
         ~recipe.has("recompute_modules", "activation") | recipe.has("expert_kernels", "grouped"),
         "experts with grouped kernels to recompute the activation",
     )
+    # core/transformer/transformer_layer.py: the checkpointed MLP returns its bias. Autograd then takes the
+    # bias for a result of the checkpoint, and the backward pass recomputes without end.
+    if "ffn_bias" in model.traits:
+        yield (
+            ~recipe.has("recompute_modules", "mlp"),
+            "an MLP without biases to have mlp in recompute_modules",
+        )
     # core/recompute.py counts the layers of each chunk.
     yield recipe.recompute_layers % layout.vpp == 0, "recompute_layers to be a multiple of vpp"
     yield ~recipe.has("offload", "weights"), "the weights to stay on the chip"
