@@ -103,6 +103,8 @@ def rehearse(folder: Path, scratch: str) -> dict[str, object]:
     except ImportError:
         raise  # the Python is at fault, and not the job
     except Exception as error:
+        if "TPU support not installed" in str(error):  # JAX raises no ImportError for it
+            raise ImportError("libtpu is not installed") from error
         return {"refused": reason_of(error)}
     return {
         "peak_bytes": memory.peak_memory_in_bytes * devices,
