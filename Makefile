@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
 # The tests start hundreds of processes, and each would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-peers test-peers-large test-lowest lint site refit bench gpu
+.PHONY: demo test test-full test-peers test-libtpu test-peers-large test-lowest lint site refit bench gpu
 
 demo: .venv/base
 	$(BIN)/meshplan plan llama-3-70b --hardware h100 --chips 512 --seq-len 8192 --batch 512 --tokens 15T
@@ -21,11 +21,16 @@ test-full: .venv/full node_modules
 # The real trainers and transformers check what we write. The first run builds about 6 GB of environments.
 test-peers: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py
-	$(PYTEST) -n 2 --dist loadfile -m peers tests/peers
+	$(PYTEST) -n 2 --dist loadfile -m "peers and not libtpu" tests/peers
 
-# The same on many more jobs, with real training steps and XLA's TPU compiler. It takes about an hour.
+# MaxText's tests again, with XLA's TPU compiler in place of simulated slices. Needs x86-64 Linux.
+test-libtpu: .venv/full
+	$(BIN)/python scripts/trainer_envs/build.py libtpu
+	$(PYTEST) -m libtpu tests/peers
+
+# Both of those on many more jobs, with real training steps. It takes about an hour.
 test-peers-large: .venv/full
-	$(BIN)/python scripts/trainer_envs/build.py torch transformers jax torchtitan
+	$(BIN)/python scripts/trainer_envs/build.py torch transformers jax torchtitan libtpu
 	MESHPLAN_PEER_SAMPLES=10 $(PYTEST) -m peers tests/peers
 	$(BIN)/python benchmarks/torchtitan.py
 	$(BIN)/python benchmarks/transformers_memory.py
@@ -50,7 +55,7 @@ refit: .venv/base
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit docs/scores.md
 
 bench: .venv/full node_modules
-	$(BIN)/python scripts/trainer_envs/build.py torch transformers jax torchtitan
+	$(BIN)/python scripts/trainer_envs/build.py torch transformers torchtitan libtpu
 	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done
 
 # On a CUDA machine: the GPU tests, then measured jobs into gpu-runs.jsonl. It measures even if a test fails.

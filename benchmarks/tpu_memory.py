@@ -1,6 +1,6 @@
 """Our memory estimates against XLA's TPU compiler, on the jobs of catalog/data/compiled_runs.jsonl.
 
-With --fresh or --again it compiles, about ten CPU-seconds a job, in the environment of
+With --fresh or --again it compiles, about ten CPU-seconds a job, in the libtpu environment of
 scripts/trainer_envs/build.py. It then prints the new rows after the score.
 """
 

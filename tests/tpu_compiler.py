@@ -1,4 +1,4 @@
-"""Run XLA's TPU compiler on exports, with no TPU and no network."""
+"""Run MaxText on exports with no TPU and no network: with XLA's TPU compiler (libtpu), or without it."""
 
 import json
 import os
@@ -16,7 +16,8 @@ from meshplan.trainers.presets import with_recipe
 
 HERE = Path(__file__).parent
 ENVIRONMENTS = runpy.run_path(str(HERE.parent / "scripts" / "trainer_envs" / "build.py"))["ROOT"]
-PYTHON = Path(os.environ.get("MESHPLAN_MAXTEXT_PYTHON") or ENVIRONMENTS / "meshplan-jax" / "bin" / "python")
+WITH_LIBTPU = Path(os.environ.get("MESHPLAN_MAXTEXT_PYTHON") or ENVIRONMENTS / "meshplan-libtpu/bin/python")
+WITHOUT_LIBTPU = ENVIRONMENTS / "meshplan-jax/bin/python"
 
 
 @cache
@@ -28,11 +29,13 @@ def without_network():
     return []
 
 
-def in_maxtext(arguments, folder):
+def in_maxtext(arguments, folder, libtpu):
     """The lines that a script prints in MaxText's Python, as they come."""
-    assert PYTHON.exists(), "Run python scripts/trainer_envs/build.py first."
+    python = WITH_LIBTPU if libtpu else WITHOUT_LIBTPU
+    assert python.exists(), f"Run python scripts/trainer_envs/build.py {'libtpu' if libtpu else 'jax'} first."
+    simulator = [] if libtpu else [HERE / "peers" / "probes" / "simulated_tpus.py"]
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **ENVIRONMENT}
-    command = [*without_network(), PYTHON, *arguments]
+    command = [*without_network(), python, "-P", *simulator, *arguments]
     with (
         (folder / "errors.txt").open("w") as errors,
         subprocess.Popen(
@@ -49,11 +52,11 @@ def write_for_rehearsal(job, folder):
     return folder
 
 
-def compile_jobs(jobs, folder, depth):
+def compile_jobs(jobs, folder, depth, libtpu=True):
     """An answer for each job, one compilation at a time. The probe lists the depths."""
     folders = [write_for_rehearsal(job, folder / str(job.id or index)) for index, job in enumerate(jobs)]
     probe = HERE / "peers" / "probes" / "maxtext_compile_probe.py"
-    return map(json.loads, in_maxtext([probe, depth, *folders], folder))
+    return map(json.loads, in_maxtext([probe, depth, *folders], folder, libtpu))
 
 
 def compiled_runs():

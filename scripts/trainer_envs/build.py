@@ -1,8 +1,8 @@
 """Build the environments in which the real trainers check our exports. Finished ones are kept.
 
 They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 6 GB. Name
-torch, transformers or jax as an argument to build only that one. A fourth, torchtitan, is for
-benchmarks/torchtitan.py, and is built only when it is named.
+torch, transformers or jax as an argument to build only that one. Two more are built only when named:
+torchtitan, for benchmarks/torchtitan.py, and libtpu, which is jax with XLA's TPU compiler.
 """
 
 import hashlib
@@ -40,7 +40,7 @@ def build_on_torch(folder: Path, packages: Path) -> None:
     install(folder, "--no-deps", "--no-build-isolation", "deepspeed==0.19.8", **on_cpu)
 
 
-def build_jax(folder: Path, packages: Path) -> None:
+def create_python_3_12(folder: Path) -> None:
     if shutil.which("micromamba"):
         run(
             "micromamba",
@@ -57,6 +57,17 @@ def build_jax(folder: Path, packages: Path) -> None:
         run(python, "-m", "venv", folder)
     else:
         sys.exit("MaxText needs Python 3.12. Put python3.12 or micromamba on PATH.")
+
+
+def build_jax(folder: Path, packages: Path) -> None:
+    """Leave out libtpu, which runs only on x86-64 Linux and which not every package index serves."""
+    create_python_3_12(folder)
+    pins = [line for line in packages.read_text().splitlines() if not line.startswith(("#", "libtpu=="))]
+    install(folder, "--no-deps", *pins)
+
+
+def build_libtpu(folder: Path, packages: Path) -> None:
+    create_python_3_12(folder)
     install(folder, "--no-deps", "-r", packages)
 
 
@@ -67,9 +78,10 @@ def build_torchtitan(folder: Path, packages: Path) -> None:
 
 
 FOR_TESTS = {"torch": build_on_torch, "transformers": build_on_torch, "jax": build_jax}
-BUILDERS = FOR_TESTS | {"torchtitan": build_torchtitan}
+BUILDERS = FOR_TESTS | {"torchtitan": build_torchtitan, "libtpu": build_libtpu}
 PACKAGES = {name: HERE / f"{name}.txt" for name in FOR_TESTS} | {
-    "torchtitan": HERE.parents[1] / "src" / "meshplan" / "trainers" / "torchtitan" / "rehearsal.py"
+    "torchtitan": HERE.parents[1] / "src" / "meshplan" / "trainers" / "torchtitan" / "rehearsal.py",
+    "libtpu": HERE / "jax.txt",
 }
 
 

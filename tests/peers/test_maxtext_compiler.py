@@ -1,4 +1,7 @@
-"""MaxText, JAX and XLA's TPU compiler run what we export. scripts/compile_for_tpus.py runs a large sample."""
+"""MaxText and JAX run what we export: on simulated slices, and under `make test-libtpu` with libtpu.
+
+benchmarks/tpu_memory.py compiles a large sample.
+"""
 
 import json
 import os
@@ -10,17 +13,19 @@ from pathlib import Path
 import pytest
 import yaml
 from jobs import job, request, sample_jobs
-from tpu_compiler import compile_jobs, in_maxtext, write_for_rehearsal
+from tpu_compiler import WITHOUT_LIBTPU, compile_jobs, in_maxtext, write_for_rehearsal
 
 from meshplan.catalog.hardware import hardware_named
 from meshplan.catalog.models import model_named, model_names
 from meshplan.catalog.tpu_slices import slice_shape
+from meshplan.errors import InputError
 from meshplan.handoff.export import unexportable
 from meshplan.handoff.launch import parse_launch
+from meshplan.handoff.trainer_rehearsal import rehearse_with_trainer
 from meshplan.launch_files.config_format import Given
 from meshplan.search.rank import search
 from meshplan.trainers.maxtext.blocks import block_of
-from meshplan.trainers.maxtext.mesh import slice_named
+from meshplan.trainers.maxtext.mesh import SPLIT_AXES, slice_named
 from meshplan.trainers.maxtext.rehearsal import REQUIREMENTS
 
 pytestmark = pytest.mark.peers
@@ -53,12 +58,23 @@ def one_preset_of_each_block():
     return list({block_of(model): model for model in sorted(built, key=lambda each: -each.params)}.values())
 
 
+def probe(folders, scratch, libtpu):
+    return map(json.loads, in_maxtext([HERE / "probes" / "maxtext_probe.py", *folders], scratch, libtpu))
+
+
+@pytest.fixture(
+    scope="module", params=[False, pytest.param(True, marks=pytest.mark.libtpu)], ids=["simulated", "libtpu"]
+)
+def libtpu(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def parsed(tmp_path_factory):
+def parsed(tmp_path_factory, libtpu):
     folder = tmp_path_factory.mktemp("maxtext")
     jobs = [*searched_jobs(), *map(plain_job, one_preset_of_each_block())]
     folders = [write_for_rehearsal(each, folder / str(index)) for index, each in enumerate(jobs)]
-    tables, *answers = map(json.loads, in_maxtext([HERE / "probes" / "maxtext_probe.py", *folders], folder))
+    tables, *answers = probe(folders, folder, libtpu)
     return tables, list(zip(jobs, answers, strict=True))
 
 
@@ -69,6 +85,16 @@ def test_maxtext_reads_the_same_job_and_jax_builds_its_mesh(parsed):
         widths = [model.hidden, model.heads, model.vocab, model.moe.experts if model.moe else 1]
         wanted = dict(each.layout) | dict(each.workload) | {"widths": widths}
         assert answer == {key: wanted.get(key) for key in answer}, each.to_dict()
+
+
+def test_jax_places_tp_4_on_16_by_16_chips_only_with_the_switch_that_we_set(tmp_path, libtpu):
+    split = job("llama-3-8b", "tpu-v5e", 256, 1024, 256, framework="maxtext", tp=4, zero=3, recompute="full")
+    folders = [write_for_rehearsal(split, tmp_path / name) for name in ("ours", "without")]
+    config = folders[1] / "maxtext.yml"
+    config.write_text(config.read_text().replace(f"{SPLIT_AXES}: true", f"{SPLIT_AXES}: false"))
+    _, ours, without = probe(folders, tmp_path, libtpu)
+    assert (ours.get("tp"), ours.get("dp")) == (4, 64), ours
+    assert "Failed to find assignment" in without["refused"]
 
 
 def test_our_slices_have_the_shapes_of_maxtexts_table(parsed):
@@ -86,22 +112,29 @@ def test_a_copy_of_base_yml_has_nothing_that_is_not_modelled(parsed):
     assert (launch.unmodelled, launch.job.layout.micro_batch) == ((), 12)
 
 
-def test_maxtext_builds_as_many_parameters_as_we_count(tmp_path):
+def test_maxtext_builds_as_many_parameters_as_we_count(tmp_path, libtpu):
     models = list(map(model_named, ("gpt2", "olmoe-1b-7b", "gemma-4-31b", "llama-4-scout")))
-    for model, answer in zip(models, compile_jobs(map(plain_job, models), tmp_path, "model"), strict=True):
+    answers = compile_jobs(map(plain_job, models), tmp_path, "model", libtpu)
+    for model, answer in zip(models, answers, strict=True):
         assert answer.get("params") == pytest.approx(model.params + model.mtp_params, rel=1e-6), answer
 
 
-def test_the_rehearsal_compiles_a_tiny_job_and_gives_xlas_peak(tmp_path):
+def test_the_rehearsal_compiles_a_tiny_job_and_gives_xlas_peak(tmp_path, libtpu):
     sizes = {"layers": 2, "hidden": 256, "ffn": 512, "heads": 2, "vocab": 512}
-    tiny = job(sizes, "tpu-v5e", 1, 128, 1, framework="maxtext", recompute="full")
+    kernels = {} if libtpu else {"attention": "naive"}  # flash attention has no CPU kernel
+    tiny = job(sizes, "tpu-v5e", 1, 128, 1, framework="maxtext", recompute="full", **kernels)
     script = find_spec("meshplan.trainers.maxtext.rehearsal_script").origin
     *progress, last = map(
-        json.loads, in_maxtext(["-P", script, write_for_rehearsal(tiny, tmp_path)], tmp_path)
+        json.loads, in_maxtext([script, write_for_rehearsal(tiny, tmp_path)], tmp_path, libtpu)
     )
     assert all(set(line) == {"progress"} for line in progress)
     state = 12 * tiny.model.params  # fp32 weights and two moments
     assert state < last["peak_bytes"] < 3 * state
+
+
+def test_a_missing_libtpu_is_blamed_on_the_python_and_not_on_the_job():
+    with pytest.raises(InputError, match=r"(?s)libtpu is not installed.*pip install .*libtpu=="):
+        rehearse_with_trainer(plain_job(model_named("gpt2")), str(WITHOUT_LIBTPU))
 
 
 def test_the_rehearsals_requirements_are_those_that_we_test():
