@@ -28,7 +28,7 @@ test-libtpu: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py libtpu
 	$(PYTEST) -m libtpu tests/peers
 
-# Both of those on many more jobs, with real training steps. It takes about an hour.
+# test-peers and test-libtpu on many more jobs, with real training steps. It takes about an hour.
 test-peers-large: .venv/full
 	$(BIN)/python scripts/trainer_envs/build.py torch transformers jax torchtitan libtpu
 	MESHPLAN_PEER_SAMPLES=10 $(PYTEST) -m peers tests/peers
@@ -55,7 +55,7 @@ refit: .venv/base
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m meshplan.evidence.refit docs/scores.md
 
 bench: .venv/full node_modules
-	$(BIN)/python scripts/trainer_envs/build.py torch transformers torchtitan libtpu
+	$(BIN)/python scripts/trainer_envs/build.py torch transformers torchtitan
 	for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || exit 1; done
 
 # On a CUDA machine: the GPU tests, then measured jobs into gpu-runs.jsonl. It measures even if a test fails.

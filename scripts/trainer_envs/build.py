@@ -2,7 +2,7 @@
 
 They go to $MESHPLAN_TRAINER_ENVS, by default ~/.cache/meshplan/trainers, and take about 6 GB. Name
 torch, transformers or jax as an argument to build only that one. Two more are built only when named:
-torchtitan, for benchmarks/torchtitan.py, and libtpu, which is jax with XLA's TPU compiler.
+torchtitan, for benchmarks/torchtitan.py, and libtpu, the jax environment plus XLA's TPU compiler.
 """
 
 import hashlib

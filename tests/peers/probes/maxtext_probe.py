@@ -1,4 +1,4 @@
-"""MaxText parses each export, and JAX builds its mesh on the real slice. The arguments are export folders.
+"""MaxText parses each export, and JAX builds its mesh on the slice. The arguments are export folders.
 
 The first line that it prints holds MaxText's own tables.
 """
